@@ -1,0 +1,43 @@
+//===- Extents.h - Extents from the ops that make them ----------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_ANALYSIS_EXTENTS_H
+#define QUANT_PEFT_ANALYSIS_EXTENTS_H
+
+#include "quant-peft/Builders/ScalarBuilder.h"
+
+namespace mlir::quant_peft {
+
+/// Computes the extents of a tensor from the operands of the ops that produce
+/// it, so that no tensor has to exist for its shape to be known. The defaults
+/// suit a builder that inserts into the tensor's own function.
+class ExtentResolver {
+public:
+  explicit ExtentResolver(ScalarBuilder &builder) : b(builder) {}
+  virtual ~ExtentResolver() = default;
+
+  Term getExtent(Value tensor, int64_t axis);
+  SmallVector<Term> getExtents(Value tensor);
+  SmallVector<Value> getDynamicExtents(Value tensor);
+
+protected:
+  virtual Term getArgumentExtent(BlockArgument tensor, int64_t axis);
+  /// The builder's value for an index that the ops use.
+  virtual Term getIndex(OpFoldResult index) { return b.term(index); }
+
+private:
+  ScalarBuilder &b;
+};
+
+/// Whether `op` gives its operand's bytes another shape.
+bool isBufferView(Operation *op);
+
+/// The tensor whose bytes `tensor` is a view of, perhaps itself.
+Value getViewedTensor(Value tensor);
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_ANALYSIS_EXTENTS_H

@@ -1,0 +1,68 @@
+//===- LinalgMatchers.h - What a linalg op does -----------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_ANALYSIS_LINALGMATCHERS_H
+#define QUANT_PEFT_ANALYSIS_LINALGMATCHERS_H
+
+#include "quant-peft/Dialect/QuantPeft/Contraction.h"
+
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+
+namespace mlir::quant_peft {
+
+/// A linalg op on tensors with one result, written in order, and no reduction.
+bool isMapLike(linalg::LinalgOp op);
+
+/// An operand of a linalg op, and how the op's result axes index it.
+struct MappedOperand {
+  Value tensor;
+  AffineMap map;
+};
+
+/// The operand whose element `scalar` is, in the body of a map-like `op`.
+std::optional<MappedOperand> getMappedOperand(linalg::LinalgOp op,
+                                              Value scalar);
+
+/// If `value` only copies the elements of a tensor (it transposes, broadcasts
+/// or reverses it), that tensor.
+std::optional<MappedOperand> matchRearrangement(Value value);
+
+/// If `value` is a transpose, its source and the source's axis for each axis.
+std::optional<std::pair<Value, SmallVector<int64_t>>>
+matchTranspose(Value value);
+
+/// If `value` applies a single scalar op to elements of tensors, that op.
+/// `operands` receives the tensors.
+Operation *matchScalarOp(Value value, SmallVectorImpl<MappedOperand> &operands);
+
+/// If `value` is `Op` of each element of one tensor, that tensor.
+template <typename... Ops>
+Value matchUnary(Value value) {
+  SmallVector<MappedOperand> operands;
+  if (isa_and_present<Ops...>(matchScalarOp(value, operands)) &&
+      operands[0].map.isIdentity())
+    return operands[0].tensor;
+  return {};
+}
+
+/// If `value` is a collapse or an expansion between static shapes, its source.
+Value matchReshape(Value value);
+
+/// `init` plus a contraction of floats. `init` is null if it is zero.
+struct MatchedContraction {
+  Contraction contraction;
+  Value input, kernel, init;
+
+  void swapOperands() {
+    std::swap(input, kernel);
+    std::swap(contraction.input, contraction.kernel);
+  }
+};
+std::optional<MatchedContraction> matchContraction(linalg::LinalgOp op);
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_ANALYSIS_LINALGMATCHERS_H

@@ -1,0 +1,26 @@
+//===- Names.h - Names in JAX's locations -----------------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_ANALYSIS_NAMES_H
+#define QUANT_PEFT_ANALYSIS_NAMES_H
+
+#include "mlir/IR/Location.h"
+
+#include <string>
+
+namespace mlir::quant_peft {
+
+/// Turns a path into a pytree, such as `state[0].mu['kernel']`, into a name
+/// such as `state/0/mu/kernel`.
+std::string joinTreePath(StringRef path);
+
+/// The modules that enclose an op, such as `Llama/layers_0/q_proj`, without
+/// what JAX adds for transformations, equations and primitives. May be empty.
+std::string getModulePath(Location location);
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_ANALYSIS_NAMES_H

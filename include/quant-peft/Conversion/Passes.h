@@ -1,0 +1,26 @@
+//===- Passes.h - Conversion passes -----------------------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_CONVERSION_PASSES_H
+#define QUANT_PEFT_CONVERSION_PASSES_H
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/Pass/Pass.h"
+
+namespace mlir::quant_peft {
+
+#define GEN_PASS_DECL
+#include "quant-peft/Conversion/Passes.h.inc"
+
+#define GEN_PASS_REGISTRATION
+#include "quant-peft/Conversion/Passes.h.inc"
+
+/// The plain lowering of every `quant_peft` op but `weight`.
+void populateQuantPeftToLinalgPatterns(RewritePatternSet &patterns);
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_CONVERSION_PASSES_H

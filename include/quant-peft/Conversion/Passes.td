@@ -1,0 +1,63 @@
+//===- Passes.td - Conversion passes -----------------------*- tablegen -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_CONVERSION_PASSES_TD
+#define QUANT_PEFT_CONVERSION_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+defvar tensorDialects = [
+  "::mlir::arith::ArithDialect", "::mlir::linalg::LinalgDialect",
+  "::mlir::math::MathDialect", "::mlir::tensor::TensorDialect"];
+
+def ConvertStablehloPass : Pass<"quant-peft-convert-stablehlo", "ModuleOp"> {
+  let summary = "Convert StableHLO and CHLO to linalg on tensors";
+  let description = [{
+    Matches ops by name, so it works on the real dialects, on what the
+    syntax-only reader gives, and on unregistered ops. Calls must already be
+    inlined. Unsigned integers become signless, and signatures are marked with
+    `quant_peft.unsigned`. Each kind of unsupported op is reported once.
+  }];
+  let dependentDialects = !listconcat(tensorDialects, ["QuantPeftDialect"]);
+}
+
+def ConvertQuantPeftToLinalgPass : Pass<"convert-quant-peft-to-linalg", "ModuleOp"> {
+  let summary = "Decompose every quant_peft op into upstream dialects";
+  let description = [{
+    The plain lowering, which defines what the ops mean. A `weight` becomes a
+    load of an external `ml_program.global` with its name.
+  }];
+  let options = [
+    Option<"keepWeights", "keep-weights", "bool", "false",
+           "Leave quant_peft.weight ops as they are">
+  ];
+  let dependentDialects = !listconcat(tensorDialects, ["::mlir::ml_program::MLProgramDialect"]);
+}
+
+def GenerateCpuCodePass : Pass<"quant-peft-generate-cpu-code", "ModuleOp"> {
+  let summary = "Turn kernels and plans into vector loops and calls";
+  let description = [{
+    Each kernel becomes a function over a range of work items, and each entry
+    the two functions that the runtime calls. Globals are erased; only their
+    offsets remain.
+  }];
+  let options = [
+    Option<"cpu", "cpu", "std::string", [{"host"}], "host, or LLVM's name for a CPU">
+  ];
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect",
+    "::mlir::math::MathDialect", "::mlir::scf::SCFDialect",
+    "::mlir::vector::VectorDialect"];
+}
+
+def ExpandMathPass : Pass<"quant-peft-expand-math", "ModuleOp"> {
+  let summary = "Turn math functions into polynomials, or into calls to libm";
+  let dependentDialects = [
+    "::mlir::arith::ArithDialect", "::mlir::func::FuncDialect",
+    "::mlir::vector::VectorDialect"];
+}
+
+#endif // QUANT_PEFT_CONVERSION_PASSES_TD

@@ -1,0 +1,40 @@
+//===- Exec.h - The exec dialect --------------------------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_DIALECT_EXEC_EXEC_H
+#define QUANT_PEFT_DIALECT_EXEC_EXEC_H
+
+#include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
+
+#include "mlir/IR/SymbolTable.h"
+#include "mlir/Interfaces/ControlFlowInterfaces.h"
+
+#include "quant-peft/Dialect/Exec/ExecDialect.h.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "quant-peft/Dialect/Exec/ExecTypes.h.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "quant-peft/Dialect/Exec/ExecAttrs.h.inc"
+
+#define GET_OP_CLASSES
+#include "quant-peft/Dialect/Exec/ExecOps.h.inc"
+
+namespace mlir::quant_peft::exec {
+
+/// The bytes that an element takes in a buffer. Integers narrower than a byte
+/// take a whole one: 0 or 1 for `i1`, sign-extended otherwise.
+int64_t getElementBytes(Type elementType);
+
+/// The bytes that a tensor of static shape takes in a buffer.
+int64_t getByteSize(Type tensorType);
+
+/// How many dynamic extents and indices stand in `types`.
+int64_t countExtents(TypeRange types);
+
+} // namespace mlir::quant_peft::exec
+
+#endif // QUANT_PEFT_DIALECT_EXEC_EXEC_H

@@ -1,0 +1,144 @@
+//===- ExecOps.td - Packed data and the plan ---------------*- tablegen -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_DIALECT_EXEC_EXECOPS_TD
+#define QUANT_PEFT_DIALECT_EXEC_EXECOPS_TD
+
+include "mlir/IR/SymbolInterfaces.td"
+include "mlir/Interfaces/ControlFlowInterfaces.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+include "quant-peft/Dialect/Exec/ExecBase.td"
+
+class Exec_Op<string mnemonic, list<Trait> traits = []>
+    : Op<Exec_Dialect, mnemonic, traits>;
+
+//===----------------------------------------------------------------------===//
+// Packed data
+//===----------------------------------------------------------------------===//
+
+class Exec_PackedOp<string mnemonic> : Exec_Op<mnemonic, [Pure]> {
+  let results = (outs AnyRankedTensor:$result);
+  let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+  let hasVerifier = 1;
+}
+
+def Exec_PackOp : Exec_PackedOp<"pack"> {
+  let summary = "Lays out a constant kernel in panels";
+  let description = [{
+    `order` lists the axes of `values` as batches, columns, then depth. Scales
+    are broadcast to one per column and group.
+  }];
+  let arguments = (ins AnyStaticShapeTensor:$values, Optional<AnyStaticShapeTensor>:$scale,
+                       Exec_PanelsAttr:$panels, DenseI64ArrayAttr:$order);
+}
+
+def Exec_UnpackOp : Exec_PackedOp<"unpack"> {
+  let summary = "The `f32` values in panels, as `[batch, column, depth]`";
+  let arguments = (ins AnyStaticShapeTensor:$packed, Exec_PanelsAttr:$panels);
+}
+
+def Exec_TileRowsOp : Exec_PackedOp<"tile_rows"> {
+  let summary = "Lays out activations in tiles, quantizing them if need be";
+  let description = [{
+    The result keeps the input's leading axes, which count batches and rows, and
+    has the bytes of one row in place of the contracted ones.
+  }];
+  let arguments = (ins RankedTensorOf<[F32]>:$input, Exec_TilesAttr:$tiles);
+}
+
+def Exec_MatmulOp : Exec_PackedOp<"matmul"> {
+  let summary = "Multiplies tiles by panels";
+  let description = [{
+    The `f32` result has the leading axes of `rows`, then axes that count the
+    columns.
+  }];
+  let arguments = (ins RankedTensorOf<[I8]>:$rows, AnyStaticShapeTensor:$packed,
+                       Exec_TilesAttr:$tiles, Exec_PanelsAttr:$panels);
+}
+
+//===----------------------------------------------------------------------===//
+// The plan
+//===----------------------------------------------------------------------===//
+
+def Exec_YieldOp : Exec_Op<"yield",
+    [Pure, Terminator, ReturnLike, ParentOneOf<["GlobalOp", "EntryOp"]>]> {
+  let summary = "Ends a region of a global or an entry";
+  let arguments = (ins Variadic<AnyType>:$values);
+  let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
+}
+
+def Exec_GlobalOp : Exec_Op<"global", [Symbol, IsolatedFromAbove]> {
+  let summary = "A tensor in the weights section";
+  let description = [{
+    The body says how to compute it from weights and constants, which happens
+    when the file is written.
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, ConfinedAttr<I64Attr, [IntNonNegative]>:$offset);
+  let regions = (region SizedRegion<1>:$body);
+  let assemblyFormat = "$sym_name `at` $offset attr-dict-with-keyword $body";
+  let extraClassDeclaration = [{
+    Value getValue() { return getBody().front().getTerminator()->getOperand(0); }
+  }];
+  let hasRegionVerifier = 1;
+}
+
+def Exec_ConstantOp : Exec_Op<"constant",
+    [Pure, DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "A global, as a tensor or as a buffer";
+  let arguments = (ins FlatSymbolRefAttr:$global);
+  let results = (outs AnyTypeOf<[AnyStaticShapeTensor, Exec_BufferType]>:$result);
+  let assemblyFormat = "$global attr-dict `:` type($result)";
+}
+
+def Exec_EntryOp : Exec_Op<"entry", [Symbol, IsolatedFromAbove]> {
+  let summary = "The plan of one function that callers see";
+  let description = [{
+    Both regions take the dynamic extents of the inputs, in order. `sizes`
+    checks them with `cf.assert`, and yields the bytes of arena needed and then
+    the dynamic extents of the results. `body` takes a buffer for each input and
+    result after the extents, and launches the kernels. Both become machine
+    code, so they may use any `arith` op, and `body` any `scf` op.
+  }];
+  let arguments = (ins SymbolNameAttr:$sym_name, TypeAttrOf<FunctionType>:$signature,
+                       DictArrayAttr:$input_attrs, DictArrayAttr:$result_attrs);
+  let regions = (region SizedRegion<1>:$sizes, SizedRegion<1>:$body);
+  let assemblyFormat = [{
+    $sym_name $signature attr-dict-with-keyword `sizes` $sizes `body` $body
+  }];
+  let hasRegionVerifier = 1;
+}
+
+def Exec_ArenaOp : Exec_Op<"arena", [Pure]> {
+  let summary = "The buffer at a byte offset into the arena";
+  let arguments = (ins Index:$offset);
+  let results = (outs Exec_BufferType:$result);
+  let assemblyFormat = "$offset attr-dict";
+}
+
+def Exec_CopyOp : Exec_Op<"copy"> {
+  let summary = "Copies bytes between buffers";
+  let arguments = (ins Exec_BufferType:$source, Exec_BufferType:$target, Index:$size);
+  let assemblyFormat = "$source `to` $target `bytes` $size attr-dict";
+}
+
+def Exec_LaunchOp : Exec_Op<"launch",
+    [AttrSizedOperandSegments, DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
+  let summary = "Runs a kernel to completion";
+  let description = [{
+    A kernel is a private function from tensors and indices to one tensor.
+    `inputs` has a buffer for each of its tensors. `extents` follows its
+    arguments too, with each index and each dynamic extent of each tensor. If
+    the kernel ends in `tensor.insert_slice`, it writes only the slice, and
+    `output` must already hold the destination.
+  }];
+  let arguments = (ins FlatSymbolRefAttr:$kernel, Variadic<Exec_BufferType>:$inputs,
+                       Exec_BufferType:$output, Variadic<Index>:$extents);
+  let assemblyFormat = [{
+    $kernel `(` $inputs `)` `->` $output (`extents` `[` $extents^ `]`)? attr-dict
+  }];
+}
+
+#endif // QUANT_PEFT_DIALECT_EXEC_EXECOPS_TD

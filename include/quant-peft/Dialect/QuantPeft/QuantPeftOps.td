@@ -1,0 +1,13 @@
+//===- QuantPeftOps.td - All op families -------------------*- tablegen -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_DIALECT_QUANTPEFT_QUANTPEFTOPS_TD
+#define QUANT_PEFT_DIALECT_QUANTPEFT_QUANTPEFTOPS_TD
+
+include "quant-peft/Dialect/QuantPeft/LayerOps.td"
+include "quant-peft/Dialect/QuantPeft/QuantizationOps.td"
+
+#endif // QUANT_PEFT_DIALECT_QUANTPEFT_QUANTPEFTOPS_TD

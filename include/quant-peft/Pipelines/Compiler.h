@@ -1,0 +1,33 @@
+//===- Compiler.h - From model files to a .qpf ------------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_PIPELINES_COMPILER_H
+#define QUANT_PEFT_PIPELINES_COMPILER_H
+
+#include "quant-peft/Pipelines/LayerReport.h"
+#include "quant-peft/Pipelines/Pipelines.h"
+
+#include "llvm/Support/SourceMgr.h"
+
+namespace mlir::quant_peft {
+
+/// Parses models into one module, so that their functions share weights. With
+/// several files, each one's `main` takes the stem of its file's name.
+OwningOpRef<ModuleOp> loadModels(ArrayRef<std::string> paths,
+                                 llvm::SourceMgr &sources,
+                                 MLIRContext &context);
+
+enum class OutputKind : uint8_t { Qpf, Assembly };
+
+/// Runs every stage on `module`, which is used up, and writes to `file`, which
+/// the caller then commits. Failures are reported as diagnostics.
+FailureOr<LayerReport> compile(ModuleOp module, const CompileOptions &options,
+                               qpf::OutputFile &file,
+                               OutputKind kind = OutputKind::Qpf);
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_PIPELINES_COMPILER_H

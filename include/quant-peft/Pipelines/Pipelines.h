@@ -1,0 +1,49 @@
+//===- Pipelines.h - One pipeline for each stage ----------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_PIPELINES_PIPELINES_H
+#define QUANT_PEFT_PIPELINES_PIPELINES_H
+
+#include "mlir/Pass/PassManager.h"
+#include "mlir/Pass/PassOptions.h"
+
+namespace mlir::quant_peft {
+
+/// The choices that shape a compilation. Each stage reads those that it needs.
+struct CompileOptions {
+  /// Safetensors files.
+  std::vector<std::string> weights;
+  /// Patterns for the arguments that stay run-time inputs.
+  std::vector<std::string> inputs;
+
+  /// The scheme for layers that no rule selects.
+  std::string scheme = "none";
+  std::vector<std::string> rules;
+  /// Fake quantization in place of integer layers.
+  bool simulate = false;
+  bool int8Activations = false;
+
+  /// Use the plain lowering for every op, in place of the tuned kernels.
+  bool plain = false;
+  std::string cpu = "host";
+};
+
+void buildImportPipeline(OpPassManager &passes, const CompileOptions &options);
+void buildRaisePipeline(OpPassManager &passes, const CompileOptions &options);
+void buildRewritePipeline(OpPassManager &passes, const CompileOptions &options);
+void buildPlanPipeline(OpPassManager &passes, const CompileOptions &options);
+void buildGeneratePipeline(OpPassManager &passes,
+                           const CompileOptions &options);
+
+/// Registers our passes, and each stage as `quant-peft-STAGE-pipeline`.
+void registerPassesAndPipelines();
+
+/// Our dialects and the upstream ones that we read or produce; not StableHLO.
+void registerDialects(DialectRegistry &registry);
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_PIPELINES_PIPELINES_H

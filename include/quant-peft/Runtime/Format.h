@@ -1,0 +1,109 @@
+//===- Format.h - Where compiler and runtime meet ---------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+//
+// The layout of a .qpf file and the calling convention of the code in it. A
+// change to either needs a new formatVersion, and the runtime must go on
+// reading the old ones. See docs/runtime.md.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_RUNTIME_FORMAT_H
+#define QUANT_PEFT_RUNTIME_FORMAT_H
+
+#include <array>
+#include <cstdint>
+
+namespace qpf::format {
+
+inline constexpr std::array<char, 8> magic = {'\x89', 'Q',  'P',    'F',
+                                              '\r',   '\n', '\x1a', '\n'};
+inline constexpr uint64_t formatVersion = 1;
+
+/// The weights section starts on a page boundary.
+inline constexpr uint64_t sectionAlignment = 4096;
+/// Each weight, and each buffer in the arena, starts on a cache line.
+inline constexpr uint64_t bufferAlignment = 64;
+
+struct Section {
+  uint64_t offset;
+  uint64_t size;
+  /// XXH3-64 of the bytes.
+  uint64_t checksum;
+};
+
+/// The start of the file, little-endian. The sections follow in this order.
+struct Header {
+  std::array<char, 8> magic;
+  uint64_t version;
+  /// JSON: the target, the CPU features needed, and each function's signature.
+  Section manifest;
+  /// An ELF shared object with the kernels and the plans.
+  Section code;
+  Section weights;
+};
+
+struct Frame;
+
+/// Does the work items in [begin, end), which are independent of all others.
+using Kernel = void (*)(const void *arguments, int64_t begin, int64_t end);
+
+/// The state of one call. Generated code reads it as an array of pointers.
+struct Frame {
+  /// Runs `kernel` over [0, items), on several threads if there are more than
+  /// `grain` items, and returns when all are done.
+  void (*launch)(const Frame *frame, Kernel kernel, const void *arguments,
+                 int64_t items, int64_t grain);
+  const void *weights;
+  void *arena;
+  /// The inputs, then the results.
+  void *const *bindings;
+  /// The dynamic extents of the inputs, in order.
+  const int64_t *extents;
+  void *threadPool;
+};
+
+/// Stores the dynamic extents of the results and returns the bytes of arena
+/// needed, or `-1 - i` if the inputs break the function's requirement `i`.
+using SizesFunction = int64_t (*)(const int64_t *inputExtents,
+                                  int64_t *resultExtents);
+using RunFunction = void (*)(const Frame *frame);
+
+/// The symbols of the manifest's function `i` are these, followed by `i`.
+inline constexpr const char *sizesSymbolPrefix = "qpf.sizes.";
+inline constexpr const char *runSymbolPrefix = "qpf.run.";
+
+/// The x86-64 extensions that generated code may use, in LLVM's spelling, and
+/// where CPUID reports each.
+struct CpuFeature {
+  enum Register : uint8_t { Ebx = 1, Ecx = 2 };
+  const char *name;
+  uint32_t leaf;
+  Register reg;
+  uint8_t bit;
+  /// The register state that the operating system must save, as in XCR0.
+  uint8_t savedState;
+};
+inline constexpr CpuFeature x86Features[] = {
+    {"avx512f", 7, CpuFeature::Ebx, 16, 0xe6},
+    {"avx512dq", 7, CpuFeature::Ebx, 17, 0xe6},
+    {"avx512bw", 7, CpuFeature::Ebx, 30, 0xe6},
+    {"avx512vl", 7, CpuFeature::Ebx, 31, 0xe6},
+    {"avx2", 7, CpuFeature::Ebx, 5, 0x06},
+    {"avx", 1, CpuFeature::Ecx, 28, 0x06},
+    {"fma", 1, CpuFeature::Ecx, 12, 0x06},
+    {"f16c", 1, CpuFeature::Ecx, 29, 0x06},
+    {"bmi", 7, CpuFeature::Ebx, 3, 0},
+    {"bmi2", 7, CpuFeature::Ebx, 8, 0},
+    {"popcnt", 1, CpuFeature::Ecx, 23, 0},
+    {"sse4.2", 1, CpuFeature::Ecx, 20, 0},
+    {"sse4.1", 1, CpuFeature::Ecx, 19, 0},
+    {"ssse3", 1, CpuFeature::Ecx, 9, 0},
+    {"sse3", 1, CpuFeature::Ecx, 0, 0},
+};
+
+} // namespace qpf::format
+
+#endif // QUANT_PEFT_RUNTIME_FORMAT_H

@@ -1,0 +1,107 @@
+//===- qpf.h - C API of the runtime -----------------------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+//
+// A module is a loaded .qpf file; any number of threads may share one. A
+// context holds a thread pool and an arena, and serves one call at a time.
+//
+// A function that fails returns null or a non-zero status, and qpf_last_error()
+// then says why.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_RUNTIME_QPF_H
+#define QUANT_PEFT_RUNTIME_QPF_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define QPF_API __attribute__((visibility("default")))
+
+// NOLINTBEGIN(modernize-use-using, readability-identifier-naming)
+
+typedef struct qpf_module qpf_module;
+typedef struct qpf_context qpf_context;
+
+/// An input or a result of a function.
+typedef struct qpf_parameter {
+  const char *name;
+  /// As safetensors spells it: "F32", "BF16", "I32", "BOOL" and so on.
+  const char *dtype;
+  int64_t rank;
+  /// -1 stands for an extent that is chosen at run time.
+  const int64_t *shape;
+  /// For a result, the donated input that it updates in place; otherwise -1.
+  int64_t donor;
+} qpf_parameter;
+
+typedef struct qpf_function {
+  const char *name;
+  int64_t input_count;
+  const qpf_parameter *inputs;
+  int64_t result_count;
+  const qpf_parameter *results;
+} qpf_function;
+
+/// Dense row-major elements that the caller owns.
+typedef struct qpf_tensor {
+  const char *dtype;
+  int64_t rank;
+  int64_t *shape;
+  void *data;
+} qpf_tensor;
+
+/// The calling thread's latest error.
+QPF_API const char *qpf_last_error(void);
+
+/// Maps and checks a file. It holds machine code: open only what you trust.
+QPF_API qpf_module *qpf_module_open(const char *path);
+QPF_API void qpf_module_close(qpf_module *module);
+
+QPF_API int64_t qpf_module_function_count(const qpf_module *module);
+QPF_API const qpf_function *qpf_module_function(const qpf_module *module,
+                                                int64_t index);
+/// With a null name, finds the only function, or else the one called "main".
+QPF_API const qpf_function *qpf_module_find_function(const qpf_module *module,
+                                                     const char *name);
+
+/// The packed weights that all functions share.
+QPF_API const void *qpf_module_weights(const qpf_module *module, size_t *size);
+
+/// With `threads` 0, uses every CPU that the process may run on. The module
+/// must outlive the context.
+QPF_API qpf_context *qpf_context_create(const qpf_module *module, int threads);
+QPF_API void qpf_context_destroy(qpf_context *context);
+
+/// Makes later calls read `weights`, which the caller keeps alive, in place of
+/// the module's. They must have the same size and layout.
+QPF_API int qpf_context_bind_weights(qpf_context *context, const void *weights,
+                                     size_t size);
+
+/// The bytes of arena that the context holds now.
+QPF_API size_t qpf_context_arena_size(const qpf_context *context);
+
+/// Checks the types of `inputs` and fills in the dtype, rank and extents of
+/// `results`. The `shape` of each result must have room for its rank.
+QPF_API int qpf_infer_results(const qpf_function *function,
+                              const qpf_tensor *inputs, qpf_tensor *results);
+
+/// Runs a function. Give a result the same `data` as its donor to update that
+/// in place; with other `data` the donor is copied and left unchanged. No other
+/// result may overlap an input or a result.
+QPF_API int qpf_call(qpf_context *context, const qpf_function *function,
+                     const qpf_tensor *inputs, const qpf_tensor *results);
+
+// NOLINTEND(modernize-use-using, readability-identifier-naming)
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif // QUANT_PEFT_RUNTIME_QPF_H

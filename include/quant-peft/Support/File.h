@@ -1,0 +1,70 @@
+//===- File.h - Mapped input and atomic output ------------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_SUPPORT_FILE_H
+#define QUANT_PEFT_SUPPORT_FILE_H
+
+#include "quant-peft/Support/Result.h"
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace qpf {
+
+using Bytes = std::span<const char>;
+
+/// A whole file, mapped read-only.
+class MappedFile {
+public:
+  static Result<MappedFile> open(const std::string &path);
+
+  Bytes getBytes() const { return {mapping.get(), mapping.get_deleter().size}; }
+
+  /// Drops `range` from resident memory. It stays readable.
+  static void evict(Bytes range);
+
+private:
+  struct Unmap {
+    size_t size;
+    void operator()(char *address) const;
+  };
+  MappedFile(char *address, size_t size) : mapping(address, Unmap{size}) {}
+
+  std::unique_ptr<char, Unmap> mapping;
+};
+
+/// A file that takes the place of `path` only when it is committed, so that a
+/// failure leaves an older file whole. Write errors surface in commit().
+class OutputFile {
+public:
+  explicit OutputFile(std::string path);
+  OutputFile(const OutputFile &) = delete;
+  OutputFile &operator=(const OutputFile &) = delete;
+  ~OutputFile();
+
+  /// Whether everything so far has worked.
+  Status getStatus() const;
+  uint64_t getSize() const { return size; }
+
+  void append(Bytes bytes);
+  void overwrite(uint64_t offset, Bytes bytes);
+  Status commit();
+
+private:
+  std::string path;
+  /// Where the bytes go until commit(). Empty for a device such as /dev/null,
+  /// which must not be renamed over.
+  std::string temporaryPath;
+  int descriptor = -1;
+  int error = 0;
+  uint64_t size = 0;
+};
+
+} // namespace qpf
+
+#endif // QUANT_PEFT_SUPPORT_FILE_H

@@ -1,0 +1,42 @@
+//===- Manifest.h - The table of contents of a .qpf -------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_SUPPORT_MANIFEST_H
+#define QUANT_PEFT_SUPPORT_MANIFEST_H
+
+#include "quant-peft/Support/File.h"
+#include "quant-peft/Support/TensorSpec.h"
+
+namespace qpf {
+
+struct Manifest {
+  struct Parameter {
+    std::string name;
+    TensorSpec spec;
+    /// For a result, the donated input whose buffer it takes over, or -1.
+    int64_t donor = -1;
+  };
+
+  struct Function {
+    std::string name;
+    std::vector<Parameter> inputs;
+    std::vector<Parameter> results;
+    /// What to say when each check of the dynamic extents fails.
+    std::vector<std::string> requirements;
+  };
+
+  std::string target;
+  std::string architecture;
+  std::vector<std::string> features;
+  std::vector<Function> functions;
+
+  static Result<Manifest> parse(Bytes text);
+  std::string serialize() const;
+};
+
+} // namespace qpf
+
+#endif // QUANT_PEFT_SUPPORT_MANIFEST_H

@@ -1,0 +1,47 @@
+//===- Safetensors.h - The safetensors format -------------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_SUPPORT_SAFETENSORS_H
+#define QUANT_PEFT_SUPPORT_SAFETENSORS_H
+
+#include "quant-peft/Support/File.h"
+#include "quant-peft/Support/TensorSpec.h"
+
+#include <map>
+
+namespace qpf {
+
+/// Row-major elements, at any alignment, owned by someone else.
+struct TensorData {
+  TensorSpec spec;
+  Bytes bytes;
+};
+
+using NamedTensors = std::map<std::string, TensorData, std::less<>>;
+
+/// A mapped safetensors file whose header agrees with its contents.
+class SafetensorsFile {
+public:
+  static Result<SafetensorsFile> open(const std::string &path);
+
+  const NamedTensors &getTensors() const { return tensors; }
+
+  /// The tensor with exactly this name, or null.
+  const TensorData *find(std::string_view name) const;
+
+private:
+  SafetensorsFile(MappedFile file, NamedTensors tensors)
+      : file(std::move(file)), tensors(std::move(tensors)) {}
+
+  MappedFile file;
+  NamedTensors tensors;
+};
+
+Status writeSafetensors(const std::string &path, const NamedTensors &tensors);
+
+} // namespace qpf
+
+#endif // QUANT_PEFT_SUPPORT_SAFETENSORS_H

@@ -1,0 +1,66 @@
+//===- CpuTarget.h - What is known about a CPU ------------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_TARGET_CPUTARGET_H
+#define QUANT_PEFT_TARGET_CPUTARGET_H
+
+#include "mlir/IR/Location.h"
+#include "llvm/TargetParser/Triple.h"
+
+#include <string>
+#include <vector>
+
+namespace llvm {
+class TargetMachine;
+} // namespace llvm
+
+namespace mlir::quant_peft {
+
+/// How kernels block their work. The sizes suit 32 KiB of L1 and 512 KiB of L2.
+struct CpuTuning {
+  /// Lanes of an elementwise loop.
+  int64_t lanes = 8;
+  /// Lanes of a reduction: several registers, to hide the latency of its op.
+  int64_t reductionLanes = 32;
+  /// Scalar operations that are worth handing to another thread.
+  int64_t minTaskCost = 1 << 15;
+  /// How far a matmul fetches ahead of the weights that it reads.
+  int64_t prefetchBytes = 1024;
+  /// The activations that stay in L2 while panels stream past.
+  int64_t rowBlockBytes = 192 << 10;
+  /// Many rows of floats: slots expanded at once, which stay in L1, and the
+  /// rows and panels whose sums stay in L2 meanwhile.
+  int64_t stagedSlots = 256;
+  int64_t stagedRows = 132;
+  int64_t stagedPanels = 8;
+};
+
+class CpuTarget {
+public:
+  /// `name` is "host", or LLVM's name for a CPU of the host's architecture.
+  static FailureOr<CpuTarget> get(StringRef name, Location location);
+
+  const llvm::Triple &getTriple() const { return triple; }
+  StringRef getName() const { return name; }
+  /// Those that the runtime can check for, which are all that code may use.
+  const std::vector<std::string> &getFeatures() const { return features; }
+  bool hasFeature(StringRef feature) const {
+    return llvm::is_contained(features, feature);
+  }
+  const CpuTuning &getTuning() const { return tuning; }
+
+  std::unique_ptr<llvm::TargetMachine> createMachine() const;
+
+private:
+  llvm::Triple triple;
+  std::string name;
+  std::vector<std::string> features;
+  CpuTuning tuning;
+};
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_TARGET_CPUTARGET_H

@@ -1,0 +1,23 @@
+//===- Passes.h - Transformation passes -------------------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_TRANSFORMS_PASSES_H
+#define QUANT_PEFT_TRANSFORMS_PASSES_H
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/Pass/Pass.h"
+
+namespace mlir::quant_peft {
+
+#define GEN_PASS_DECL
+#include "quant-peft/Transforms/Passes.h.inc"
+
+#define GEN_PASS_REGISTRATION
+#include "quant-peft/Transforms/Passes.h.inc"
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_TRANSFORMS_PASSES_H

@@ -1,0 +1,172 @@
+//===- Passes.td - Transformation passes -------------------*- tablegen -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_TRANSFORMS_PASSES_TD
+#define QUANT_PEFT_TRANSFORMS_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+defvar builderDialects = [
+  "QuantPeftDialect", "::mlir::arith::ArithDialect",
+  "::mlir::linalg::LinalgDialect", "::mlir::tensor::TensorDialect"];
+
+//===----------------------------------------------------------------------===//
+// Import
+//===----------------------------------------------------------------------===//
+
+def NameSignaturePass : Pass<"quant-peft-name-signature", "ModuleOp"> {
+  let summary = "Name the arguments and results of public functions";
+  let description = [{
+    Sets `quant_peft.name` from an argument's location and a result's
+    `jax.result_info`, and `quant_peft.donated_to` from `tf.aliasing_output`.
+    Names that are already there stay.
+  }];
+  let dependentDialects = ["QuantPeftDialect"];
+}
+
+def InlinePass : Pass<"quant-peft-inline", "ModuleOp"> {
+  let summary = "Inline every call and composite, and drop private functions";
+  let description = [{
+    Unlike the stock inliner it accepts unregistered ops. Recursion and calls to
+    functions without a body are errors.
+  }];
+}
+
+def BindWeightsPass : Pass<"quant-peft-bind-weights", "ModuleOp"> {
+  let summary = "Turn the arguments that a weights file has into weights";
+  let description = [{
+    It is an error if such a tensor has another type than its argument, or if
+    the file lacks a member of a tree of parameters whose others it has.
+  }];
+  let options = [
+    ListOption<"files", "files", "std::string", "Safetensors files">,
+    ListOption<"inputs", "inputs", "std::string",
+               "Patterns for the arguments that stay run-time inputs">
+  ];
+  let dependentDialects = ["QuantPeftDialect"];
+}
+
+//===----------------------------------------------------------------------===//
+// Raise and rewrite
+//===----------------------------------------------------------------------===//
+
+def RaisePass : Pass<"quant-peft-raise", "ModuleOp"> {
+  let summary = "Find the dense, einsum and embedding layers";
+  let description = [{
+    A weight is a `quant_peft.weight` or a constant, seen through transposes,
+    reshapes, static slices and float conversions. A linalg contraction with a
+    weight on either side becomes a layer, with the transposes around it and its
+    bias. One with integer weights divided by a scale becomes an integer layer.
+    A lookup of whole rows in a weight becomes `embed`.
+  }];
+  let dependentDialects = builderDialects;
+  let statistics = [
+    Statistic<"numLayers", "layers", "Contractions and lookups raised">,
+    Statistic<"numWithoutWeight", "without-weight", "Contractions that are no layers">
+  ];
+}
+
+class RewritePass<string name, list<Option> extraOptions = []> : Pass<name, "ModuleOp"> {
+  let options = !listconcat([
+    Option<"scheme", "scheme", "std::string", [{"none"}],
+           "The scheme for the layers that no rule selects">,
+    ListOption<"rules", "rules", "std::string",
+               "PATTERN=SCHEME; the first rule that matches a layer decides">
+  ], extraOptions);
+  let dependentDialects = builderDialects;
+  let statistics = [
+    Statistic<"numRewritten", "rewritten", "Layers rewritten">,
+    Statistic<"numLeftInFloat", "left-in-float", "Layers left as they were">
+  ];
+}
+
+def QuantizePass : RewritePass<"quant-peft-quantize", [
+    Option<"int8Activations", "int8-activations", "bool", "false",
+           "Also quantize activations, in the layers whose groups allow it">]> {
+  let summary = "Rewrite layers to take quantized weights";
+  let description = [{
+    Each weight is quantized once per scheme, from its stored values, however
+    many layers use it. A layer that contracts it along other axes than the
+    first did reads it through `dequantize`, as a lookup does. A layer that is
+    left alone gets a `quant_peft.float_reason`.
+  }];
+}
+
+def SimulatePass : RewritePass<"quant-peft-simulate"> {
+  let summary = "Wrap the weights of layers in fake quantization";
+  let description = [{
+    The weights stay floats, and take the values that `quant-peft-quantize`
+    would give them.
+  }];
+}
+
+//===----------------------------------------------------------------------===//
+// Plan
+//===----------------------------------------------------------------------===//
+
+def PackLayersPass : Pass<"quant-peft-pack-layers", "ModuleOp"> {
+  let summary = "Choose packed layouts, and turn contractions into matmuls";
+  let description = [{
+    Constant kernels are packed while compiling, and a table that a layer also
+    uses is read from the layer's copy. Other float contractions with enough
+    rows pack their right operand at run time. The rest is left for the plain
+    lowering.
+  }];
+  let dependentDialects = !listconcat(builderDialects, ["exec::ExecDialect"]);
+  let statistics = [
+    Statistic<"numMatmuls", "matmuls", "Contractions on the tuned path">,
+    Statistic<"numGeneric", "generic", "Contractions left to the generic path">
+  ];
+}
+
+def OutlineGlobalsPass : Pass<"quant-peft-outline-globals", "ModuleOp"> {
+  let summary = "Move what is known at compile time into shared globals";
+  let dependentDialects = ["exec::ExecDialect"];
+}
+
+def NormalizePass : Pass<"quant-peft-normalize", "ModuleOp"> {
+  let summary = "Reduce linalg and tensor ops to the few that kernels are made of";
+  let description = [{
+    Also asserts that dynamic extents agree, and computes each from the extents
+    of the function's arguments.
+  }];
+  let dependentDialects = !listconcat(builderDialects, [
+    "::mlir::affine::AffineDialect", "::mlir::cf::ControlFlowDialect"]);
+}
+
+def FormKernelsPass : Pass<"quant-peft-form-kernels", "ModuleOp"> {
+  let summary = "Fuse ops into kernels, outline them, and share equal ones";
+  let description = [{
+    A value is stored if it is returned, is an operand of a matmul, or would
+    otherwise be computed more than once. Everything else is computed by the
+    kernel that needs it.
+  }];
+  let statistics = [
+    Statistic<"numCalls", "calls", "Kernel calls">,
+    Statistic<"numKernels", "kernels", "Distinct kernels">
+  ];
+}
+
+def AssignBuffersPass : Pass<"quant-peft-assign-buffers", "ModuleOp"> {
+  let summary = "Turn each public function into a plan over one arena";
+  let description = [{
+    Results are written where the caller wants them, slices are updated in place
+    when the old value is dead, and buffers that are never live together share
+    memory.
+  }];
+  let dependentDialects = ["exec::ExecDialect", "::mlir::arith::ArithDialect"];
+  let statistics = [Statistic<"numCopies", "copies", "Copies between buffers">];
+}
+
+def VerifyStagePass : Pass<"quant-peft-verify", "ModuleOp"> {
+  let summary = "Check that only what a stage allows remains";
+  let options = [
+    Option<"stage", "stage", "std::string", [{"import"}],
+           "import, raise, rewrite, plan or generate">
+  ];
+}
+
+#endif // QUANT_PEFT_TRANSFORMS_PASSES_TD

@@ -1,0 +1,47 @@
+//===- WeightStore.h - Named tensors on disk --------------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_WEIGHTS_WEIGHTSTORE_H
+#define QUANT_PEFT_WEIGHTS_WEIGHTSTORE_H
+
+#include "quant-peft/Support/Safetensors.h"
+
+#include "mlir/IR/BuiltinTypes.h"
+#include "llvm/ADT/StringMap.h"
+
+namespace mlir::quant_peft {
+
+/// How a tensor of this type is stored in files and passed to the runtime. The
+/// dtype is empty if there is none for it.
+qpf::TensorSpec getTensorSpec(RankedTensorType type, bool isUnsigned = false);
+
+/// The tensors of one or more safetensors files, mapped and not yet read.
+class WeightStore {
+public:
+  static FailureOr<WeightStore> open(ArrayRef<std::string> paths,
+                                     Location location);
+
+  bool empty() const { return tensors.empty(); }
+
+  /// The tensor with exactly this name, or null.
+  const qpf::TensorData *find(StringRef name) const {
+    return tensors.lookup(name);
+  }
+
+  /// The stored name that an argument's name stands for: itself, with or
+  /// without its first component, under `/` or `.` as the separator.
+  std::optional<StringRef> resolve(StringRef argumentName) const;
+
+private:
+  std::vector<qpf::SafetensorsFile> files;
+  llvm::StringMap<const qpf::TensorData *> tensors;
+  /// Stored names, by their spelling with `/` for every `.`.
+  llvm::StringMap<StringRef> respelled;
+};
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_WEIGHTS_WEIGHTSTORE_H

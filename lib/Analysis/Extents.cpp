@@ -1,0 +1,87 @@
+//===- Extents.cpp - Extents from the ops that make them ------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "quant-peft/Analysis/Extents.h"
+
+#include "quant-peft/Dialect/Exec/Exec.h"
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Interfaces/DestinationStyleOpInterface.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+Term ExtentResolver::getArgumentExtent(BlockArgument tensor, int64_t axis) {
+  return b.term(Value(tensor::DimOp::create(b, tensor, axis)));
+}
+
+Term ExtentResolver::getExtent(Value tensor, int64_t axis) {
+  RankedTensorType type = getTensorType(tensor);
+  if (!type.isDynamicDim(axis))
+    return b.index(type.getDimSize(axis));
+  if (auto argument = dyn_cast<BlockArgument>(tensor))
+    return getArgumentExtent(argument, axis);
+
+  return TypeSwitch<Operation *, Term>(tensor.getDefiningOp())
+      // A kernel's first arguments are the dynamic extents of its result.
+      .Case<tensor::EmptyOp, func::CallOp>([&](Operation *op) {
+        return getIndex(op->getOperand(type.getDynamicDimIndex(axis)));
+      })
+      .Case([&](tensor::ExtractSliceOp op) {
+        return getIndex(op.getSizes()[type.getDynamicDimIndex(axis)]);
+      })
+      .Case([&](tensor::ExpandShapeOp op) {
+        return getIndex(op.getMixedOutputShape()[axis]);
+      })
+      .Case([&](tensor::CollapseShapeOp op) {
+        Term product = b.index(1);
+        SmallVector<ReassociationIndices> groups = op.getReassociationIndices();
+        for (int64_t merged : groups[axis])
+          product = product * getExtent(op.getSrc(), merged);
+        return product;
+      })
+      .Case([&](tensor::ConcatOp op) {
+        Term sum = getExtent(op.getOperand(0), axis);
+        if (axis == static_cast<int64_t>(op.getDim()))
+          for (Value part : op.getOperands().drop_front())
+            sum = sum + getExtent(part, axis);
+        return sum;
+      })
+      .Case([&](DestinationStyleOpInterface op) {
+        return getExtent(op.getTiedOpOperand(cast<OpResult>(tensor))->get(),
+                         axis);
+      })
+      .Case<tensor::CastOp, exec::TileRowsOp, exec::MatmulOp>(
+          [&](Operation *op) { return getExtent(op->getOperand(0), axis); })
+      .DefaultUnreachable("quant-peft-normalize leaves no other op");
+}
+
+SmallVector<Term> ExtentResolver::getExtents(Value tensor) {
+  return llvm::map_to_vector(
+      llvm::seq(getTensorType(tensor).getRank()),
+      [&](int64_t axis) { return getExtent(tensor, axis); });
+}
+
+SmallVector<Value> ExtentResolver::getDynamicExtents(Value tensor) {
+  SmallVector<Value> extents;
+  for (int64_t axis : llvm::seq(getTensorType(tensor).getRank()))
+    if (getTensorType(tensor).isDynamicDim(axis))
+      extents.push_back(getExtent(tensor, axis));
+  return extents;
+}
+
+bool quant_peft::isBufferView(Operation *op) {
+  return isa_and_present<tensor::CollapseShapeOp, tensor::ExpandShapeOp,
+                         tensor::CastOp>(op);
+}
+
+Value quant_peft::getViewedTensor(Value tensor) {
+  while (isBufferView(tensor.getDefiningOp()))
+    tensor = tensor.getDefiningOp()->getOperand(0);
+  return tensor;
+}

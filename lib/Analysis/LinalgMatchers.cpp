@@ -1,0 +1,133 @@
+//===- LinalgMatchers.cpp - What a linalg op does -------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "quant-peft/Analysis/LinalgMatchers.h"
+
+#include "mlir/IR/Matchers.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+static Value getYielded(linalg::LinalgOp op) {
+  return op.getBlock()->getTerminator()->getOperand(0);
+}
+
+bool quant_peft::isMapLike(linalg::LinalgOp op) {
+  return op && op->getNumResults() == 1 && op.hasPureTensorSemantics() &&
+         op.isAllParallelLoops() &&
+         op.getMatchingIndexingMap(op.getDpsInitOperand(0)).isPermutation();
+}
+
+std::optional<MappedOperand> quant_peft::getMappedOperand(linalg::LinalgOp op,
+                                                          Value scalar) {
+  auto argument = dyn_cast<BlockArgument>(scalar);
+  if (!argument || argument.getOwner() != op.getBlock())
+    return std::nullopt;
+  OpOperand *operand = op.getMatchingOpOperand(argument);
+  if (!isa<RankedTensorType>(operand->get().getType()))
+    return std::nullopt;
+  AffineMap map = op.getMatchingIndexingMap(operand);
+  if (op.getNumLoops())
+    map = map.compose(
+        inversePermutation(op.getMatchingIndexingMap(op.getDpsInitOperand(0))));
+  return MappedOperand{operand->get(), map};
+}
+
+std::optional<MappedOperand> quant_peft::matchRearrangement(Value value) {
+  auto op = value.getDefiningOp<linalg::LinalgOp>();
+  if (!isMapLike(op))
+    return std::nullopt;
+  return getMappedOperand(op, getYielded(op));
+}
+
+std::optional<std::pair<Value, SmallVector<int64_t>>>
+quant_peft::matchTranspose(Value value) {
+  std::optional<MappedOperand> source = matchRearrangement(value);
+  if (!source || !source->map.isPermutation())
+    return std::nullopt;
+  SmallVector<int64_t> permutation(source->map.getNumResults());
+  for (unsigned axis : llvm::seq(source->map.getNumResults()))
+    permutation[source->map.getDimPosition(axis)] = axis;
+  return std::pair(source->tensor, permutation);
+}
+
+Operation *quant_peft::matchScalarOp(Value value,
+                                     SmallVectorImpl<MappedOperand> &operands) {
+  auto op = value.getDefiningOp<linalg::LinalgOp>();
+  Operation *scalarOp =
+      isMapLike(op) ? getYielded(op).getDefiningOp() : nullptr;
+  if (!scalarOp)
+    return nullptr;
+  for (Value scalar : scalarOp->getOperands()) {
+    std::optional<MappedOperand> operand = getMappedOperand(op, scalar);
+    if (!operand)
+      return nullptr;
+    operands.push_back(*operand);
+  }
+  return scalarOp;
+}
+
+Value quant_peft::matchReshape(Value value) {
+  Operation *op = value.getDefiningOp();
+  if (!isa_and_present<tensor::CollapseShapeOp, tensor::ExpandShapeOp>(op))
+    return {};
+  Value source = op->getOperand(0);
+  return cast<ShapedType>(source.getType()).hasStaticShape() ? source : Value();
+}
+
+/// Whether the body is `init + input0 * input1` on floats, perhaps widened.
+static bool isMultiplyAdd(linalg::LinalgOp op) {
+  Block *body = op.getBlock();
+  auto add = getYielded(op).getDefiningOp<arith::AddFOp>();
+  if (!add || body->getNumArguments() != 3 ||
+      !llvm::is_contained(add->getOperands(), body->getArgument(2)))
+    return false;
+  auto product = add->getOperand(add.getLhs() == body->getArgument(2))
+                     .getDefiningOp<arith::MulFOp>();
+  if (!product)
+    return false;
+  SmallVector<Value> factors;
+  for (Value factor : product->getOperands()) {
+    auto widening = factor.getDefiningOp<arith::ExtFOp>();
+    factors.push_back(widening ? widening.getIn() : factor);
+  }
+  return llvm::is_contained(factors, body->getArgument(0)) &&
+         llvm::is_contained(factors, body->getArgument(1));
+}
+
+static bool isZero(Value tensor) {
+  if (auto fill = tensor.getDefiningOp<linalg::FillOp>())
+    tensor = fill.value();
+  return matchPattern(tensor, m_AnyZeroFloat());
+}
+
+std::optional<MatchedContraction>
+quant_peft::matchContraction(linalg::LinalgOp op) {
+  if (op.getNumDpsInputs() != 2 || op->getNumResults() != 1 ||
+      !op.hasPureTensorSemantics() ||
+      op.getNumLoops() > Contraction::maxLabels || !isMultiplyAdd(op))
+    return std::nullopt;
+
+  Contraction contraction;
+  std::array terms = {&contraction.input, &contraction.kernel,
+                      &contraction.output};
+  SmallVector<int> occurrences(op.getNumLoops());
+  for (auto [operand, term] : llvm::zip(op->getOpOperands(), terms)) {
+    auto type = dyn_cast<RankedTensorType>(operand.get().getType());
+    AffineMap map = op.getMatchingIndexingMap(&operand);
+    if (!type || !map.isProjectedPermutation() ||
+        !isa<Float16Type, BFloat16Type, Float32Type, Float64Type>(
+            type.getElementType()))
+      return std::nullopt;
+    for (unsigned axis : llvm::seq(map.getNumResults()))
+      ++occurrences[term->emplace_back(map.getDimPosition(axis))];
+  }
+  if (llvm::any_of(occurrences, [](int count) { return count < 2; }))
+    return std::nullopt;
+  Value init = op->getOperand(2);
+  return MatchedContraction{contraction, op->getOperand(0), op->getOperand(1),
+                            isZero(init) ? Value() : init};
+}

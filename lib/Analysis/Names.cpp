@@ -1,0 +1,82 @@
+//===- Names.cpp - Names in JAX's locations -------------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "quant-peft/Analysis/Names.h"
+
+#include "mlir/IR/BuiltinAttributes.h"
+#include "llvm/ADT/StringExtras.h"
+
+using namespace mlir;
+
+/// Consumes the rest of a Python string literal that began with `quote`.
+static std::string consumeQuoted(StringRef &text, char quote) {
+  std::string content;
+  for (; !text.empty() && text.front() != quote; text = text.drop_front()) {
+    if (text.front() == '\\' && text.size() > 1)
+      text = text.drop_front();
+    content += text.front();
+  }
+  return content;
+}
+
+std::string quant_peft::joinTreePath(StringRef path) {
+  SmallVector<std::string> components;
+  while (!path.empty()) {
+    if (path.consume_front("[")) {
+      if (path.consume_front("'"))
+        components.push_back(consumeQuoted(path, '\''));
+      else if (path.consume_front("\""))
+        components.push_back(consumeQuoted(path, '"'));
+      else
+        components.push_back(path.split(']').first.str());
+      path = path.split(']').second;
+    } else {
+      path.consume_front(".");
+      components.push_back(path.substr(0, path.find_first_of(".[")).str());
+      path = path.drop_front(components.back().size());
+    }
+  }
+  return llvm::join(components, "/");
+}
+
+static void appendScopes(StringRef nameStack,
+                         SmallVectorImpl<StringRef> &scopes) {
+  SmallVector<StringRef> components;
+  nameStack.split('[').first.split(components, '/');
+  // The last component is the primitive.
+  for (StringRef scope : llvm::drop_end(components)) {
+    if (scope.contains("jit("))
+      continue;
+    // Transformations wrap a module's name, as in `transpose(jvp(Model))`.
+    scope = scope.substr(scope.rfind('(') + 1).rtrim(')');
+    bool isPrivateMethod = scope.contains("._");
+    if (!scope.empty() && !scope.contains("->") && !isPrivateMethod)
+      scopes.push_back(scope);
+  }
+}
+
+static void appendScopes(Location location,
+                         SmallVectorImpl<StringRef> &scopes) {
+  if (auto inlined = dyn_cast<CallSiteLoc>(location)) {
+    appendScopes(inlined.getCaller(), scopes);
+    appendScopes(inlined.getCallee(), scopes);
+  } else if (auto fused = dyn_cast<FusedLoc>(location);
+             fused && !fused.getLocations().empty()) {
+    appendScopes(fused.getLocations().front(), scopes);
+  } else if (auto named = dyn_cast<NameLoc>(location)) {
+    // A name such as "dot_general:" only labels the one inside it.
+    if (named.getName().getValue().ends_with(":"))
+      appendScopes(named.getChildLoc(), scopes);
+    else
+      appendScopes(named.getName().getValue(), scopes);
+  }
+}
+
+std::string quant_peft::getModulePath(Location location) {
+  SmallVector<StringRef> scopes;
+  appendScopes(location, scopes);
+  return llvm::join(scopes, "/");
+}

@@ -1,0 +1,175 @@
+//===- ScalarBuilder.cpp - Arithmetic as expressions ----------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "quant-peft/Builders/ScalarBuilder.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/TypeUtilities.h"
+
+using namespace mlir;
+using namespace mlir::arith;
+using namespace mlir::quant_peft;
+
+Type quant_peft::withElementType(Type type, Type elementType) {
+  if (auto vector = dyn_cast<VectorType>(type))
+    return vector.clone(elementType);
+  return elementType;
+}
+
+Term ScalarBuilder::term(OpFoldResult extent) {
+  if (auto value = dyn_cast<Value>(extent))
+    return term(value);
+  return index(cast<IntegerAttr>(cast<Attribute>(extent)).getInt());
+}
+
+Term ScalarBuilder::constant(Type type, Term::Operand number) {
+  Type element = getElementTypeOrSelf(type);
+  TypedAttr value;
+  if (isa<FloatType>(element))
+    value = getFloatAttr(element, number.real);
+  else
+    value = getIntegerAttr(element, number.integer);
+  if (auto vector = dyn_cast<VectorType>(type))
+    value = DenseElementsAttr::get(vector, Attribute(value));
+  return term(ConstantOp::create(*this, value).getResult());
+}
+
+Term ScalarBuilder::broadcastLike(Value value, Type shape) {
+  if (isa<VectorType>(shape) && !isa<VectorType>(value.getType()))
+    value = createOrFold<vector::BroadcastOp>(
+        withElementType(shape, value.getType()), value);
+  return term(value);
+}
+
+Type Term::getElementType() const { return getElementTypeOrSelf(getType()); }
+
+std::optional<int64_t> Term::getConstant() const {
+  return getConstantIntValue(Value(*this));
+}
+
+Term Term::like(Operand operand) const {
+  return operand.value ? builder->term(operand.value)
+                       : builder->constant(getType(), operand);
+}
+
+Term Term::operator+(Operand rhs) const {
+  return isFloat() ? apply<AddFOp>(rhs) : apply<AddIOp>(rhs);
+}
+Term Term::operator-(Operand rhs) const {
+  return isFloat() ? apply<SubFOp>(rhs) : apply<SubIOp>(rhs);
+}
+Term Term::operator*(Operand rhs) const {
+  return isFloat() ? apply<MulFOp>(rhs) : apply<MulIOp>(rhs);
+}
+Term Term::operator/(Operand rhs) const {
+  return isFloat() ? apply<DivFOp>(rhs) : apply<DivSIOp>(rhs);
+}
+Term Term::operator%(Operand rhs) const {
+  return isFloat() ? apply<RemFOp>(rhs) : apply<RemSIOp>(rhs);
+}
+Term Term::operator&(Operand rhs) const { return apply<AndIOp>(rhs); }
+Term Term::operator|(Operand rhs) const { return apply<OrIOp>(rhs); }
+Term Term::operator^(Operand rhs) const { return apply<XOrIOp>(rhs); }
+Term Term::operator<<(Operand rhs) const { return apply<ShLIOp>(rhs); }
+Term Term::operator>>(Operand rhs) const { return apply<ShRSIOp>(rhs); }
+Term Term::shiftRightLogical(Operand rhs) const { return apply<ShRUIOp>(rhs); }
+Term Term::operator-() const {
+  return isFloat() ? apply<NegFOp>() : like(0) - *this;
+}
+Term Term::min(Operand rhs) const {
+  return isFloat() ? apply<MinimumFOp>(rhs) : apply<MinSIOp>(rhs);
+}
+Term Term::max(Operand rhs) const {
+  return isFloat() ? apply<MaximumFOp>(rhs) : apply<MaxSIOp>(rhs);
+}
+Term Term::abs() const {
+  return isFloat() ? apply<math::AbsFOp>() : apply<math::AbsIOp>();
+}
+
+Term Term::compare(CmpFPredicate forFloats, CmpIPredicate forIntegers,
+                   Operand rhs) const {
+  Value right = builder->broadcastLike(like(rhs), getType());
+  Value left = builder->broadcastLike(*this, right.getType());
+  return builder->term(
+      isFloat() ? builder->createOrFold<CmpFOp>(forFloats, left, right)
+                : builder->createOrFold<CmpIOp>(forIntegers, left, right));
+}
+
+Term Term::operator<(Operand rhs) const {
+  return compare(CmpFPredicate::OLT, CmpIPredicate::slt, rhs);
+}
+Term Term::operator>(Operand rhs) const {
+  return compare(CmpFPredicate::OGT, CmpIPredicate::sgt, rhs);
+}
+Term Term::operator<=(Operand rhs) const {
+  return compare(CmpFPredicate::OLE, CmpIPredicate::sle, rhs);
+}
+Term Term::operator>=(Operand rhs) const {
+  return compare(CmpFPredicate::OGE, CmpIPredicate::sge, rhs);
+}
+Term Term::equals(Operand rhs) const {
+  return compare(CmpFPredicate::OEQ, CmpIPredicate::eq, rhs);
+}
+Term Term::isNaN() const {
+  return compare(CmpFPredicate::UNO, CmpIPredicate::ne, *this);
+}
+
+Term Term::select(Operand ifTrue, Operand ifFalse) const {
+  Term model = builder->term(ifTrue.value ? ifTrue.value : ifFalse.value);
+  Value first = builder->broadcastLike(model.like(ifTrue), getType());
+  Value second = builder->broadcastLike(model.like(ifFalse), first.getType());
+  first = builder->broadcastLike(first, second.getType());
+  return builder->term(
+      builder->createOrFold<SelectOp>(Value(*this), first, second));
+}
+
+template <typename Op>
+static Term createCast(ScalarBuilder &builder, Value value, Type elementType) {
+  // Not folded: upstream's folders drop some roundings between two casts.
+  return builder.term(
+      Op::create(builder, withElementType(value.getType(), elementType), value)
+          .getResult());
+}
+
+Term Term::to(Type target) const {
+  Type source = getElementType();
+  if (source == target)
+    return *this;
+  bool toFloat = isa<FloatType>(target);
+  if (std::optional<int64_t> known = source.isIndex() && target.isInteger(64)
+                                         ? getConstant()
+                                         : std::nullopt)
+    return builder->constant(withElementType(getType(), target), *known);
+  if (source.isIndex() || target.isIndex())
+    return isFloat() || toFloat || source.isInteger(1)
+               ? to(builder->getI64Type()).to(target)
+               : createCast<IndexCastOp>(*builder, *this, target);
+
+  unsigned from = source.getIntOrFloatBitWidth(),
+           into = target.getIntOrFloatBitWidth();
+  if (isFloat() && !toFloat)
+    return createCast<FPToSIOp>(*builder, *this, target);
+  if (isFloat() && from == into)
+    return to(builder->getF32Type()).to(target);
+  if (isFloat())
+    return from < into ? createCast<ExtFOp>(*builder, *this, target)
+                       : createCast<TruncFOp>(*builder, *this, target);
+  if (toFloat)
+    return from == 1 ? createCast<UIToFPOp>(*builder, *this, target)
+                     : createCast<SIToFPOp>(*builder, *this, target);
+  if (from > into)
+    return createCast<TruncIOp>(*builder, *this, target);
+  return from == 1 ? createCast<ExtUIOp>(*builder, *this, target)
+                   : createCast<ExtSIOp>(*builder, *this, target);
+}
+
+Term Term::bitcast(Type elementType) const {
+  if (elementType == getElementType())
+    return *this;
+  return createCast<BitcastOp>(*builder, *this, elementType);
+}

@@ -1,0 +1,272 @@
+//===- ElementEmitter.cpp - Memory, views and slices ----------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "ElementEmitter.h"
+
+#include "PanelReader.h"
+
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+static Type getElementType(Value tensor) {
+  return getTensorType(tensor).getElementType();
+}
+
+ElementEmitter::ElementEmitter(KernelBuilder &builder, func::FuncOp kernel,
+                               const KernelArguments &arguments)
+    : ExtentResolver(builder), indices(builder), b(builder),
+      result(kernel.front().getTerminator()->getOperand(0)),
+      output(arguments.output) {
+  const Address *input = arguments.inputs.begin();
+  const Term *extent = arguments.extents.begin();
+  for (Value argument : kernel.getArguments()) {
+    auto type = dyn_cast<RankedTensorType>(argument.getType());
+    if (!type) {
+      outer.values[argument] = *extent++;
+      continue;
+    }
+    addresses[argument] = *input++;
+    for (int64_t size : type.getShape())
+      argumentExtents[argument].push_back(
+          ShapedType::isDynamic(size) ? *extent++ : b.index(size));
+  }
+  for (Operation &op : kernel.front().without_terminator())
+    if (!isa<RankedTensorType>(op.getResult(0).getType()))
+      emitScalarOp(&op, outer);
+}
+
+Term ElementEmitter::getArgumentExtent(BlockArgument tensor, int64_t axis) {
+  return argumentExtents[tensor][axis];
+}
+
+Term ElementEmitter::getIndex(OpFoldResult index) {
+  auto value = dyn_cast<Value>(index);
+  return value ? outer.values.lookup(value) : b.term(index);
+}
+
+Term ElementEmitter::emit(Value tensor, ArrayRef<LaneIndex> position) {
+  if (tensor == bound.first)
+    return bound.second;
+  SmallVector<intptr_t> key = {
+      reinterpret_cast<intptr_t>(tensor.getAsOpaquePointer()), indices.lanes};
+  for (const LaneIndex &index : position)
+    key.append({reinterpret_cast<intptr_t>(index.base.getAsOpaquePointer()),
+                index.stride});
+  Term &known = emitted[key];
+  if (known &&
+      known.getParentRegion()->isAncestor(b.getInsertionBlock()->getParent()))
+    return known;
+
+  Term value = tryEmit(tensor, position);
+  if (!value)
+    value = emitLaneByLane(getElementType(tensor), [&](LaneOf laneOf, Term) {
+      return emit(tensor, llvm::map_to_vector(position, laneOf));
+    });
+  return known = value;
+}
+
+Term ElementEmitter::emitFlat(Value tensor, ArrayRef<LaneIndex> leading,
+                              const LaneIndex &flat) {
+  SmallVector<Term> extents = getExtents(tensor);
+  std::optional<Position> position =
+      indices.delinearize(flat, ArrayRef(extents).drop_front(leading.size()));
+  if (!position)
+    return emitLaneByLane(getElementType(tensor), [&](LaneOf laneOf, Term) {
+      return emitFlat(tensor, leading, laneOf(flat));
+    });
+  position->insert(position->begin(), leading.begin(), leading.end());
+  return emit(tensor, *position);
+}
+
+Term ElementEmitter::emitLaneByLane(Type element,
+                                    function_ref<Term(LaneOf, Term)> emitLane) {
+  int64_t lanes = indices.lanes;
+  return b
+      .loop(0, lanes, b.zeros(b.getRegisterType(element), lanes),
+            [&](Term lane, ArrayRef<Term> partial) -> KernelBuilder::Terms {
+              auto laneOf = [&](const LaneIndex &index) {
+                return LaneIndex{index.base} +
+                       indices.uniform(lane) * index.stride;
+              };
+              Term scalar =
+                  withLanes(1, [&] { return emitLane(laneOf, lane); });
+              return {b.term(Value(vector::InsertOp::create(
+                  b, scalar, partial[0], OpFoldResult(Value(lane)))))};
+            })
+      .front();
+}
+
+Term ElementEmitter::tryEmit(Value tensor, ArrayRef<LaneIndex> position) {
+  if (isa<BlockArgument>(tensor))
+    return emitLoad(tensor, position);
+  return TypeSwitch<Operation *, Term>(tensor.getDefiningOp())
+      .Case([&](linalg::LinalgOp op) {
+        return emitStructured(op, cast<OpResult>(tensor).getResultNumber(),
+                              position);
+      })
+      .Case([&](arith::ConstantOp op) {
+        return b.scalarConstant(
+            cast<SplatElementsAttr>(op.getValue()).getSplatValue<TypedAttr>());
+      })
+      .Case([&](tensor::EmptyOp) {
+        return b.zeros(b.getRegisterType(getElementType(tensor)), 1);
+      })
+      .Case([&](tensor::CastOp op) { return emit(op.getSource(), position); })
+      .Case([&](tensor::CollapseShapeOp op) {
+        return emitCollapse(op, position);
+      })
+      .Case([&](tensor::ExpandShapeOp op) { return emitExpand(op, position); })
+      .Case([&](tensor::ConcatOp op) {
+        return emitConcat(op, op.getInputs(), Position(position));
+      })
+      .Case([&](tensor::ExtractSliceOp op) {
+        std::optional<Position> source =
+            locateInSlice(op, op.getDroppedDims(), position);
+        return source ? emit(op.getSource(), *source) : Term();
+      })
+      .Case([&](exec::UnpackOp op) { return emitUnpack(op, position); })
+      .DefaultUnreachable("fusion puts no other op inside a kernel");
+}
+
+Term ElementEmitter::emitLoad(Value argument, ArrayRef<LaneIndex> position) {
+  std::optional<LaneIndex> flat =
+      indices.linearize(position, getExtents(argument));
+  if (!flat)
+    return {};
+  Type element = getElementType(argument);
+  int64_t size = exec::getElementBytes(element);
+  Address first = getAddress(argument) + indices.getBase(*flat * size);
+  if (flat->stride == 0 || flat->stride == 1)
+    return b.load(element, flat->isUniform() ? 1 : indices.lanes, first);
+  SmallVector<Value> scalars;
+  for (int64_t lane : llvm::seq(indices.lanes))
+    scalars.push_back(b.load(element, 1, first + lane * flat->stride * size));
+  return b.term(Value(vector::FromElementsOp::create(
+      b, VectorType::get(indices.lanes, scalars[0].getType()), scalars)));
+}
+
+void ElementEmitter::store(Term value, ArrayRef<LaneIndex> position) {
+  Type element = getElementType(result);
+  SmallVector<Term> extents = getExtents(result);
+  auto storeAt = [&](Term lanes, const LaneIndex &flat) {
+    b.store(lanes, element,
+            output + indices.getBase(flat * exec::getElementBytes(element)));
+  };
+  std::optional<LaneIndex> flat = indices.linearize(position, extents);
+  if (flat && (flat->stride == 1 || indices.lanes == 1))
+    return storeAt(b.splat(value, indices.lanes), *flat);
+  for (int64_t lane : llvm::seq(indices.lanes)) {
+    Position one = llvm::map_to_vector(position, [&](const LaneIndex &index) {
+      return LaneIndex{index.base + lane * index.stride};
+    });
+    storeAt(b.getLanes(value, lane, 1),
+            indices.linearize(one, extents).value_or(LaneIndex()));
+  }
+}
+
+std::optional<Position>
+ElementEmitter::locateInSlice(OffsetSizeAndStrideOpInterface slice,
+                              const llvm::SmallBitVector &dropped,
+                              ArrayRef<LaneIndex> position) {
+  Position whole;
+  for (auto [axis, offset, stride] :
+       llvm::enumerate(slice.getMixedOffsets(), slice.getMixedStrides())) {
+    std::optional<LaneIndex> step =
+        dropped[axis]
+            ? indices.constant(0)
+            : indices.multiply(position.consume_front(), getIndex(stride));
+    if (!step)
+      return std::nullopt;
+    whole.push_back(*step + indices.uniform(getIndex(offset)));
+  }
+  return whole;
+}
+
+Term ElementEmitter::emitCollapse(tensor::CollapseShapeOp op,
+                                  ArrayRef<LaneIndex> position) {
+  SmallVector<Term> extents = getExtents(op.getSrc());
+  Position source;
+  for (auto [index, group] :
+       llvm::zip(position, op.getReassociationIndices())) {
+    std::optional<Position> parts = indices.delinearize(
+        index, ArrayRef(extents).slice(group.front(), group.size()));
+    if (!parts)
+      return {};
+    source.append(*parts);
+  }
+  source.resize(extents.size(), indices.constant(0));
+  return emit(op.getSrc(), source);
+}
+
+Term ElementEmitter::emitExpand(tensor::ExpandShapeOp op,
+                                ArrayRef<LaneIndex> position) {
+  SmallVector<Term> extents = getExtents(op);
+  Position source;
+  for (const ReassociationIndices &group : op.getReassociationIndices()) {
+    std::optional<LaneIndex> flat =
+        indices.linearize(position.slice(group.front(), group.size()),
+                          ArrayRef(extents).slice(group.front(), group.size()));
+    if (!flat)
+      return {};
+    source.push_back(*flat);
+  }
+  return emit(op.getSrc(), source);
+}
+
+/// Splits `parts` in two and branches, so that only the right one is read.
+Term ElementEmitter::emitConcat(tensor::ConcatOp op, ValueRange parts,
+                                Position position) {
+  if (parts.size() == 1)
+    return emit(parts.front(), position);
+  auto axis = static_cast<int64_t>(op.getDim());
+  ValueRange front = parts.take_front(parts.size() / 2),
+             back = parts.drop_front(front.size());
+  Term boundary = b.index(0);
+  for (Value part : front)
+    boundary = boundary + getExtent(part, axis);
+  if (boundary.getConstant() == 0)
+    return emitConcat(op, back, position);
+
+  auto emitParts = [&](ValueRange some, const Position &at) {
+    if (Term value = emitConcat(op, some, at))
+      return value;
+    return emitLaneByLane(getElementType(op), [&](LaneOf laneOf, Term) {
+      return emitConcat(op, some, llvm::map_to_vector(at, laneOf));
+    });
+  };
+  // All lanes must lie on one side of the boundary.
+  auto side = indices.divide(position[axis], boundary);
+  if (!side || !side->first.isUniform())
+    return {};
+  bool isUniform = llvm::all_of(position, std::mem_fn(&LaneIndex::isUniform));
+  Type type = b.getLanesType(b.getRegisterType(getElementType(op)),
+                             isUniform ? 1 : indices.lanes);
+  return b.choose(
+      indices.getBase(position[axis]) < boundary, type,
+      [&] { return emitParts(front, position); },
+      [&] {
+        position[axis] = position[axis] + indices.uniform(boundary) * -1;
+        return emitParts(back, position);
+      });
+}
+
+Term ElementEmitter::emitUnpack(exec::UnpackOp op,
+                                ArrayRef<LaneIndex> position) {
+  exec::PanelsAttr panels = op.getPanels();
+  auto column = indices.divide(position[1], b.index(exec::PanelsAttr::width));
+  if (!position[0].isUniform() || !position[2].isUniform() || !column ||
+      !column->first.isUniform() || column->second.stride > 1)
+    return {};
+  Term panel =
+      indices.getBase(position[0] * panels.getPanelsPerBatch() + column->first);
+  return PanelReader(b, panels).readExactly(
+      getAddress(op.getPacked()) + panel * panels.getPanelBytes(),
+      indices.getBase(position[2]), indices.getBase(column->second),
+      column->second.isUniform() ? 1 : indices.lanes);
+}

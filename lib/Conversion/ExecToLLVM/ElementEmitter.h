@@ -1,0 +1,129 @@
+//===- ElementEmitter.h - Any element of a fused tensor ---------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_ELEMENTEMITTER_H
+#define QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_ELEMENTEMITTER_H
+
+#include "LaneIndex.h"
+
+#include "quant-peft/Analysis/Extents.h"
+#include "quant-peft/Dialect/Exec/Exec.h"
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+
+#include "llvm/Support/SaveAndRestore.h"
+
+#include <map>
+
+namespace mlir::quant_peft {
+
+/// What a launch passes to a kernel.
+struct KernelArguments {
+  SmallVector<Address> inputs;
+  Address output;
+  SmallVector<Term> extents;
+};
+
+/// Emits the code for some lanes of any tensor in a kernel, by following its
+/// producers back to the kernel's arguments. This is what fusion means here: no
+/// tensor in between ever exists. A result is a scalar if it is the same in
+/// every lane. Lanes that are not evenly spaced are computed one by one.
+class ElementEmitter : public ExtentResolver {
+public:
+  ElementEmitter(KernelBuilder &builder, func::FuncOp kernel,
+                 const KernelArguments &arguments);
+
+  IndexAlgebra indices;
+
+  Term emit(Value tensor, ArrayRef<LaneIndex> position);
+  /// emit() at `leading`, and at `flat` within the remaining axes.
+  Term emitFlat(Value tensor, ArrayRef<LaneIndex> leading,
+                const LaneIndex &flat);
+
+  /// Stores into the kernel's result.
+  void store(Term value, ArrayRef<LaneIndex> position);
+
+  /// Makes `value` stand for `tensor`, wherever that is read next.
+  void bind(Value tensor, Term value) { bound = {tensor, value}; }
+
+  /// Runs `body` with another number of lanes.
+  template <typename Body>
+  auto withLanes(int64_t lanes, Body body) {
+    llvm::SaveAndRestore saved(indices.lanes, lanes);
+    return body();
+  }
+
+  Address getAddress(Value argument) const {
+    return addresses.lookup(argument);
+  }
+  Term getIndex(OpFoldResult index) override;
+
+  /// The position in `whole` for `position` in its slice.
+  std::optional<Position> locateInSlice(OffsetSizeAndStrideOpInterface slice,
+                                        const llvm::SmallBitVector &dropped,
+                                        ArrayRef<LaneIndex> position);
+
+private:
+  /// The values of a linalg body, and the indices among them that are known.
+  struct Scope {
+    DenseMap<Value, Term> values;
+    DenseMap<Value, LaneIndex> indices;
+  };
+
+  Term getArgumentExtent(BlockArgument tensor, int64_t axis) override;
+
+  /// Each of these returns null if the lanes must be computed one by one.
+  Term tryEmit(Value tensor, ArrayRef<LaneIndex> position);
+  Term emitLoad(Value argument, ArrayRef<LaneIndex> position);
+  Term emitCollapse(tensor::CollapseShapeOp op, ArrayRef<LaneIndex> position);
+  Term emitExpand(tensor::ExpandShapeOp op, ArrayRef<LaneIndex> position);
+  Term emitConcat(tensor::ConcatOp op, ValueRange parts, Position position);
+  Term emitUnpack(exec::UnpackOp op, ArrayRef<LaneIndex> position);
+
+  /// Builds a vector from `emitLane`, which gets a function from an index to
+  /// its value in that lane, and the lane.
+  using LaneOf = function_ref<LaneIndex(const LaneIndex &)>;
+  Term emitLaneByLane(Type element, function_ref<Term(LaneOf, Term)> emitLane);
+
+  // In StructuredOps.cpp.
+  Term emitStructured(linalg::LinalgOp op, unsigned result,
+                      ArrayRef<LaneIndex> position);
+  KernelBuilder::Terms emitBody(linalg::LinalgOp op, ArrayRef<LaneIndex> loops,
+                                ArrayRef<Term> running);
+  KernelBuilder::Terms emitReduction(linalg::LinalgOp op, Position &loops,
+                                     ArrayRef<unsigned> remaining,
+                                     ArrayRef<Term> running,
+                                     bool vectorizeLast);
+  Term emitVectorReduction(linalg::LinalgOp op, Position &loops, unsigned loop,
+                           Term running);
+  Term emitOperand(Value tensor, AffineMap map, ArrayRef<LaneIndex> loops);
+  Term getLoopExtent(linalg::LinalgOp op, unsigned loop);
+  void emitScalarOp(Operation *op, Scope &scope);
+  Term emitGather(tensor::ExtractOp op, Scope &scope);
+  Term lookUp(Value scalar, Scope &scope);
+  std::optional<LaneIndex> lookUpIndex(Value index, Scope &scope);
+
+  KernelBuilder &b;
+  Value result;
+  Address output;
+  DenseMap<Value, Address> addresses;
+  DenseMap<Value, SmallVector<Term>> argumentExtents;
+  /// The scalars outside any body.
+  Scope outer;
+  std::pair<Value, Term> bound;
+  std::map<SmallVector<intptr_t>, Term> emitted;
+};
+
+/// The loop of `op` along which most of its input lies in consecutive memory.
+std::optional<unsigned> findContiguousLoop(linalg::LinalgOp op);
+
+/// Whether `op` reduces along that loop, in a way that can be reordered.
+bool reducesAcrossLanes(linalg::LinalgOp op);
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_ELEMENTEMITTER_H

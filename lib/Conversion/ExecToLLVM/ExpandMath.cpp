@@ -1,0 +1,58 @@
+//===- ExpandMath.cpp - Math that LLVM lacks ------------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "quant-peft/Conversion/Passes.h"
+
+#include "mlir/Conversion/MathToLibm/MathToLibm.h"
+#include "mlir/Dialect/Arith/Transforms/Passes.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Math/Transforms/Passes.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
+
+namespace mlir::quant_peft {
+#define GEN_PASS_DEF_EXPANDMATHPASS
+#include "quant-peft/Conversion/Passes.h.inc"
+} // namespace mlir::quant_peft
+
+using namespace mlir;
+
+/// Upstream's polynomials for these are within a few ulp everywhere. Its sine
+/// and cosine are not: they lose the large angles of rotary embeddings.
+static bool hasGoodPolynomial(StringRef name) {
+  return llvm::is_contained({"math.exp", "math.log", "math.tanh", "math.erf",
+                             "math.erfc", "math.expm1", "math.log1p"},
+                            name);
+}
+
+/// LLVM has no intrinsic for these, or lowers them through a lossy identity.
+static bool needsLibm(StringRef name) {
+  return llvm::is_contained({"math.acosh", "math.asinh", "math.atanh",
+                             "math.cbrt", "math.erf", "math.erfc", "math.expm1",
+                             "math.log1p"},
+                            name);
+}
+
+namespace {
+struct ExpandMath : quant_peft::impl::ExpandMathPassBase<ExpandMath> {
+  void runOnOperation() override {
+    RewritePatternSet patterns(&getContext());
+    populateMathToLibmConversionPatterns(patterns);
+    llvm::erase_if(patterns.getNativePatterns(),
+                   [](const std::unique_ptr<RewritePattern> &pattern) {
+                     std::optional<OperationName> root = pattern->getRootKind();
+                     return !root || !needsLibm(root->getStringRef());
+                   });
+    populateMathPolynomialApproximationPatterns(patterns, hasGoodPolynomial,
+                                                /*benefit=*/2);
+    arith::populateCeilFloorDivExpandOpsPatterns(patterns);
+    if (failed(applyPatternsGreedily(getOperation(), std::move(patterns))))
+      signalPassFailure();
+  }
+};
+} // namespace

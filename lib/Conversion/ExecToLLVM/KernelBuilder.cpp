@@ -1,0 +1,214 @@
+//===- KernelBuilder.cpp - Loops, vectors and memory ----------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "KernelBuilder.h"
+
+#include "quant-peft/Dialect/Exec/Exec.h"
+#include "quant-peft/Runtime/Format.h"
+
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+Address Address::operator+(Term::Operand bytes) const {
+  Term offset = builder->asIndex(bytes);
+  if (offset.getConstant() == 0)
+    return *this;
+  return {*builder,
+          LLVM::GEPOp::create(*builder, getType(), builder->getI8Type(), *this,
+                              ValueRange(offset.to(builder->getI64Type())))};
+}
+
+//===----------------------------------------------------------------------===//
+// Control flow
+//===----------------------------------------------------------------------===//
+
+KernelBuilder::Terms
+KernelBuilder::loop(Term::Operand begin, Term::Operand end,
+                    ArrayRef<Term> state,
+                    function_ref<Terms(Term, ArrayRef<Term>)> body) {
+  Term first = asIndex(begin), limit = asIndex(end);
+  std::optional<int64_t> count = (limit - first).getConstant();
+  if (count && *count <= 1)
+    return *count == 1 ? body(first, state) : Terms(state);
+
+  auto toTerms = [&](ValueRange values) {
+    return llvm::map_to_vector(values,
+                               [&](Value value) { return term(value); });
+  };
+  auto op = scf::ForOp::create(*this, first, limit, index(1),
+                               llvm::to_vector_of<Value>(state));
+  InsertionGuard guard(*this);
+  op.getBody()->clear();
+  setInsertionPointToStart(op.getBody());
+  Terms next =
+      body(term(op.getInductionVar()), toTerms(op.getRegionIterArgs()));
+  scf::YieldOp::create(*this, llvm::to_vector_of<Value>(next));
+  return toTerms(op.getResults());
+}
+
+void KernelBuilder::forEach(Term::Operand begin, Term::Operand end,
+                            function_ref<void(Term)> body) {
+  loop(begin, end, {}, [&](Term position, ArrayRef<Term>) {
+    body(position);
+    return Terms();
+  });
+}
+
+void KernelBuilder::ifElse(Term condition, function_ref<void()> thenBody,
+                           function_ref<void()> elseBody) {
+  if (std::optional<int64_t> known = condition.getConstant()) {
+    if (function_ref<void()> taken = *known ? thenBody : elseBody)
+      taken();
+    return;
+  }
+  auto op =
+      scf::IfOp::create(*this, condition, /*withElseRegion=*/bool(elseBody));
+  InsertionGuard guard(*this);
+  setInsertionPointToStart(op.thenBlock());
+  thenBody();
+  if (elseBody) {
+    setInsertionPointToStart(op.elseBlock());
+    elseBody();
+  }
+}
+
+Term KernelBuilder::choose(Term condition, Type type,
+                           function_ref<Term()> thenBody,
+                           function_ref<Term()> elseBody) {
+  if (std::optional<int64_t> known = condition.getConstant())
+    return *known ? thenBody() : elseBody();
+  auto op = scf::IfOp::create(*this, type, condition, /*withElseRegion=*/true);
+  InsertionGuard guard(*this);
+  for (auto [block, body] : {std::pair(op.thenBlock(), thenBody),
+                             std::pair(op.elseBlock(), elseBody)}) {
+    setInsertionPointToStart(block);
+    scf::YieldOp::create(*this, ValueRange(broadcastLike(body(), type)));
+  }
+  return term(Value(op.getResult(0)));
+}
+
+//===----------------------------------------------------------------------===//
+// Vectors
+//===----------------------------------------------------------------------===//
+
+Type KernelBuilder::getLanesType(Type scalar, int64_t lanes) {
+  return lanes == 1 ? scalar : VectorType::get(lanes, scalar);
+}
+
+Type KernelBuilder::getRegisterType(Type element) {
+  return element.isF16() || element.isBF16() ? getF32Type() : element;
+}
+
+Term KernelBuilder::scalarConstant(TypedAttr value) {
+  if (Type held = getRegisterType(value.getType()); held != value.getType())
+    return constant(held, cast<FloatAttr>(value).getValueAsDouble());
+  return term(Value(arith::ConstantOp::create(*this, value)));
+}
+
+Term KernelBuilder::getLanes(Term vector, int64_t first, int64_t count,
+                             int64_t step) {
+  if (!isa<VectorType>(vector.getType()))
+    return vector;
+  if (count == 1)
+    return term(Value(vector::ExtractOp::create(*this, vector, first)));
+  auto mask = llvm::map_to_vector(
+      llvm::seq(count), [&](int64_t lane) { return first + lane * step; });
+  return term(Value(vector::ShuffleOp::create(*this, vector, vector, mask)));
+}
+
+Term KernelBuilder::concatenate(ArrayRef<Term> vectors) {
+  if (vectors.size() == 1) {
+    Type single = VectorType::get(1, vectors.front().getElementType());
+    return broadcastLike(vectors.front(), single);
+  }
+  Term low = concatenate(vectors.take_front(vectors.size() / 2));
+  Term high = concatenate(vectors.drop_front(vectors.size() / 2));
+  int64_t count = cast<VectorType>(low.getType()).getNumElements() +
+                  cast<VectorType>(high.getType()).getNumElements();
+  return term(Value(vector::ShuffleOp::create(
+      *this, low, high, llvm::to_vector(llvm::seq(count)))));
+}
+
+Term KernelBuilder::reinterpret(Term vector, Type element) {
+  auto type = cast<VectorType>(vector.getType());
+  int64_t lanes = type.getNumElements() * type.getElementTypeBitWidth() /
+                  element.getIntOrFloatBitWidth();
+  return term(
+      createOrFold<vector::BitCastOp>(VectorType::get(lanes, element), vector));
+}
+
+Term KernelBuilder::multiplyAdd(Term a, Term b, Term c) {
+  return term(Value(vector::FMAOp::create(*this, broadcastLike(a, c.getType()),
+                                          broadcastLike(b, c.getType()), c)));
+}
+
+//===----------------------------------------------------------------------===//
+// Memory
+//===----------------------------------------------------------------------===//
+
+Address KernelBuilder::allocateOnStack(int64_t bytes) {
+  Operation *parent = getInsertionBlock()->getParentOp();
+  while (!isa<LLVM::LLVMFuncOp>(parent))
+    parent = parent->getParentOp();
+  InsertionGuard guard(*this);
+  setInsertionPointToStart(&parent->getRegion(0).front());
+  return {*this,
+          LLVM::AllocaOp::create(*this, getType<LLVM::LLVMPointerType>(),
+                                 getI8Type(), constant(getI64Type(), bytes),
+                                 qpf::format::bufferAlignment)};
+}
+
+Address KernelBuilder::loadAddress(Address from) {
+  return {*this, LLVM::LoadOp::create(*this, from.getType(), from)};
+}
+
+Term KernelBuilder::toBits(Term value, Type element) {
+  if (element.isBF16()) {
+    Term bits = value.bitcast(getI32Type());
+    Term nearest = bits + ((bits >> 16) & 1) + 0x7fff;
+    return (value.isNaN().select(bits | 0x400000, nearest) >> 16)
+        .to(getI16Type());
+  }
+  return value.to(element).bitcast(
+      getIntegerType(element.getIntOrFloatBitWidth()));
+}
+
+Term KernelBuilder::fromBits(Term bits, Type element) {
+  if (element.isBF16())
+    return (bits.to(getI32Type()) << 16).bitcast(getF32Type());
+  return bits.bitcast(element).to(getRegisterType(element));
+}
+
+static Type getStorageType(Builder &builder, Type element) {
+  if (element.isF32() || element.isF64())
+    return element;
+  return builder.getIntegerType(exec::getElementBytes(element) * 8);
+}
+
+Term KernelBuilder::load(Type element, int64_t lanes, Address from) {
+  Term stored = term(Value(LLVM::LoadOp::create(
+      *this, getLanesType(getStorageType(*this, element), lanes), from,
+      /*alignment=*/1)));
+  if (element.isInteger(1))
+    return stored.equals(0) ^ 1;
+  return element == getRegisterType(element) ? stored.to(element)
+                                             : fromBits(stored, element);
+}
+
+void KernelBuilder::store(Term value, Type element, Address to) {
+  value = element == getRegisterType(element)
+              ? value.to(getStorageType(*this, element))
+              : toBits(value, element);
+  LLVM::StoreOp::create(*this, value, to, /*alignment=*/1);
+}
+
+void KernelBuilder::prefetch(Address address) {
+  LLVM::Prefetch::create(*this, address, /*rw=*/0, /*hint=*/3, /*cache=*/1);
+}

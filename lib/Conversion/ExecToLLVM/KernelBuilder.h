@@ -1,0 +1,91 @@
+//===- KernelBuilder.h - Loops, vectors and memory --------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_KERNELBUILDER_H
+#define QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_KERNELBUILDER_H
+
+#include "quant-peft/Builders/ScalarBuilder.h"
+#include "quant-peft/Target/CpuTarget.h"
+
+namespace mlir::quant_peft {
+
+class KernelBuilder;
+
+/// A pointer, to which bytes can be added.
+class Address : public Value {
+public:
+  Address() = default;
+  Address(KernelBuilder &builder, Value pointer)
+      : Value(pointer), builder(&builder) {}
+  Address operator+(Term::Operand bytes) const;
+
+private:
+  KernelBuilder *builder = nullptr;
+};
+
+/// The vocabulary of the CPU kernel generators. Whatever is constant folds as
+/// it is built, loops and branches included, so one generator serves static and
+/// dynamic shapes.
+///
+/// f16 and bf16 exist only in memory. In registers they are f32 that has been
+/// rounded, because few CPUs compute with them and LLVM falls back to calls.
+class KernelBuilder : public ScalarBuilder {
+public:
+  KernelBuilder(Location location, const CpuTarget &target)
+      : ScalarBuilder(location, location.getContext()), target(target) {}
+
+  using Terms = SmallVector<Term>;
+
+  const CpuTarget &target;
+
+  Term asIndex(Term::Operand operand) {
+    return operand.value ? term(operand.value) : index(operand.integer);
+  }
+
+  /// Threads `state` through the iterations, and returns the last.
+  Terms loop(Term::Operand begin, Term::Operand end, ArrayRef<Term> state,
+             function_ref<Terms(Term, ArrayRef<Term>)> body);
+  void forEach(Term::Operand begin, Term::Operand end,
+               function_ref<void(Term)> body);
+  void ifElse(Term condition, function_ref<void()> thenBody,
+              function_ref<void()> elseBody = nullptr);
+  /// Like a select that computes only the value that it picks.
+  Term choose(Term condition, Type type, function_ref<Term()> thenBody,
+              function_ref<Term()> elseBody);
+
+  /// The scalar type itself for one lane.
+  static Type getLanesType(Type scalar, int64_t lanes);
+  /// The type in registers of an element of this type.
+  Type getRegisterType(Type element);
+  Term scalarConstant(TypedAttr value);
+  Term zeros(Type scalar, int64_t lanes) {
+    return constant(getLanesType(scalar, lanes), 0);
+  }
+  Term splat(Term scalar, int64_t lanes) {
+    return broadcastLike(scalar, getLanesType(scalar.getElementType(), lanes));
+  }
+  Term getLanes(Term vector, int64_t first, int64_t count, int64_t step = 1);
+  Term concatenate(ArrayRef<Term> vectors);
+  /// The same bits as lanes of another width.
+  Term reinterpret(Term vector, Type element);
+  /// `a * b + c`, fused where the CPU can.
+  Term multiplyAdd(Term a, Term b, Term c);
+
+  Address allocateOnStack(int64_t bytes);
+  Address loadAddress(Address from);
+  /// Loads and stores consecutive elements, at any alignment.
+  Term load(Type element, int64_t lanes, Address from);
+  void store(Term value, Type element, Address to);
+  void prefetch(Address address);
+
+  /// Between an element in a register and its integer bit pattern.
+  Term toBits(Term value, Type element);
+  Term fromBits(Term bits, Type element);
+};
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_KERNELBUILDER_H

@@ -1,0 +1,262 @@
+//===- MatmulGenerator.cpp - Blocks and epilogues -------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+//
+// A work item is a block of rows times a run of panels. Its sums collect on the
+// stack, and the fused elementwise ops run over them from there.
+//
+//===----------------------------------------------------------------------===//
+
+#include "KernelGenerator.h"
+#include "TileKernel.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+using exec::DepthAttr;
+using exec::PanelsAttr;
+using Terms = KernelBuilder::Terms;
+
+static constexpr int64_t width = PanelsAttr::width;
+static constexpr int64_t sumBytes = width * 4;
+
+namespace {
+class MatmulGenerator : public KernelGenerator {
+public:
+  MatmulGenerator(KernelBuilder &builder, ElementEmitter &elements,
+                  exec::MatmulOp matmul, Value result);
+
+  Term countItems() override {
+    return rowBlocks * (panels.getBatches() * panelRuns);
+  }
+  int64_t getGrain() override;
+  void emitItem(Term item) override;
+
+private:
+  /// Rows count within a batch, and so do panels.
+  struct Item {
+    Term batch, firstRow, rowCount, firstPanel, panelCount;
+    Address sums;
+  };
+
+  bool mayStage() const;
+  void forEachTile(const Item &item, function_ref<void(Term, int64_t)> body);
+  Address getTile(const Item &item, Term row);
+  Address getPanel(const Item &item, Term panel);
+  Address getSums(const Item &item, Term panel, Term row) {
+    return item.sums + (panel * rowsPerBlock + row) * sumBytes;
+  }
+  void storeSums(ArrayRef<Term> sums, Address target);
+  void multiplyDirectly(const Item &item);
+  void multiplyInStages(const Item &item);
+  void applyEpilogue(const Item &item);
+  void finishColumns(Position position, Term panel, Address sums);
+
+  KernelBuilder &b;
+  ElementEmitter &elements;
+  const CpuTuning &tuning;
+  exec::MatmulOp matmul;
+  Value result;
+  exec::TilesAttr tiles;
+  PanelsAttr panels;
+  TiledRows rows;
+  TileKernel kernel;
+  int64_t rowsPerBlock, panelsPerRun = 1, panelRuns;
+  Term rowBlocks;
+};
+} // namespace
+
+/// Expanding weights to floats pays once several tiles share them.
+bool MatmulGenerator::mayStage() const {
+  return !tiles.isQuantized() &&
+         (rows.perBatch <= tiles.getHeight()).getConstant().value_or(0) == 0;
+}
+
+MatmulGenerator::MatmulGenerator(KernelBuilder &builder,
+                                 ElementEmitter &elements,
+                                 exec::MatmulOp matmul, Value result)
+    : b(builder), elements(elements), tuning(builder.target.getTuning()),
+      matmul(matmul), result(result), tiles(matmul.getTiles()),
+      panels(matmul.getPanels()), rows(elements, matmul.getRows(), tiles),
+      kernel(builder, tiles, panels) {
+  int64_t height = tiles.getHeight();
+  int64_t limit =
+      mayStage() ? tuning.stagedRows
+                 : std::clamp<int64_t>(
+                       tuning.rowBlockBytes / tiles.getRowBytes(), 16, 256);
+  // Blocks of equal size, where the rows are known.
+  if (int64_t count = rows.perBatch.getConstant().value_or(0))
+    limit = llvm::divideCeilSigned(count, llvm::divideCeilSigned(count, limit));
+  rowsPerBlock = llvm::divideCeilSigned(limit, height) * height;
+  rowBlocks = rows.perBatch.divideCeil(rowsPerBlock);
+
+  // Long runs reuse activations, but there must be enough to keep threads even.
+  constexpr int64_t minItems = 32;
+  if (mayStage())
+    panelsPerRun =
+        std::clamp<int64_t>(panels.getBatches() * panels.getPanelsPerBatch() *
+                                rowBlocks.getConstant().value_or(1) / minItems,
+                            1, tuning.stagedPanels);
+  panelRuns = llvm::divideCeilSigned(panels.getPanelsPerBatch(), panelsPerRun);
+}
+
+int64_t MatmulGenerator::getGrain() {
+  int64_t blockRows = std::clamp<int64_t>(
+      rows.perBatch.getConstant().value_or(1), 1, rowsPerBlock);
+  return std::max<int64_t>(
+      1, tuning.minTaskCost /
+             (blockRows * panelsPerRun * width * panels.getDepth().getSize()));
+}
+
+Address MatmulGenerator::getTile(const Item &item, Term row) {
+  return elements.getAddress(matmul.getRows()) +
+         (item.batch * rows.perBatch + item.firstRow + row) *
+             tiles.getRowBytes();
+}
+
+Address MatmulGenerator::getPanel(const Item &item, Term panel) {
+  return elements.getAddress(matmul.getPacked()) +
+         (item.batch * panels.getPanelsPerBatch() + item.firstPanel + panel) *
+             panels.getPanelBytes();
+}
+
+/// Calls `body` with each tile's first row in the block, and its height. A
+/// dynamic row count gets code for every height.
+void MatmulGenerator::forEachTile(const Item &item,
+                                  function_ref<void(Term, int64_t)> body) {
+  int64_t height = tiles.getHeight();
+  Term fullTiles = item.rowCount / height;
+  b.forEach(0, fullTiles, [&](Term tile) { body(tile * height, height); });
+  std::optional<int64_t> lastHeight = (rows.perBatch % height).getConstant();
+  for (int64_t rest : llvm::seq<int64_t>(1, height))
+    if (lastHeight.value_or(rest) == rest)
+      b.ifElse((item.rowCount % height).equals(rest),
+               [&] { body(fullTiles * height, rest); });
+}
+
+void MatmulGenerator::storeSums(ArrayRef<Term> sums, Address target) {
+  for (auto [row, sum] : llvm::enumerate(sums))
+    b.store(sum, b.getF32Type(), target + row * sumBytes);
+}
+
+void MatmulGenerator::multiplyDirectly(const Item &item) {
+  b.forEach(0, item.panelCount, [&](Term panel) {
+    forEachTile(item, [&](Term row, int64_t height) {
+      storeSums(
+          kernel.multiply(getTile(item, row), height, getPanel(item, panel)),
+          getSums(item, panel, row));
+    });
+  });
+}
+
+void MatmulGenerator::multiplyInStages(const Item &item) {
+  int64_t chunks = kernel.countChunks();
+  int64_t stages =
+      llvm::divideCeilSigned(chunks * DepthAttr::chunk, tuning.stagedSlots);
+  int64_t chunksPerStage = llvm::divideCeilSigned(chunks, stages);
+  Address staged =
+      b.allocateOnStack(chunksPerStage * DepthAttr::chunk * sumBytes);
+  b.forEach(0, stages, [&](Term stage) {
+    Term first = stage * chunksPerStage,
+         count = (-first + chunks).min(chunksPerStage);
+    b.forEach(0, item.panelCount, [&](Term panel) {
+      kernel.stage(getPanel(item, panel), first, count, staged);
+      forEachTile(item, [&](Term row, int64_t height) {
+        Address place = getSums(item, panel, row);
+        Terms sums;
+        for (int64_t offset : llvm::seq(height))
+          sums.push_back(b.choose(
+              stage > 0, b.getLanesType(b.getF32Type(), width),
+              [&] {
+                return b.load(b.getF32Type(), width, place + offset * sumBytes);
+              },
+              [&] { return b.zeros(b.getF32Type(), width); }));
+        storeSums(kernel.multiplyStaged(getTile(item, row), first, count,
+                                        staged, sums),
+                  place);
+      });
+    });
+  });
+}
+
+/// Computes and stores the result for one row's columns in `panel`.
+void MatmulGenerator::finishColumns(Position position, Term panel,
+                                    Address sums) {
+  IndexAlgebra &indices = elements.indices;
+  SmallVector<Term> extents = elements.getExtents(result);
+  ArrayRef<Term> columnExtents = ArrayRef(extents).drop_front(position.size());
+  auto finish = [&](Term offset, const LaneIndex &column, int64_t lanes) {
+    elements.withLanes(lanes, [&] {
+      Position whole = position;
+      whole.append(
+          indices.delinearize(indices.consecutive(column), columnExtents)
+              .value_or(Position()));
+      elements.bind(matmul, b.load(b.getF32Type(), lanes, sums + offset * 4));
+      elements.store(elements.emit(result, whole), whole);
+    });
+  };
+
+  // A vector must not run past the end of the innermost axis.
+  int64_t columns = panels.getColumns(), innermost = 1;
+  for (const Term &extent : columnExtents)
+    if (int64_t size = extent.getConstant().value_or(1); size != 1)
+      innermost = size;
+  LaneIndex first = indices.uniform(panel) * width;
+  if (innermost == columns)
+    return b.ifElse(
+        columns % width ? panel < columns / width
+                        : b.constant(b.getI1Type(), 1),
+        [&] { finish(b.index(0), first, width); },
+        [&] { finish(b.index(0), first, columns % width); });
+  int64_t lanes = std::gcd(innermost, width);
+  b.forEach(0, (-panel * width + columns).min(width) / lanes, [&](Term step) {
+    finish(step * lanes, first + indices.uniform(step) * lanes, lanes);
+  });
+}
+
+void MatmulGenerator::applyEpilogue(const Item &item) {
+  b.forEach(0, item.rowCount, [&](Term row) {
+    Position position =
+        rows.locate(item.batch * rows.perBatch + item.firstRow + row);
+    b.forEach(0, item.panelCount, [&](Term panel) {
+      finishColumns(position, item.firstPanel + panel,
+                    getSums(item, panel, row));
+    });
+  });
+}
+
+void MatmulGenerator::emitItem(Term number) {
+  // Panels vary fastest, so that a block of rows stays in the cache.
+  IndexAlgebra &indices = elements.indices;
+  Position position =
+      indices
+          .delinearize(indices.uniform(number), {b.index(panels.getBatches()),
+                                                 rowBlocks, b.index(panelRuns)})
+          .value_or(Position(3));
+  Item item;
+  item.batch = indices.getBase(position[0]);
+  item.firstRow = indices.getBase(position[1]) * rowsPerBlock;
+  item.rowCount = (rows.perBatch - item.firstRow).min(rowsPerBlock);
+  item.firstPanel = indices.getBase(position[2]) * panelsPerRun;
+  item.panelCount =
+      panels.getPanelsPerBatch() % panelsPerRun
+          ? (-item.firstPanel + panels.getPanelsPerBatch()).min(panelsPerRun)
+          : b.index(panelsPerRun);
+  item.sums = b.allocateOnStack(panelsPerRun * rowsPerBlock * sumBytes);
+
+  if (mayStage())
+    b.ifElse(
+        rows.perBatch > tiles.getHeight(), [&] { multiplyInStages(item); },
+        [&] { multiplyDirectly(item); });
+  else
+    multiplyDirectly(item);
+  applyEpilogue(item);
+}
+
+std::unique_ptr<KernelGenerator>
+quant_peft::createMatmulGenerator(KernelBuilder &builder,
+                                  ElementEmitter &elements,
+                                  exec::MatmulOp matmul, Value result) {
+  return std::make_unique<MatmulGenerator>(builder, elements, matmul, result);
+}

@@ -1,0 +1,298 @@
+//===- StructuredOps.cpp - Linalg bodies and reductions -------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "ElementEmitter.h"
+
+#include "quant-peft/Analysis/LinalgMatchers.h"
+
+#include "mlir/Dialect/Linalg/Transforms/Transforms.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+using Terms = KernelBuilder::Terms;
+
+std::optional<unsigned> quant_peft::findContiguousLoop(linalg::LinalgOp op) {
+  // A dynamic extent is probably a large one.
+  constexpr double typicalExtent = 256;
+  SmallVector<double> scores(op.getNumLoops());
+  for (OpOperand *input : op.getDpsInputOperands()) {
+    if (!isa<RankedTensorType>(input->get().getType()))
+      continue;
+    MappedOperand operand{input->get(), op.getMatchingIndexingMap(input)};
+    while (std::optional<MappedOperand> source =
+               matchRearrangement(operand.tensor))
+      operand = {source->tensor, source->map.compose(operand.map)};
+    double size = 1;
+    AffineExpr innermost;
+    for (auto [index, extent] :
+         llvm::zip(operand.map.getResults(),
+                   getTensorType(operand.tensor).getShape())) {
+      size *= ShapedType::isDynamic(extent) ? typicalExtent
+                                            : static_cast<double>(extent);
+      innermost = extent == 1 ? innermost : index;
+    }
+    if (auto loop = dyn_cast_if_present<AffineDimExpr>(innermost))
+      scores[loop.getPosition()] += size;
+  }
+  const double *best = llvm::max_element(scores);
+  if (scores.empty() || *best == 0)
+    return std::nullopt;
+  return best - scores.begin();
+}
+
+/// The associative op that folds each value into the one result, or null.
+static Operation *findCombiner(linalg::LinalgOp op) {
+  if (op->getNumResults() != 1)
+    return nullptr;
+  BlockArgument running = op.getRegionOutputArgs().front();
+  Operation *combiner =
+      op.getBlock()->getTerminator()->getOperand(0).getDefiningOp();
+  if (!running.hasOneUse() || *running.user_begin() != combiner ||
+      !combiner->hasOneUse() || isa<arith::SubFOp, arith::SubIOp>(combiner) ||
+      !linalg::getCombinerOpKind(combiner) ||
+      !arith::getNeutralElement(combiner))
+    return nullptr;
+  return combiner;
+}
+
+bool quant_peft::reducesAcrossLanes(linalg::LinalgOp op) {
+  std::optional<unsigned> loop = findContiguousLoop(op);
+  return loop &&
+         op.getIteratorTypesArray()[*loop] == utils::IteratorType::reduction &&
+         findCombiner(op);
+}
+
+//===----------------------------------------------------------------------===//
+// Scalar ops
+//===----------------------------------------------------------------------===//
+
+/// Repeats an `arith` or `math` op on registers, any of which may be vectors.
+static Term repeatOp(KernelBuilder &b, Operation *op, ArrayRef<Term> operands) {
+  if (auto constant = dyn_cast<arith::ConstantOp>(op))
+    return b.scalarConstant(constant.getValue());
+  Type element = op->getResult(0).getType(), held = b.getRegisterType(element);
+  auto round = [&](Term value) {
+    return held == element || isa<arith::SelectOp>(op)
+               ? value
+               : b.fromBits(b.toBits(value, element), element);
+  };
+  if (isa<arith::BitcastOp>(op))
+    return b.fromBits(b.toBits(operands[0], op->getOperand(0).getType()),
+                      element);
+  if (isa<arith::ExtFOp, arith::TruncFOp>(op))
+    return round(operands[0].to(held));
+
+  Type shape = held;
+  for (const Term &operand : operands)
+    if (isa<VectorType>(operand.getType()))
+      shape = operand.getType();
+  auto values =
+      llvm::map_to_vector(operands, [&](const Term &operand) -> Value {
+        return b.broadcastLike(operand, shape);
+      });
+  return round(b.term(Value(
+      b.OpBuilder::create(op->getLoc(), op->getName().getIdentifier(), values,
+                          withElementType(shape, held), op->getAttrs())
+          ->getResult(0))));
+}
+
+Term ElementEmitter::lookUp(Value scalar, Scope &scope) {
+  Term value = scope.values.lookup(scalar);
+  return value ? value : outer.values.lookup(scalar);
+}
+
+std::optional<LaneIndex> ElementEmitter::lookUpIndex(Value index,
+                                                     Scope &scope) {
+  if (auto known = scope.indices.find(index); known != scope.indices.end())
+    return known->second;
+  Term value = lookUp(index, scope);
+  if (!value.getType().isIndex())
+    return std::nullopt;
+  return indices.uniform(value);
+}
+
+Term ElementEmitter::emitGather(tensor::ExtractOp op, Scope &scope) {
+  Position position;
+  for (Value index : op.getIndices())
+    if (std::optional<LaneIndex> regular = lookUpIndex(index, scope))
+      position.push_back(*regular);
+  if (position.size() == op.getIndices().size())
+    return emit(op.getTensor(), position);
+
+  return emitLaneByLane(op.getType(), [&](LaneOf, Term lane) {
+    position.clear();
+    for (Value index : op.getIndices()) {
+      Term value = lookUp(index, scope);
+      if (isa<VectorType>(value.getType()))
+        value = b.term(Value(
+            vector::ExtractOp::create(b, value, OpFoldResult(Value(lane)))));
+      position.push_back(indices.uniform(value));
+    }
+    return emit(op.getTensor(), position);
+  });
+}
+
+void ElementEmitter::emitScalarOp(Operation *op, Scope &scope) {
+  Value scalar = op->getResult(0);
+  Term value;
+  if (auto gather = dyn_cast<tensor::ExtractOp>(op))
+    value = emitGather(gather, scope);
+  else
+    value = repeatOp(b, op,
+                     llvm::map_to_vector(op->getOperands(), [&](Value operand) {
+                       return lookUp(operand, scope);
+                     }));
+  scope.values[scalar] = value;
+
+  // Following sums of indices keeps the reads of a gathered slice contiguous.
+  if (!isa<arith::AddIOp>(op) || !isa<VectorType>(value.getType()))
+    return;
+  std::optional<LaneIndex> lhs = lookUpIndex(op->getOperand(0), scope),
+                           rhs = lookUpIndex(op->getOperand(1), scope);
+  if (lhs && rhs)
+    scope.indices[scalar] = *lhs + *rhs;
+}
+
+//===----------------------------------------------------------------------===//
+// Structured ops
+//===----------------------------------------------------------------------===//
+
+Term ElementEmitter::emitOperand(Value tensor, AffineMap map,
+                                 ArrayRef<LaneIndex> loops) {
+  if (!isa<RankedTensorType>(tensor.getType()))
+    return outer.values.lookup(tensor);
+  if (std::optional<Position> position = indices.apply(map, loops))
+    return emit(tensor, *position);
+  return emitLaneByLane(
+      getTensorType(tensor).getElementType(), [&](LaneOf laneOf, Term) {
+        return emitOperand(tensor, map, llvm::map_to_vector(loops, laneOf));
+      });
+}
+
+/// `running` holds the outputs' values so far; if it is empty, they are read.
+Terms ElementEmitter::emitBody(linalg::LinalgOp op, ArrayRef<LaneIndex> loops,
+                               ArrayRef<Term> running) {
+  Scope scope;
+  for (auto [operand, argument] :
+       llvm::zip(op->getOpOperands(), op.getBlock()->getArguments())) {
+    if (!running.empty() && op.isDpsInit(&operand))
+      scope.values[argument] =
+          running[op.getTiedOpResult(&operand).getResultNumber()];
+    else if (!argument.use_empty())
+      scope.values[argument] = emitOperand(
+          operand.get(), op.getMatchingIndexingMap(&operand), loops);
+  }
+  for (Operation &inner : op.getBlock()->without_terminator()) {
+    if (auto loop = dyn_cast<linalg::IndexOp>(inner)) {
+      scope.indices[loop] = loops[loop.getDim()];
+      scope.values[loop] = indices.materialize(loops[loop.getDim()]);
+    } else {
+      emitScalarOp(&inner, scope);
+    }
+  }
+  return llvm::map_to_vector(
+      op.getBlock()->getTerminator()->getOperands(),
+      [&](Value yielded) { return lookUp(yielded, scope); });
+}
+
+Term ElementEmitter::getLoopExtent(linalg::LinalgOp op, unsigned loop) {
+
+  for (OpOperand &operand : op->getOpOperands())
+    if (auto axis = op.getMatchingIndexingMap(&operand).getResultPosition(
+            b.getAffineDimExpr(loop)))
+      return getExtent(operand.get(), *axis);
+  llvm_unreachable(
+      "linalg verifies that an operand gives each loop its extent");
+}
+
+/// Keeps one running value per lane, and combines the lanes at the end.
+Term ElementEmitter::emitVectorReduction(linalg::LinalgOp op, Position &loops,
+                                         unsigned loop, Term running) {
+  Operation *combiner = findCombiner(op);
+  Term extent = getLoopExtent(op, loop);
+  std::optional<int64_t> known = extent.getConstant();
+  auto reduceSteps = [&](const LaneIndex &first, Term steps, int64_t lanes) {
+    Term neutral =
+        b.splat(b.scalarConstant(
+                    arith::getNeutralElement(combiner).value_or(TypedAttr())),
+                lanes);
+    Term partial =
+        b.loop(0, steps, neutral, [&](Term step, ArrayRef<Term> sums) {
+           return withLanes(lanes, [&] {
+             loops[loop] =
+                 indices.consecutive(first + indices.uniform(step) * lanes);
+             return emitBody(op, loops, sums);
+           });
+         }).front();
+    // Halving keeps the combination in whole registers.
+    for (; lanes > 1; lanes /= 2)
+      partial = repeatOp(b, combiner,
+                         {b.getLanes(partial, 0, lanes / 2),
+                          b.getLanes(partial, lanes / 2, lanes / 2)});
+    running = repeatOp(b, combiner, {running, partial});
+  };
+
+  const CpuTuning &tuning = b.target.getTuning();
+  Term done = b.index(0);
+  for (int64_t lanes : {tuning.reductionLanes, tuning.lanes, int64_t(1)}) {
+    Term steps = (extent - done) / lanes;
+    if (steps.getConstant() != 0)
+      reduceSteps(known ? indices.uniform(done)
+                        : indices.uniform(done / lanes) * lanes,
+                  steps, lanes);
+    done = done + steps * lanes;
+  }
+  return running;
+}
+
+Terms ElementEmitter::emitReduction(linalg::LinalgOp op, Position &loops,
+                                    ArrayRef<unsigned> remaining,
+                                    ArrayRef<Term> running,
+                                    bool vectorizeLast) {
+  if (remaining.empty()) {
+    Terms next = emitBody(op, loops, running);
+    for (auto [value, before] : llvm::zip(next, running))
+      value = b.broadcastLike(value, before.getType());
+    return next;
+  }
+  unsigned loop = remaining.front();
+  if (vectorizeLast && remaining.size() == 1)
+    return {emitVectorReduction(op, loops, loop, running.front())};
+  return b.loop(0, getLoopExtent(op, loop), running,
+                [&](Term step, ArrayRef<Term> sums) {
+                  loops[loop] = indices.uniform(step);
+                  return emitReduction(op, loops, remaining.drop_front(), sums,
+                                       vectorizeLast);
+                });
+}
+
+Term ElementEmitter::emitStructured(linalg::LinalgOp op, unsigned result,
+                                    ArrayRef<LaneIndex> position) {
+  Position loops(op.getNumLoops(), indices.constant(0));
+  for (auto [expr, index] : llvm::zip(
+           op.getMatchingIndexingMap(op.getDpsInitOperand(result)).getResults(),
+           position))
+    if (auto loop = dyn_cast<AffineDimExpr>(expr))
+      loops[loop.getPosition()] = index;
+  if (op.isAllParallelLoops())
+    return emitBody(op, loops, {})[result];
+
+  bool isUniform = llvm::all_of(position, std::mem_fn(&LaneIndex::isUniform));
+  Terms running;
+  for (OpOperand &init : op.getDpsInitsMutable())
+    running.push_back(b.splat(
+        emitOperand(init.get(), op.getMatchingIndexingMap(&init), loops),
+        isUniform ? 1 : indices.lanes));
+  SmallVector<unsigned> reduced;
+  op.getReductionDims(reduced);
+  bool vectorize = isUniform && reducesAcrossLanes(op);
+  if (vectorize) {
+    unsigned *contiguous = llvm::find(reduced, findContiguousLoop(op));
+    std::rotate(contiguous, contiguous + 1, reduced.end());
+  }
+  return emitReduction(op, loops, reduced, running, vectorize)[result];
+}

@@ -1,0 +1,215 @@
+//===- TileKernel.cpp - One tile times one panel --------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "TileKernel.h"
+
+#include "IntegerDot.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+using exec::DepthAttr;
+using exec::PanelsAttr;
+using exec::TilesAttr;
+using Terms = KernelBuilder::Terms;
+
+static constexpr int64_t width = PanelsAttr::width;
+static constexpr int64_t cacheLine = 64;
+
+void TileKernel::prefetchAhead(Address weights, int64_t bytes) {
+  for (int64_t line = 0; line < bytes; line += cacheLine)
+    b.prefetch(weights + (b.target.getTuning().prefetchBytes + line));
+}
+
+//===----------------------------------------------------------------------===//
+// int8 activations
+//===----------------------------------------------------------------------===//
+
+/// The four bytes at `from`, repeated for every column.
+Term TileKernel::broadcastWord(Address from, Type lane) {
+  return b.reinterpret(b.splat(b.load(b.getI32Type(), 1, from), width), lane);
+}
+
+/// Nibbles stay unsigned, so that a whole block sums in i16 (16 * 15 * 127
+/// fits) and needs no sign handling. Starting from the record's correction
+/// takes their bias out.
+Terms TileKernel::dotNibbles(Address records, int64_t height, Address block) {
+  Terms sums;
+  for (int64_t row : llvm::seq(height))
+    sums.push_back(broadcastWord(
+        records + (row * tiles.getRecordBytes() + TilesAttr::correctionOffset),
+        b.getI16Type()));
+  Term packed;
+  for (int64_t slot = 0; slot < DepthAttr::block; slot += 4) {
+    int64_t shift = PanelsAttr::getBitOffset(slot, panels.getSlotsPerWord());
+    if (shift == 0)
+      packed = b.load(b.getI16Type(), 2 * width,
+                      block + slot * panels.getBytesPerSlot());
+    Term nibbles =
+        b.reinterpret(packed.shiftRightLogical(shift) & 0x0f0f, b.getI8Type());
+    for (auto [row, sum] : llvm::enumerate(sums)) {
+      Term activations = broadcastWord(
+          records + (row * tiles.getRecordBytes() + slot), b.getI8Type());
+      sum = pin(b, sum + multiplyBytePairs(b, nibbles, activations));
+    }
+  }
+  return llvm::map_to_vector(sums,
+                             [&](const Term &sum) { return addPairs(b, sum); });
+}
+
+/// Bytes move their signs to the activations, and widen after each product.
+Terms TileKernel::dotBytes(Address records, int64_t height, Address block) {
+  Terms sums(height, b.zeros(b.getI32Type(), width));
+  for (int64_t slot = 0; slot < DepthAttr::block; slot += 4) {
+    Term codes = b.load(b.getI8Type(), 4 * width,
+                        block + slot * panels.getBytesPerSlot());
+    Term sizes = applySigns(b, codes, codes);
+    for (auto [row, sum] : llvm::enumerate(sums)) {
+      Term activations = broadcastWord(
+          records + (row * tiles.getRecordBytes() + slot), b.getI8Type());
+      sum = pin(b, sum + addPairs(b, multiplyBytePairs(
+                                         b, sizes,
+                                         applySigns(b, activations, codes))));
+    }
+  }
+  return sums;
+}
+
+Terms TileKernel::accumulateBlock(Address records, Address block,
+                                  ArrayRef<Term> sums) {
+  int64_t height = std::ssize(sums);
+  Terms dots = panels.getScheme().getBits() == 4
+                   ? dotNibbles(records, height, block)
+                   : dotBytes(records, height, block);
+  for (auto [row, dot] : llvm::enumerate(dots)) {
+    Term step = b.load(
+        b.getF32Type(), 1,
+        records + (row * tiles.getRecordBytes() + TilesAttr::stepOffset));
+    dot = b.multiplyAdd(dot.to(b.getF32Type()), step, sums[row]);
+  }
+  return dots;
+}
+
+//===----------------------------------------------------------------------===//
+// Float activations
+//===----------------------------------------------------------------------===//
+
+/// `sums` may hold several sets of rows, which then take the slots in turn.
+Terms TileKernel::accumulateChunk(PanelReader &source, Address records,
+                                  int64_t height, Address chunk,
+                                  ArrayRef<Term> sums) {
+  Terms next(sums);
+  source.forEachSlot(chunk, [&](int64_t slot, Term weights) {
+    for (int64_t row : llvm::seq(height)) {
+      Term &sum = next[(slot * height + row) % next.size()];
+      Term activation =
+          b.load(b.getF32Type(), 1,
+                 records + (row * tiles.getRecordBytes() + slot * 4));
+      sum = pin(b, b.multiplyAdd(weights, activation, sum));
+    }
+  });
+  return next;
+}
+
+int64_t TileKernel::countChunks() const {
+  DepthAttr depth = panels.getDepth();
+  int64_t lastStart = (depth.getNumGroups() - 1) * depth.getSlotsPerGroup();
+  return llvm::divideCeilSigned(lastStart + depth.getLastGroupSize(),
+                                DepthAttr::chunk);
+}
+
+static PanelsAttr getStagedLayout(PanelsAttr panels) {
+  return PanelsAttr::get(panels.getContext(), 1, width, panels.getDepth(),
+                         TypeAttr::get(Float32Type::get(panels.getContext())));
+}
+
+void TileKernel::stage(Address panel, Term first, Term count, Address staged) {
+  int64_t chunksPerGroup =
+      panels.getDepth().getSlotsPerGroup() / DepthAttr::chunk;
+  int64_t stagedSlotBytes = getStagedLayout(panels).getBytesPerSlot();
+  b.forEach(0, count, [&](Term chunk) {
+    Address group =
+        panel + (first + chunk) / chunksPerGroup * panels.getGroupBytes();
+    Address source = group + panels.getScaleBytes() +
+                     (first + chunk) % chunksPerGroup *
+                         (DepthAttr::chunk * panels.getBytesPerSlot());
+    Address target = staged + chunk * (DepthAttr::chunk * stagedSlotBytes);
+    prefetchAhead(source, DepthAttr::chunk * panels.getBytesPerSlot());
+    Term steps = panels.getScheme() ? reader.loadSteps(group) : Term();
+    reader.forEachSlot(source, [&](int64_t slot, Term weights) {
+      b.store(steps ? weights * steps : weights, b.getF32Type(),
+              target + slot * stagedSlotBytes);
+    });
+  });
+}
+
+Terms TileKernel::multiplyStaged(Address tile, Term first, Term count,
+                                 Address staged, ArrayRef<Term> sums) {
+  PanelsAttr layout = getStagedLayout(panels);
+  PanelReader floats(b, layout);
+  int64_t height = std::ssize(sums);
+  return b.loop(0, count, sums, [&](Term chunk, ArrayRef<Term> running) {
+    return accumulateChunk(
+        floats, tile + (first + chunk) * (height * tiles.getRecordBytes()),
+        height, staged + chunk * (DepthAttr::chunk * layout.getBytesPerSlot()),
+        running);
+  });
+}
+
+//===----------------------------------------------------------------------===//
+// Groups
+//===----------------------------------------------------------------------===//
+
+/// The sums over one group of `size` values, before its scales.
+Terms TileKernel::multiplyGroup(Address records, int64_t height, Address slots,
+                                int64_t size) {
+  // With few rows, separate sums keep the FMAs from waiting for each other.
+  int64_t sets = tiles.isQuantized() ? 1 : std::max<int64_t>(1, 4 / height);
+  int64_t recordWeightBytes =
+      tiles.getSlotsPerRecord() * panels.getBytesPerSlot();
+  Terms sums(sets * height, b.zeros(b.getF32Type(), width));
+  sums = b.loop(
+      0, llvm::divideCeilSigned(size, tiles.getSlotsPerRecord()), sums,
+      [&](Term record, ArrayRef<Term> running) {
+        Address left = records + record * (height * tiles.getRecordBytes()),
+                right = slots + record * recordWeightBytes;
+        prefetchAhead(right, recordWeightBytes);
+        return tiles.isQuantized()
+                   ? accumulateBlock(left, right, running)
+                   : accumulateChunk(reader, left, height, right, running);
+      });
+  for (int64_t index = std::ssize(sums) - 1; index >= height; --index)
+    sums[index - height] = sums[index - height] + sums[index];
+  sums.truncate(height);
+  return sums;
+}
+
+Terms TileKernel::multiply(Address tile, int64_t height, Address panel) {
+  DepthAttr depth = panels.getDepth();
+  if (!panels.getScheme())
+    return multiplyGroup(tile, height, panel, depth.getSize());
+
+  int64_t groupRecordBytes = depth.getSlotsPerGroup() /
+                             tiles.getSlotsPerRecord() * height *
+                             tiles.getRecordBytes();
+  auto accumulateGroup = [&](Term group, int64_t size, ArrayRef<Term> totals) {
+    Address weights = panel + group * panels.getGroupBytes();
+    prefetchAhead(weights, panels.getScaleBytes());
+    Terms sums = multiplyGroup(tile + group * groupRecordBytes, height,
+                               weights + panels.getScaleBytes(), size);
+    Term steps = reader.loadSteps(weights);
+    for (auto [sum, total] : llvm::zip(sums, totals))
+      sum = b.multiplyAdd(sum, steps, total);
+    return sums;
+  };
+  int64_t fullGroups = depth.getSize() / depth.getGroup(),
+          rest = depth.getSize() % depth.getGroup();
+  Terms totals =
+      b.loop(0, fullGroups, Terms(height, b.zeros(b.getF32Type(), width)),
+             [&](Term group, ArrayRef<Term> running) {
+               return accumulateGroup(group, depth.getGroup(), running);
+             });
+  return rest ? accumulateGroup(b.index(fullGroups), rest, totals) : totals;
+}

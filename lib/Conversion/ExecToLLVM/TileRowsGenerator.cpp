@@ -1,0 +1,133 @@
+//===- TileRowsGenerator.cpp - Packs activations --------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+//
+// A work item is a row. Whatever produces the activations is fused in.
+//
+//===----------------------------------------------------------------------===//
+
+#include "KernelGenerator.h"
+
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+using exec::DepthAttr;
+using exec::TilesAttr;
+
+namespace {
+class TileRowsGenerator : public KernelGenerator {
+public:
+  TileRowsGenerator(KernelBuilder &builder, ElementEmitter &elements,
+                    exec::TileRowsOp op, Address output)
+      : b(builder), elements(elements), input(op.getInput()),
+        tiles(op.getTiles()), rows(elements, op, tiles), output(output) {}
+
+  Term countItems() override { return rows.total; }
+  int64_t getGrain() override {
+    constexpr int64_t costPerValue = 8;
+    return std::max<int64_t>(1, b.target.getTuning().minTaskCost /
+                                    costPerValue / tiles.getDepth().getSize());
+  }
+  void emitItem(Term row) override;
+
+private:
+  Term computeRecord(ArrayRef<LaneIndex> row, const LaneIndex &first,
+                     int64_t count);
+  void storeQuantized(Term values, Address record);
+
+  KernelBuilder &b;
+  ElementEmitter &elements;
+  Value input;
+  TilesAttr tiles;
+  TiledRows rows;
+  Address output;
+};
+} // namespace
+
+/// `count` values from depth `first` on, and then zeros.
+Term TileRowsGenerator::computeRecord(ArrayRef<LaneIndex> row,
+                                      const LaneIndex &first, int64_t count) {
+  SmallVector<Term> pieces;
+  for (int64_t done = 0; done < count; done += DepthAttr::chunk) {
+    int64_t lanes = std::min(DepthAttr::chunk, count - done);
+    pieces.push_back(elements.withLanes(lanes, [&] {
+      LaneIndex depth =
+          elements.indices.consecutive(first + elements.indices.constant(done));
+      return b.splat(elements.emitFlat(input, row, depth), lanes);
+    }));
+  }
+  if (int64_t padding = tiles.getSlotsPerRecord() - count)
+    pieces.push_back(b.zeros(b.getF32Type(), padding));
+  return b.concatenate(pieces);
+}
+
+void TileRowsGenerator::storeQuantized(Term values, Address record) {
+  auto reduce = [&](vector::CombiningKind kind, Term vector) {
+    return b.term(Value(vector::ReductionOp::create(b, kind, vector)));
+  };
+  // As integers, magnitudes keep their order and NaN is the largest, so it
+  // reaches the step and from there the result.
+  Term size =
+      reduce(vector::CombiningKind::MAXSI, values.abs().bitcast(b.getI32Type()))
+          .bitcast(b.getF32Type());
+  Term inverse = size.like(127) / size;
+  constexpr float largest = std::numeric_limits<float>::max();
+  inverse = (inverse < largest).select(inverse, largest);
+  // This addition leaves the nearest integer in the low bits.
+  Term codes = (values * inverse + 0x1.8p23).bitcast(b.getI32Type());
+  Term correction =
+      reduce(vector::CombiningKind::ADD, codes).to(b.getI16Type()) *
+      (-exec::PanelsAttr::nibbleBias / 2);
+  b.store(codes.to(b.getI8Type()), b.getI8Type(), record);
+  b.store(size / 127, b.getF32Type(), record + TilesAttr::stepOffset);
+  b.store(b.splat(correction, 2), b.getI16Type(),
+          record + TilesAttr::correctionOffset);
+}
+
+void TileRowsGenerator::emitItem(Term row) {
+  IndexAlgebra &indices = elements.indices;
+  Position position = rows.locate(row);
+  Term inBatch = tiles.getBatches() == 1 ? row : row % rows.perBatch;
+  Term inTile = inBatch % tiles.getHeight();
+  Term height = (rows.perBatch - (inBatch - inTile)).min(tiles.getHeight());
+  Address start = output + (row - inTile) * tiles.getRowBytes() +
+                  inTile * tiles.getRecordBytes();
+
+  // Groups of whole blocks leave no gaps, so they can be treated as one.
+  DepthAttr depth = tiles.getDepth();
+  if (depth.hasWholeBlocks())
+    depth = DepthAttr::get(b.getContext(), depth.getSize(), depth.getSize());
+  int64_t perRecord = tiles.getSlotsPerRecord();
+  auto emitGroup = [&](Term group, int64_t size) {
+    auto emitRecord = [&](Term record, int64_t count) {
+      LaneIndex first = indices.uniform(group) * depth.getGroup() +
+                        indices.uniform(record) * perRecord;
+      Term values = computeRecord(position, first, count);
+      Address target =
+          start + (group * (depth.getSlotsPerGroup() / perRecord) + record) *
+                      height * tiles.getRecordBytes();
+      if (tiles.isQuantized())
+        storeQuantized(values, target);
+      else
+        b.store(values, b.getF32Type(), target);
+    };
+    b.forEach(0, size / perRecord,
+              [&](Term record) { emitRecord(record, perRecord); });
+    if (size % perRecord)
+      emitRecord(b.index(size / perRecord), size % perRecord);
+  };
+  int64_t fullGroups = depth.getSize() / depth.getGroup();
+  b.forEach(0, fullGroups,
+            [&](Term group) { emitGroup(group, depth.getGroup()); });
+  emitGroup(b.index(fullGroups), depth.getSize() % depth.getGroup());
+}
+
+std::unique_ptr<KernelGenerator>
+quant_peft::createTileRowsGenerator(KernelBuilder &builder,
+                                    ElementEmitter &elements,
+                                    exec::TileRowsOp op, Address output) {
+  return std::make_unique<TileRowsGenerator>(builder, elements, op, output);
+}

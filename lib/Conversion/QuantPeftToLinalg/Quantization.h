@@ -1,0 +1,45 @@
+//===- Quantization.h - Plain quantization ----------------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_LIB_CONVERSION_QUANTPEFTTOLINALG_QUANTIZATION_H
+#define QUANT_PEFT_LIB_CONVERSION_QUANTPEFTTOLINALG_QUANTIZATION_H
+
+#include "quant-peft/Builders/TensorBuilder.h"
+
+namespace mlir::quant_peft {
+
+/// Quantizes and restores tensors under one scheme and one list of axes.
+class PlainQuantizer {
+public:
+  PlainQuantizer(TensorBuilder &builder, SchemeAttr scheme,
+                 ArrayRef<int64_t> axes)
+      : b(builder), scheme(scheme), axes(axes) {}
+
+  /// Returns the codes and the scale. `givenScale` may be null.
+  std::pair<Value, Value> quantize(Value input, Value givenScale);
+  Value dequantize(Value codes, Value scale, Type elementType);
+  Value simulate(Value input);
+
+  /// What `int8_activations` does to `input`. Only the grouping of the scheme
+  /// counts, and the axes may be in any order.
+  Value roundActivations(Value input);
+
+private:
+  Value findExtremes(Value input);
+  Value findGroupExtremes(Value input);
+  TensorBuilder::Access accessScale(Value scale, Value values);
+  Term findScale(Term extreme);
+  Term encode(Term value, Term multiplier);
+  Term decode(Term code, Term scale, Type elementType);
+
+  TensorBuilder &b;
+  SchemeAttr scheme;
+  SmallVector<int64_t> axes;
+};
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_LIB_CONVERSION_QUANTPEFTTOLINALG_QUANTIZATION_H

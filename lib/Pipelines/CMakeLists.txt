@@ -1,0 +1,10 @@
+quant_peft_library(QuantPeftPipelines
+  Compiler.cpp
+  LayerReport.cpp
+  Pipelines.cpp
+  LINK
+  QuantPeftExecToLLVM
+  QuantPeftStablehloReader
+  QuantPeftStablehloToLinalg
+  QuantPeftToLinalg
+  QuantPeftTransforms)

@@ -1,0 +1,130 @@
+//===- Compiler.cpp - From model files to a .qpf --------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "quant-peft/Pipelines/Compiler.h"
+
+#include "quant-peft/Dialect/StablehloReader/BooleanConstants.h"
+#include "quant-peft/Target/MachineCode.h"
+#include "quant-peft/Target/QpfWriter.h"
+#include "quant-peft/Transforms/Passes.h"
+
+#include "mlir/AsmParser/AsmParser.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Parser/Parser.h"
+#include "llvm/Support/Path.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+static OwningOpRef<ModuleOp> parseModel(const std::string &path,
+                                        llvm::SourceMgr &sources,
+                                        MLIRContext &context) {
+  Location nowhere = UnknownLoc::get(&context);
+  auto file = llvm::MemoryBuffer::getFileOrSTDIN(path);
+  if (!file) {
+    emitError(nowhere) << "cannot open '" << path
+                       << "': " << file.getError().message();
+    return nullptr;
+  }
+  StringRef text = (*file)->getBuffer();
+  if (text.contains('\0') && text.contains("vhlo")) {
+    emitError(nowhere) << "'" << path
+                       << "' holds serialized StableHLO; save the text of "
+                       << "exported.mlir_module() or of "
+                          "lowered.as_text(debug_info=True) instead";
+    return nullptr;
+  }
+  unsigned buffer = sources.AddNewSourceBuffer(
+      respellBooleanConstants(std::move(*file)), SMLoc());
+  // The parser reads only the first buffer of a manager.
+  llvm::SourceMgr one;
+  one.AddNewSourceBuffer(
+      llvm::MemoryBuffer::getMemBuffer(
+          sources.getMemoryBuffer(buffer)->getMemBufferRef()),
+      SMLoc());
+  return parseSourceFile<ModuleOp>(one, &context);
+}
+
+OwningOpRef<ModuleOp> quant_peft::loadModels(ArrayRef<std::string> paths,
+                                             llvm::SourceMgr &sources,
+                                             MLIRContext &context) {
+  if (paths.size() == 1)
+    return parseModel(paths.front(), sources, context);
+
+  OwningOpRef<ModuleOp> merged = ModuleOp::create(UnknownLoc::get(&context));
+  for (const std::string &path : paths) {
+    // Inlining first leaves no private functions whose names could clash.
+    OwningOpRef<ModuleOp> model = parseModel(path, sources, context);
+    PassManager passes(&context);
+    passes.addPass(createNameSignaturePass());
+    passes.addPass(createInlinePass());
+    if (!model || failed(passes.run(*model)))
+      return nullptr;
+    for (auto function : model->getOps<func::FuncOp>()) {
+      if (function.getName() == "main")
+        function.setName(llvm::sys::path::stem(path));
+      if (merged->lookupSymbol(function.getName())) {
+        emitError(merged->getLoc())
+            << "'" << path << "' defines a second function '"
+            << function.getName() << "'";
+        return nullptr;
+      }
+    }
+    merged->getBody()->getOperations().splice(
+        merged->end(), model->getBody()->getOperations());
+  }
+  return merged;
+}
+
+using Stage = void (*)(OpPassManager &, const CompileOptions &);
+
+static LogicalResult runStages(ModuleOp module, const CompileOptions &options,
+                               ArrayRef<Stage> stages) {
+  PassManager passes(module.getContext());
+  // Fails only if the program has registered no such flags, which is fine.
+  std::ignore = applyPassManagerCLOptions(passes);
+  for (Stage stage : stages)
+    stage(passes, options);
+  return passes.run(module);
+}
+
+FailureOr<LayerReport> quant_peft::compile(ModuleOp module,
+                                           const CompileOptions &options,
+                                           qpf::OutputFile &file,
+                                           OutputKind kind) {
+  Location nowhere = UnknownLoc::get(module.getContext());
+  FailureOr<CpuTarget> target = CpuTarget::get(options.cpu, nowhere);
+  FailureOr<WeightStore> store = WeightStore::open(options.weights, nowhere);
+  if (failed(target) || failed(store))
+    return failure();
+
+  bool isPlanned = !module.getOps<exec::EntryOp>().empty();
+  if (!isPlanned && failed(runStages(module, options,
+                                     {buildImportPipeline, buildRaisePipeline,
+                                      buildRewritePipeline})))
+    return failure();
+  if (module.getBody()->empty())
+    return emitError(nowhere, "the model has no public function");
+  LayerReport report(module);
+  if (!isPlanned && failed(runStages(module, options, buildPlanPipeline)))
+    return failure();
+
+  QpfWriter writer(module, *target);
+  if (failed(runStages(module, options, buildGeneratePipeline)))
+    return failure();
+  FailureOr<std::string> code =
+      (kind == OutputKind::Qpf ? buildSharedObject : buildAssembly)(module,
+                                                                    *target);
+  if (failed(code))
+    return failure();
+  QuantizationErrors errors;
+  if (kind == OutputKind::Assembly)
+    file.append(*code);
+  else if (failed(writer.write(file, *code, *store, errors)))
+    return failure();
+  report.complete(errors, writer.getWeightsSize());
+  return report;
+}

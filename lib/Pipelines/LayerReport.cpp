@@ -1,0 +1,217 @@
+//===- LayerReport.cpp - What became of each weight -----------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "quant-peft/Pipelines/LayerReport.h"
+
+#include "quant-peft/Analysis/WeightPath.h"
+
+#include "llvm/ADT/StringSet.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/JSON.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+static std::string toString(Type type) {
+  std::string text;
+  llvm::raw_string_ostream(text) << type;
+  return text;
+}
+
+static double countBits(Value tensor) {
+  RankedTensorType type = getTensorType(tensor);
+  return type.hasStaticShape() ? static_cast<double>(type.getNumElements()) *
+                                     type.getElementTypeBitWidth()
+                               : 0;
+}
+
+LayerReport::Row LayerReport::describeLayer(Operation *op,
+                                            DenseSet<Value> &sources) {
+  StringAttr path = getLayerPath(op);
+  Row row{path ? path.str() : "", "", op->getName().stripDialect()};
+  row.kind.consume_front("int_");
+  Value kernel = op->getOperand(isa<EmbedOp>(op) ? 0 : 1), scale;
+  RankedTensorType type = getTensorType(kernel);
+  row.shape.assign(type.getShape().begin(), type.getShape().end());
+
+  // Walk back from the layer to the stored weight.
+  SchemeAttr scheme;
+  std::optional<ArrayRef<int64_t>> axes;
+  if (auto layer = dyn_cast<IntLayerOpInterface>(op)) {
+    std::tie(scheme, scale) = std::pair(layer.getScheme(), layer.getScale());
+    row.hasInt8Activations = layer.getInt8Activations();
+    if (!allowsInt8Activations(layer))
+      row.note = "float activations only: a group is no multiple of 32";
+  } else if (auto restored = kernel.getDefiningOp<DequantizeOp>()) {
+    std::tie(scheme, scale, kernel) = std::tuple(
+        restored.getScheme(), restored.getScale(), restored.getCodes());
+    if (!isa<EmbedOp>(op))
+      row.note = "slow path: shares codes made for other axes";
+  }
+  if (auto quantized = kernel.getDefiningOp<QuantizeOp>()) {
+    std::tie(axes, kernel) =
+        std::pair(quantized.getAxes(), quantized.getInput());
+  } else if (auto simulated = kernel.getDefiningOp<SimulateQuantOp>()) {
+    std::tie(scheme, axes, kernel) = std::tuple(
+        simulated.getScheme(), simulated.getAxes(), simulated.getInput());
+    row.isSimulated = true;
+    row.reason = "simulated";
+  }
+
+  std::optional<WeightPath> weight = WeightPath::trace(kernel);
+  if (weight) {
+    sources.insert(weight->source);
+    row.weight = weight->getName().empty() ? "(constant)" : weight->getName();
+    row.quantization =
+        axes ? getQuantizationKey(*weight, scheme, *axes) : Attribute();
+    weight->dropExactConversions();
+    type = type.clone(weight->conversions.empty()
+                          ? getTensorType(weight->source).getElementType()
+                          : weight->conversions.back());
+  }
+  row.scheme = scheme ? scheme.str() : toString(type.getElementType());
+  row.bitsPerWeight = scale ? scheme.getBits() : type.getElementTypeBitWidth();
+  if (scale && countBits(kernel) > 0)
+    row.bitsPerWeight +=
+        countBits(scale) / static_cast<double>(type.getNumElements());
+  if (auto reason = op->getAttrOfType<StringAttr>(floatReasonAttrName);
+      reason && !scheme)
+    row.reason = reason.str();
+  if (row.layer.empty())
+    row.layer = row.weight;
+  return row;
+}
+
+LayerReport::LayerReport(ModuleOp module) {
+  // Prefill and decode have the same layers, which are listed once.
+  llvm::StringSet<> listed;
+  auto add = [&](Row row) {
+    if (listed
+            .insert(llvm::formatv(
+                        "{0}\n{1}\n{2}\n{3}\n{4}\n{5}", row.layer, row.weight,
+                        row.kind, row.scheme,
+                        llvm::make_range(row.shape.begin(), row.shape.end()),
+                        row.quantization.getAsOpaquePointer())
+                        .str())
+            .second)
+      rows.push_back(std::move(row));
+  };
+  DenseSet<Value> sources;
+  module.walk([&](Operation *op) {
+    if (isa<LayerOpInterface, EmbedOp>(op))
+      add(describeLayer(op, sources));
+  });
+
+  llvm::StringSet<> counted;
+  module.walk([&](Operation *op) {
+    auto weight = dyn_cast<WeightOp>(op);
+    if (!weight &&
+        !(op->getNumResults() == 1 && sources.contains(op->getResult(0))))
+      return;
+    RankedTensorType type = getTensorType(op->getResult(0));
+    if (!weight || counted.insert(weight.getName()).second)
+      sourceSize += exec::getByteSize(type);
+    if (!weight || sources.contains(weight) ||
+        !isa<FloatType>(type.getElementType()))
+      return;
+    Row row{weight.getName().str(), weight.getName().str(), "other",
+            llvm::to_vector(type.getShape()), toString(type.getElementType())};
+    row.bitsPerWeight = type.getElementTypeBitWidth();
+    row.reason = type.getRank() < 2
+                     ? "a vector, such as a bias or a scale"
+                     : "not the kernel of a layer or a lookup table";
+    add(std::move(row));
+  });
+}
+
+void LayerReport::complete(const QuantizationErrors &errors,
+                           uint64_t weightsSize) {
+  packedSize = weightsSize;
+  for (Row &row : rows)
+    if (auto error = errors.find(row.quantization); error != errors.end())
+      row.error = error->second;
+}
+
+/// Names come from the user, and must not reach a terminal as control codes.
+static std::string escape(StringRef text) {
+  std::string escaped;
+  for (char character : text) {
+    auto byte = static_cast<unsigned char>(character);
+    escaped += byte < 0x20 || byte == 0x7f
+                   ? llvm::formatv("\\x{0:x-2}", unsigned{byte}).str()
+                   : std::string(1, character);
+  }
+  return escaped;
+}
+
+static std::string formatSize(uint64_t bytes) {
+  auto size = static_cast<double>(bytes);
+  return size < 1e6 ? llvm::formatv("{0:f1} kB", size / 1e3).str()
+                    : llvm::formatv("{0:f1} MB", size / 1e6).str();
+}
+
+void LayerReport::printTable(raw_ostream &stream) const {
+  using Cells = std::array<std::string, 6>;
+  std::vector<Cells> table = {
+      {"Layer", "Shape", "Scheme", "Bits", "Error", "Note"}};
+  int vectors = 0;
+  for (const Row &row : rows) {
+    if (row.kind == "other" && row.shape.size() < 2) {
+      ++vectors;
+      continue;
+    }
+    auto extents = llvm::map_to_vector(row.shape, [](int64_t extent) {
+      return ShapedType::isDynamic(extent) ? "?" : std::to_string(extent);
+    });
+    table.push_back(
+        {escape(row.layer), llvm::join(extents, "x"), row.scheme,
+         llvm::formatv("{0:f2}", row.bitsPerWeight),
+         row.error ? llvm::formatv("{0:p2}", *row.error).str() : "-",
+         escape(row.reason.empty() ? row.note : "float: " + row.reason)});
+  }
+  std::array<size_t, 6> widths = {};
+  for (const Cells &cells : table)
+    for (auto [width, cell] : llvm::zip(widths, cells))
+      width = std::max(width, cell.size());
+  for (const Cells &cells : table) {
+    std::string line;
+    for (auto [width, cell] : llvm::zip(widths, cells))
+      line += cell + std::string(width + 2 - cell.size(), ' ');
+    stream << StringRef(line).rtrim() << "\n";
+  }
+  if (vectors)
+    stream << "Vectors left in float (biases, scales): " << vectors << "\n";
+  stream << "Weights: " << formatSize(sourceSize) << " given, "
+         << formatSize(packedSize) << " packed\n";
+}
+
+void LayerReport::printJson(raw_ostream &stream) const {
+  using llvm::json::Value;
+  auto text = [](StringRef string) {
+    return string.empty() ? Value(nullptr)
+                          : Value(llvm::json::isUTF8(string)
+                                      ? string.str()
+                                      : llvm::json::fixUTF8(string));
+  };
+  llvm::json::Array layers;
+  for (const Row &row : rows)
+    layers.push_back(llvm::json::Object{
+        {"layer", text(row.layer)},
+        {"weight", text(row.weight)},
+        {"kind", row.kind},
+        {"shape", llvm::json::Array(row.shape)},
+        {"scheme", row.scheme},
+        {"simulated", row.isSimulated},
+        {"activations", row.hasInt8Activations ? "int8" : "float"},
+        {"bits_per_weight", row.bitsPerWeight},
+        {"error", row.error},
+        {"float_reason", text(row.reason)},
+        {"note", text(row.note)}});
+  stream << llvm::formatv(
+      "{0:2}\n", Value(llvm::json::Object{{"layers", std::move(layers)},
+                                          {"source_bytes", sourceSize},
+                                          {"packed_bytes", packedSize}}));
+}

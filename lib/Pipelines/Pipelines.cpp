@@ -1,0 +1,166 @@
+//===- Pipelines.cpp - One pipeline for each stage ------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "quant-peft/Pipelines/Pipelines.h"
+
+#include "quant-peft/Conversion/Passes.h"
+#include "quant-peft/Dialect/Exec/Exec.h"
+#include "quant-peft/Transforms/Passes.h"
+
+#include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
+#include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"
+#include "mlir/Conversion/FuncToLLVM/ConvertFuncToLLVMPass.h"
+#include "mlir/Conversion/MathToLLVM/MathToLLVM.h"
+#include "mlir/Conversion/ReconcileUnrealizedCasts/ReconcileUnrealizedCasts.h"
+#include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
+#include "mlir/Conversion/UBToLLVM/UBToLLVM.h"
+#include "mlir/Conversion/VectorToLLVM/ConvertVectorToLLVMPass.h"
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/MLProgram/IR/MLProgram.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tensor/IR/TensorInferTypeOpInterfaceImpl.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
+#include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
+#include "mlir/Transforms/Passes.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+static SmallVector<std::string> toList(const std::vector<std::string> &values) {
+  return {values.begin(), values.end()};
+}
+
+void quant_peft::buildImportPipeline(OpPassManager &passes,
+                                     const CompileOptions &options) {
+  passes.addPass(createNameSignaturePass());
+  passes.addPass(createInlinePass());
+  passes.addPass(createConvertStablehloPass());
+  passes.addPass(
+      createBindWeightsPass({toList(options.weights), toList(options.inputs)}));
+  passes.addPass(createVerifyStagePass({"import"}));
+}
+
+void quant_peft::buildRaisePipeline(OpPassManager &passes,
+                                    const CompileOptions &) {
+  passes.addPass(createRaisePass());
+  passes.addPass(createVerifyStagePass({"raise"}));
+}
+
+void quant_peft::buildRewritePipeline(OpPassManager &passes,
+                                      const CompileOptions &options) {
+  if (options.simulate)
+    passes.addPass(createSimulatePass({options.scheme, toList(options.rules)}));
+  else
+    passes.addPass(createQuantizePass(
+        {options.scheme, toList(options.rules), options.int8Activations}));
+  passes.addPass(createVerifyStagePass({"rewrite"}));
+}
+
+/// The canonicalizer is left out: it would fold weights into new constants.
+void quant_peft::buildPlanPipeline(OpPassManager &passes,
+                                   const CompileOptions &options) {
+  ConvertQuantPeftToLinalgPassOptions keepWeights = {/*keepWeights=*/true};
+  passes.addPass(options.plain ? createConvertQuantPeftToLinalgPass(keepWeights)
+                               : createPackLayersPass());
+  passes.addPass(createOutlineGlobalsPass());
+  passes.addPass(createConvertQuantPeftToLinalgPass(keepWeights));
+  passes.addPass(createNormalizePass());
+  passes.addNestedPass<func::FuncOp>(createCSEPass());
+  passes.addPass(createFormKernelsPass());
+  passes.addPass(createAssignBuffersPass());
+  passes.addNestedPass<exec::EntryOp>(createCSEPass());
+  passes.addPass(createVerifyStagePass({"plan"}));
+}
+
+void quant_peft::buildGeneratePipeline(OpPassManager &passes,
+                                       const CompileOptions &options) {
+  passes.addPass(createGenerateCpuCodePass({options.cpu}));
+  passes.addPass(createExpandMathPass());
+  passes.addPass(createCSEPass());
+  passes.addPass(createSCFToControlFlowPass());
+  passes.addPass(createConvertVectorToLLVMPass());
+  passes.addPass(createConvertMathToLLVMPass());
+  passes.addPass(createArithToLLVMConversionPass());
+  passes.addPass(createConvertControlFlowToLLVMPass());
+  passes.addPass(createConvertFuncToLLVMPass());
+  passes.addPass(createUBToLLVMConversionPass());
+  passes.addPass(createReconcileUnrealizedCastsPass());
+  passes.addPass(createVerifyStagePass({"generate"}));
+}
+
+namespace {
+/// CompileOptions, as text.
+struct StageOptions : PassPipelineOptions<StageOptions> {
+  ListOption<std::string> weights{*this, "weights",
+                                  llvm::cl::desc("Safetensors files")};
+  ListOption<std::string> inputs{
+      *this, "inputs", llvm::cl::desc("Patterns for run-time inputs")};
+  Option<std::string> scheme{*this, "scheme",
+                             llvm::cl::desc("The default scheme"),
+                             llvm::cl::init("none")};
+  ListOption<std::string> rules{*this, "rules",
+                                llvm::cl::desc("PATTERN=SCHEME")};
+  Option<bool> simulate{*this, "simulate",
+                        llvm::cl::desc("Use fake quantization")};
+  Option<bool> int8Activations{*this, "int8-activations",
+                               llvm::cl::desc("Quantize activations")};
+  Option<bool> plain{*this, "plain", llvm::cl::desc("Use the plain lowering")};
+  Option<std::string> cpu{*this, "cpu",
+                          llvm::cl::desc("The CPU to compile for"),
+                          llvm::cl::init("host")};
+
+  CompileOptions get() const {
+    return {{weights.begin(), weights.end()},
+            {inputs.begin(), inputs.end()},
+            scheme,
+            {rules.begin(), rules.end()},
+            simulate,
+            int8Activations,
+            plain,
+            cpu};
+  }
+};
+} // namespace
+
+void quant_peft::registerPassesAndPipelines() {
+  registerQuantPeftTransformPasses();
+  registerQuantPeftConversionPasses();
+  auto add = [](StringRef name, StringRef description,
+                void (*build)(OpPassManager &, const CompileOptions &)) {
+    PassPipelineRegistration<StageOptions>(
+        name, description,
+        [build](OpPassManager &passes, const StageOptions &options) {
+          build(passes, options.get());
+        });
+  };
+  add("quant-peft-import-pipeline",
+      "StableHLO or linalg to linalg with named weights", buildImportPipeline);
+  add("quant-peft-raise-pipeline", "Find the layers", buildRaisePipeline);
+  add("quant-peft-rewrite-pipeline", "Quantize the layers, or simulate that",
+      buildRewritePipeline);
+  add("quant-peft-plan-pipeline", "Pack, fuse and assign buffers",
+      buildPlanPipeline);
+  add("quant-peft-generate-pipeline", "Generate CPU code in the LLVM dialect",
+      buildGeneratePipeline);
+}
+
+void quant_peft::registerDialects(DialectRegistry &registry) {
+  registry
+      .insert<QuantPeftDialect, exec::ExecDialect, affine::AffineDialect,
+              arith::ArithDialect, cf::ControlFlowDialect, func::FuncDialect,
+              linalg::LinalgDialect, LLVM::LLVMDialect, math::MathDialect,
+              ml_program::MLProgramDialect, scf::SCFDialect,
+              tensor::TensorDialect, vector::VectorDialect>();
+  tensor::registerInferTypeOpInterfaceExternalModels(registry);
+  registerBuiltinDialectTranslation(registry);
+  registerLLVMDialectTranslation(registry);
+}

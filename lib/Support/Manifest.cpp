@@ -1,0 +1,41 @@
+//===- Manifest.cpp - The table of contents of a .qpf ---------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "quant-peft/Support/Manifest.h"
+
+#include <nlohmann/json.hpp>
+
+namespace qpf {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TensorSpec, dtype, shape)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Parameter, name, spec, donor)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Function, name, inputs, results,
+                                   requirements)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, target, architecture, features,
+                                   functions)
+} // namespace qpf
+
+using namespace qpf;
+using nlohmann::json;
+
+Result<Manifest> Manifest::parse(Bytes text) {
+  Manifest manifest;
+  try {
+    json::parse(text.begin(), text.end()).get_to(manifest);
+  } catch (const json::exception &error) {
+    return fail("its manifest is malformed: ", error.what());
+  }
+  for (const Function &function : manifest.functions)
+    for (const Parameter &result : function.results)
+      if (result.donor < -1 || result.donor >= std::ssize(function.inputs))
+        return fail("result '", result.name,
+                    "' names a donor that is no input");
+  return manifest;
+}
+
+std::string Manifest::serialize() const {
+  return json(*this).dump(/*indent=*/-1, ' ', /*ensure_ascii=*/false,
+                          json::error_handler_t::replace);
+}

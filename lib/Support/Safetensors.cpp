@@ -1,0 +1,168 @@
+//===- Safetensors.cpp - The safetensors format ---------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "quant-peft/Support/Safetensors.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+using namespace qpf;
+using nlohmann::json;
+
+/// The format's own limit.
+static constexpr uint64_t maxHeaderSize = 100'000'000;
+static constexpr std::string_view metadataKey = "__metadata__";
+
+static std::optional<std::vector<int64_t>> readSizes(const json &entry,
+                                                     const char *key) {
+  auto list = entry.find(key);
+  if (list == entry.end() || !list->is_array())
+    return std::nullopt;
+  std::vector<int64_t> sizes;
+  for (const json &size : *list) {
+    if (!size.is_number_unsigned() || size.get<int64_t>() < 0)
+      return std::nullopt;
+    sizes.push_back(size.get<int64_t>());
+  }
+  return sizes;
+}
+
+static Result<TensorData> readEntry(const json &entry, Bytes data) {
+  auto dtype = entry.find("dtype");
+  auto shape = readSizes(entry, "shape");
+  auto offsets = readSizes(entry, "data_offsets");
+  if (dtype == entry.end() || !dtype->is_string() || !shape || !offsets ||
+      offsets->size() != 2 || offsets->front() > offsets->back())
+    return fail("has no valid dtype, shape and data_offsets");
+
+  uint64_t begin = offsets->front(), end = offsets->back();
+  TensorSpec spec{dtype->get<std::string>(), *shape};
+  if (!getDtypeBits(spec.dtype))
+    return fail("has the unknown dtype '", spec.dtype, "'");
+  if (spec.getByteSize() != end - begin)
+    return fail("is ", spec.str(), ", which does not take the ", end - begin,
+                " bytes that its offsets span");
+  if (end > data.size())
+    return fail("ends at byte ", end, " of the data, but the file holds only ",
+                data.size(), "; is it truncated?");
+  return TensorData{spec, data.subspan(begin, end - begin)};
+}
+
+/// The format wants the tensors to tile the data. Checking that catches a wrong
+/// header length, which would otherwise shift every value silently.
+static Status checkCoverage(const NamedTensors &tensors, Bytes data) {
+  std::multimap<std::pair<const char *, size_t>, std::string_view> byAddress;
+  for (const auto &[name, tensor] : tensors)
+    byAddress.insert({{tensor.bytes.data(), tensor.bytes.size()}, name});
+  const char *next = data.data();
+  for (const auto &[range, name] : byAddress) {
+    if (range.first != next)
+      return fail("tensor '", name, "' ",
+                  range.first < next ? "overlaps" : "leaves a gap after",
+                  " the data before it");
+    next += range.second;
+  }
+  if (next != data.data() + data.size())
+    return fail(data.data() + data.size() - next,
+                " bytes at the end belong to no tensor");
+  return ok();
+}
+
+static Result<json> parseHeader(Bytes text) {
+  std::set<std::string> names;
+  std::optional<std::string> repeated;
+  auto noteName = [&](int depth, json::parse_event_t event, json &value) {
+    if (depth == 1 && event == json::parse_event_t::key &&
+        !names.insert(value.get<std::string>()).second)
+      repeated = value.get<std::string>();
+    return true;
+  };
+  json header = json::parse(text.begin(), text.end(), noteName,
+                            /*allow_exceptions=*/false);
+  if (!header.is_object())
+    return fail("the header is not a JSON object");
+  if (repeated)
+    return fail("tensor '", *repeated, "' is listed twice");
+  return header;
+}
+
+static Result<NamedTensors> readTensors(Bytes bytes) {
+  uint64_t headerSize = 0;
+  if (bytes.size() < sizeof(headerSize))
+    return fail("it is too short to hold a header");
+  std::memcpy(&headerSize, bytes.data(), sizeof(headerSize));
+  bytes = bytes.subspan(sizeof(headerSize));
+  if (headerSize > std::min<uint64_t>(bytes.size(), maxHeaderSize))
+    return fail("the header claims ", headerSize, " bytes, and ", bytes.size(),
+                " follow; is it truncated, or in another format?");
+  Result<json> header = parseHeader(bytes.first(headerSize));
+  if (!header)
+    return header.getFailure();
+
+  Bytes data = bytes.subspan(headerSize);
+  NamedTensors tensors;
+  for (const auto &entry : header->items()) {
+    if (entry.key() == metadataKey)
+      continue;
+    Result<TensorData> tensor = readEntry(entry.value(), data);
+    if (!tensor)
+      return fail("tensor '", entry.key(), "' ", tensor.getMessage());
+    tensors.emplace(entry.key(), std::move(*tensor));
+  }
+  if (Status status = checkCoverage(tensors, data); !status)
+    return status.getFailure();
+  return tensors;
+}
+
+Result<SafetensorsFile> SafetensorsFile::open(const std::string &path) {
+  Result<MappedFile> file = MappedFile::open(path);
+  if (!file)
+    return file.getFailure();
+  Result<NamedTensors> tensors = readTensors(file->getBytes());
+  if (!tensors)
+    return fail("'", path,
+                "' is not a valid safetensors file: ", tensors.getMessage());
+  return SafetensorsFile(std::move(*file), std::move(*tensors));
+}
+
+const TensorData *SafetensorsFile::find(std::string_view name) const {
+  auto found = tensors.find(name);
+  return found == tensors.end() ? nullptr : &found->second;
+}
+
+Status qpf::writeSafetensors(const std::string &path,
+                             const NamedTensors &tensors) {
+  // Widest elements first, so that every tensor is aligned without gaps.
+  std::multimap<std::optional<unsigned>, const NamedTensors::value_type *,
+                std::greater<>>
+      order;
+  for (const auto &entry : tensors)
+    order.emplace(getDtypeBits(entry.second.spec.dtype), &entry);
+
+  json header = json::object();
+  uint64_t offset = 0;
+  for (const auto &[bits, entry] : order) {
+    const auto &[name, tensor] = *entry;
+    header[name] = {{"dtype", tensor.spec.dtype},
+                    {"shape", tensor.spec.shape},
+                    {"data_offsets", {offset, offset + tensor.bytes.size()}}};
+    offset += tensor.bytes.size();
+  }
+  std::string text = header.dump();
+  text.append(-text.size() % 8, ' ');
+  uint64_t headerSize = text.size();
+
+  OutputFile file(path);
+  file.append(
+      {reinterpret_cast<const char *>(&headerSize), sizeof(headerSize)});
+  file.append(text);
+  for (const auto &[bits, entry] : order)
+    file.append(entry->second.bytes);
+  return file.commit();
+}

@@ -1,0 +1,5 @@
+quant_peft_library(QuantPeftTarget
+  CpuTarget.cpp
+  MachineCode.cpp
+  QpfWriter.cpp
+  LINK QuantPeftWeights QuantPeftXXHash lldELF lldCommon)

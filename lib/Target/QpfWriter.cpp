@@ -1,0 +1,118 @@
+//===- QpfWriter.cpp - Writes a .qpf file ---------------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "quant-peft/Target/QpfWriter.h"
+
+#include "quant-peft/Runtime/Format.h"
+
+#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
+
+#include <xxhash.h>
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+namespace format = qpf::format;
+
+static std::vector<qpf::Manifest::Parameter> describe(TypeRange types,
+                                                      ArrayAttr allAttributes) {
+  std::vector<qpf::Manifest::Parameter> parameters;
+  for (auto [type, attributes] :
+       llvm::zip(types, allAttributes.getAsRange<DictionaryAttr>())) {
+    auto name = attributes.getAs<StringAttr>(nameAttrName);
+    parameters.push_back(
+        {name ? name.str() : "",
+         getTensorSpec(cast<RankedTensorType>(type),
+                       attributes.contains(unsignedAttrName))});
+  }
+  return parameters;
+}
+
+static qpf::Manifest::Function describe(exec::EntryOp entry) {
+  qpf::Manifest::Function function{
+      entry.getName().str(),
+      describe(entry.getSignature().getInputs(), entry.getInputAttrs()),
+      describe(entry.getSignature().getResults(), entry.getResultAttrs()),
+      {}};
+  for (auto [index, attributes] :
+       llvm::enumerate(entry.getInputAttrs().getAsRange<DictionaryAttr>()))
+    if (auto result = attributes.getAs<IntegerAttr>(donatedAttrName))
+      function.results[result.getValue().getZExtValue()].donor =
+          static_cast<int64_t>(index);
+  for (auto check : entry.getSizes().getOps<cf::AssertOp>())
+    function.requirements.push_back(check.getMsg().str());
+  return function;
+}
+
+QpfWriter::QpfWriter(ModuleOp planned, const CpuTarget &target)
+    : manifest{"cpu",
+               target.getTriple().getArchName().str(),
+               target.getFeatures(),
+               {}},
+      globals(ModuleOp::create(planned.getLoc())) {
+  for (auto entry : planned.getOps<exec::EntryOp>())
+    manifest.functions.push_back(describe(entry));
+  for (auto global : planned.getOps<exec::GlobalOp>())
+    globals->push_back(global.clone());
+}
+
+namespace {
+/// Appends one section to a file, and sums it on the way.
+class SectionWriter {
+public:
+  SectionWriter(qpf::OutputFile &file, uint64_t alignment) : file(file) {
+    file.append(std::string(-file.getSize() % alignment, 0));
+    start = file.getSize();
+    XXH3_INITSTATE(&state);
+    XXH3_64bits_reset(&state);
+  }
+
+  uint64_t getSize() const { return file.getSize() - start; }
+
+  SectionWriter &append(qpf::Bytes bytes) {
+    file.append(bytes);
+    XXH3_64bits_update(&state, bytes.data(), bytes.size());
+    return *this;
+  }
+
+  format::Section finish() const {
+    return {start, getSize(), XXH3_64bits_digest(&state)};
+  }
+
+private:
+  XXH3_state_t state;
+  qpf::OutputFile &file;
+  uint64_t start;
+};
+} // namespace
+
+LogicalResult QpfWriter::write(qpf::OutputFile &file, StringRef code,
+                               const WeightStore &store,
+                               QuantizationErrors &errors) {
+  format::Header header = {format::magic, format::formatVersion, {}, {}, {}};
+  qpf::Bytes headerBytes(reinterpret_cast<const char *>(&header),
+                         sizeof(header));
+  file.append(headerBytes);
+  header.manifest =
+      SectionWriter(file, 1).append(manifest.serialize()).finish();
+  header.code =
+      SectionWriter(file, 1).append({code.data(), code.size()}).finish();
+
+  SectionWriter weights(file, format::sectionAlignment);
+  for (auto global : globals->getOps<exec::GlobalOp>()) {
+    if (global.getOffset() < weights.getSize())
+      return global.emitOpError("overlaps the global before it");
+    Evaluator evaluator(store, errors);
+    FailureOr<HostTensor> tensor = evaluator.evaluate(global.getValue());
+    if (failed(tensor))
+      return failure();
+    weights.append(std::string(global.getOffset() - weights.getSize(), 0))
+        .append(tensor->getBytes());
+  }
+  header.weights = weights.finish();
+  weightsSize = header.weights.size;
+  file.overwrite(0, headerBytes);
+  return success();
+}

@@ -1,0 +1,164 @@
+//===- LayerSelection.cpp - Which layer gets which scheme -----------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "LayerSelection.h"
+
+#include "NamePattern.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+namespace {
+struct Rule {
+  StringRef text;
+  NamePattern pattern;
+  SchemeAttr scheme;
+  /// Whether it is read as a pattern for weights' names; see matches().
+  bool namesWeights = false;
+
+  /// Module paths come first, since only they tell the uses of a tied weight
+  /// apart. Names count for a layer without a path, and for a rule that matches
+  /// no path in the whole model.
+  bool matches(const SelectedLayer &layer) const {
+    StringAttr path = getLayerPath(layer.operand->getOwner());
+    if (path && !namesWeights)
+      return pattern.matches(path);
+    return layer.weight.source && pattern.matches(layer.weight.getName(), "/.");
+  }
+};
+} // namespace
+
+/// "none" gives a null scheme.
+static FailureOr<SchemeAttr> parseScheme(StringRef text, Location location) {
+  if (text.trim().equals_insensitive("none"))
+    return SchemeAttr();
+  if (auto scheme = SchemeAttr::fromString([&] { return emitError(location); },
+                                           location.getContext(), text))
+    return scheme;
+  return failure();
+}
+
+static FailureOr<std::vector<Rule>> parseRules(ArrayRef<std::string> texts,
+                                               Location location) {
+  std::vector<Rule> rules;
+  for (StringRef text : texts) {
+    if (!text.contains('='))
+      return emitError(location)
+             << "rule '" << text << "' must have the form PATTERN=SCHEME";
+    FailureOr<NamePattern> pattern =
+        NamePattern::parse(text.split('=').first.trim(), location);
+    FailureOr<SchemeAttr> scheme =
+        parseScheme(text.split('=').second, location);
+    if (failed(pattern) || failed(scheme))
+      return failure();
+    rules.push_back({text, std::move(*pattern), *scheme});
+  }
+  return rules;
+}
+
+static std::vector<SelectedLayer> findLayers(ModuleOp module) {
+  std::vector<SelectedLayer> layers;
+  module.walk([&](Operation *op) {
+    if (!isa<DenseOp, EinsumOp, EmbedOp>(op))
+      return;
+    OpOperand &operand = op->getOpOperand(isa<EmbedOp>(op) ? 0 : 1);
+    WeightPath weight = WeightPath::trace(operand.get()).value_or(WeightPath());
+    weight.conversions.clear();
+    layers.push_back({&operand, weight, {}, {}});
+  });
+  return layers;
+}
+
+/// A table is scaled per row, as the head that is tied to it would be.
+static SmallVector<int64_t> getContractedAxes(const SelectedLayer &layer) {
+  if (auto op = dyn_cast<LayerOpInterface>(layer.operand->getOwner()))
+    return op.getContraction().getContractedAxes();
+  return llvm::to_vector(
+      llvm::seq<int64_t>(1, std::ssize(layer.weight.getShape())));
+}
+
+static SmallVector<int64_t> getQuantizedAxes(const SelectedLayer &layer) {
+  auto op = dyn_cast<LayerOpInterface>(layer.operand->getOwner());
+  if (!op || layer.scheme.getGranularity() != Granularity::LastAxis)
+    return getContractedAxes(layer);
+  auto axes =
+      llvm::to_vector(llvm::seq<int64_t>(std::ssize(layer.weight.getShape())));
+  if (SmallVector<int64_t> features = op.getContraction().getFeatureAxes();
+      !features.empty())
+    llvm::erase(axes, features.back());
+  return axes;
+}
+
+/// Why a layer cannot be quantized under any scheme, or the empty string.
+static StringRef findObstacle(const SelectedLayer &layer) {
+  if (!layer.weight.source)
+    return "its kernel is not a stored weight";
+  if (llvm::is_contained(layer.weight.getShape(), 0) ||
+      getContractedAxes(layer).empty())
+    return "its kernel contracts nothing";
+  return "";
+}
+
+static LogicalResult reportUnused(const Rule &rule,
+                                  ArrayRef<SelectedLayer> layers,
+                                  Location location) {
+  InFlightDiagnostic error = emitError(location)
+                             << "rule '" << rule.text << "' matches no layer";
+  const char *lead = "; the layers include ";
+  for (const SelectedLayer &layer : layers.take_front(4))
+    if (StringAttr path = getLayerPath(layer.operand->getOwner()))
+      error << std::exchange(lead, ", ") << path.getValue();
+    else if (layer.weight.source && !layer.weight.getName().empty())
+      error << std::exchange(lead, ", ") << layer.weight.getName();
+  return error;
+}
+
+FailureOr<std::vector<SelectedLayer>>
+quant_peft::selectLayers(ModuleOp module, StringRef defaultScheme,
+                         ArrayRef<std::string> ruleTexts) {
+  MLIRContext *context = module.getContext();
+  Location location = UnknownLoc::get(context);
+  FailureOr<SchemeAttr> fallback = parseScheme(defaultScheme, location);
+  FailureOr<std::vector<Rule>> rules = parseRules(ruleTexts, location);
+  if (failed(fallback) || failed(rules))
+    return failure();
+
+  std::vector<SelectedLayer> layers = findLayers(module);
+  for (Rule &rule : *rules) {
+    auto isSelected = [&](const SelectedLayer &layer) {
+      return rule.matches(layer);
+    };
+    rule.namesWeights = llvm::none_of(layers, isSelected);
+    if (llvm::none_of(layers, isSelected))
+      return reportUnused(rule, layers, location);
+  }
+
+  DenseMap<std::pair<Attribute, Attribute>, const SelectedLayer *> firstUses;
+  for (SelectedLayer &layer : layers) {
+    auto rule = llvm::find_if(
+        *rules, [&](const Rule &rule) { return rule.matches(layer); });
+    layer.scheme = rule == rules->end() ? *fallback : rule->scheme;
+    std::string reason = findObstacle(layer).str();
+    if (!layer.scheme)
+      reason = rule == rules->end() ? "no scheme was chosen"
+                                    : ("rule '" + rule->text + "'").str();
+    Operation *op = layer.operand->getOwner();
+    op->removeDiscardableAttr(floatReasonAttrName);
+    if (!reason.empty()) {
+      layer.scheme = {};
+      op->setDiscardableAttr(floatReasonAttrName,
+                             StringAttr::get(context, reason));
+      continue;
+    }
+    const SelectedLayer *first =
+        firstUses.try_emplace({layer.weight.getKey(), layer.scheme}, &layer)
+            .first->second;
+    layer.axes = getQuantizedAxes(*first);
+    layer.fitsContraction =
+        getContractedAxes(layer) == getContractedAxes(*first);
+  }
+  return layers;
+}

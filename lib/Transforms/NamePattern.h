@@ -1,0 +1,32 @@
+//===- NamePattern.h - Selects paths by regular expression ------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_LIB_TRANSFORMS_NAMEPATTERN_H
+#define QUANT_PEFT_LIB_TRANSFORMS_NAMEPATTERN_H
+
+#include "mlir/IR/Diagnostics.h"
+#include "llvm/Support/Regex.h"
+
+namespace mlir::quant_peft {
+
+/// A regular expression that must match one or more whole components of a
+/// path: `Dense_1` matches `MLP/Dense_1` but not `MLP/Dense_10`.
+class NamePattern {
+public:
+  static FailureOr<NamePattern> parse(StringRef text, Location location);
+
+  /// Components end at any of `separators`.
+  bool matches(StringRef path, StringRef separators = "/") const;
+
+private:
+  explicit NamePattern(StringRef expression) : regex(expression) {}
+
+  llvm::Regex regex;
+};
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_LIB_TRANSFORMS_NAMEPATTERN_H

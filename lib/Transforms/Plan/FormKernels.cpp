@@ -1,0 +1,108 @@
+//===- FormKernels.cpp - Outlines fused kernels ---------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "../DeadOps.h"
+#include "Fusion.h"
+#include "SliceCloner.h"
+
+#include "quant-peft/Analysis/Extents.h"
+#include "quant-peft/Dialect/Exec/Exec.h"
+#include "quant-peft/Transforms/Passes.h"
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
+namespace mlir::quant_peft {
+#define GEN_PASS_DEF_FORMKERNELSPASS
+#include "quant-peft/Transforms/Passes.h.inc"
+} // namespace mlir::quant_peft
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+/// Whether the plan has `value` at hand, given that earlier roots are calls.
+static bool isKernelInput(Value value) {
+  Operation *producer = getViewedTensor(value).getDefiningOp();
+  return !producer ||
+         isa<func::CallOp, exec::ConstantOp, tensor::DimOp>(producer);
+}
+
+/// Builds a detached function that computes `root`. `operands` starts with the
+/// root's dynamic extents, and receives the rest of the call's operands.
+static func::FuncOp outline(OpResult root, SmallVectorImpl<Value> &operands) {
+  MLIRContext *context = root.getContext();
+  auto kernel = func::FuncOp::create(
+      root.getLoc(), "kernel",
+      FunctionType::get(context, ValueRange(operands).getTypes(), {}));
+  kernel.setPrivate();
+  Block *body = kernel.addEntryBlock();
+  auto addInput = [&](Value value) -> Value {
+    operands.push_back(value);
+    return body->addArgument(value.getType(), value.getLoc());
+  };
+  SliceCloner cloner(body, context, [&](Value value) {
+    return isKernelInput(value) ? addInput(value) : Value();
+  });
+  Value result =
+      cloner.cloneOp(root.getOwner())->getResult(root.getResultNumber());
+  // The destination gets an argument to itself, so that the plan sees whether
+  // the kernel also reads it.
+  if (auto update = result.getDefiningOp<tensor::InsertSliceOp>();
+      update && !update.getDest().hasOneUse())
+    update.getDestMutable().assign(
+        addInput(cast<tensor::InsertSliceOp>(root.getOwner()).getDest()));
+  func::ReturnOp::create(cloner.getBuilder(), root.getLoc(), result);
+  kernel.setType(
+      FunctionType::get(context, body->getArgumentTypes(), result.getType()));
+  return kernel;
+}
+
+static size_t hashKernel(func::FuncOp kernel) {
+  llvm::hash_code hash = hash_value(kernel.getFunctionType());
+  kernel.walk(
+      [&](Operation *op) { hash = llvm::hash_combine(hash, op->getName()); });
+  return hash;
+}
+
+namespace {
+struct FormKernels : quant_peft::impl::FormKernelsPassBase<FormKernels> {
+  void runOnOperation() override {
+    SymbolTable symbols(getOperation());
+    std::unordered_map<size_t, SmallVector<func::FuncOp>> known;
+    int count = 0;
+    auto share = [&](func::FuncOp kernel) {
+      SmallVector<func::FuncOp> &similar = known[hashKernel(kernel)];
+      for (func::FuncOp other : similar) {
+        if (OperationEquivalence::isRegionEquivalentTo(
+                &other.getBody(), &kernel.getBody(),
+                OperationEquivalence::IgnoreLocations)) {
+          kernel.erase();
+          return other;
+        }
+      }
+      ++numKernels;
+      kernel.setName("kernel_" + std::to_string(count++));
+      symbols.insert(kernel);
+      return similar.emplace_back(kernel);
+    };
+
+    for (func::FuncOp function :
+         llvm::to_vector(getOperation().getOps<func::FuncOp>())) {
+      if (!function.isPublic())
+        continue;
+      for (Value root : findKernelRoots(function.front())) {
+        ++numCalls;
+        ScalarBuilder b(root.getLoc(), root.getDefiningOp());
+        SmallVector<Value> operands = ExtentResolver(b).getDynamicExtents(root);
+        func::FuncOp kernel = share(outline(cast<OpResult>(root), operands));
+        root.replaceAllUsesWith(
+            func::CallOp::create(b, kernel, operands).getResult(0));
+      }
+      eraseDeadOps(function);
+    }
+  }
+};
+} // namespace

@@ -1,0 +1,194 @@
+//===- Fusion.cpp - Which values are stored -------------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+//
+// Walks backwards, passing from each op to its operands the ways in which
+// kernels read them. A value that costs something joins its reader only if that
+// computes each element once. A reduction or a matmul joins only a reader that
+// is elementwise all the way, which becomes its epilogue.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Fusion.h"
+
+#include "SliceCloner.h"
+
+#include "quant-peft/Analysis/Extents.h"
+#include "quant-peft/Analysis/LinalgMatchers.h"
+#include "quant-peft/Dialect/Exec/Exec.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+/// Bounds on the code of one kernel, and on the generator's recursion.
+static constexpr size_t maxReadsOfFreeValue = 16;
+static constexpr unsigned maxDepth = 64;
+
+namespace {
+/// One way in which a kernel reads a value.
+struct Read {
+  Value kernel;
+  /// Equal for reads at the same index, which share one computation.
+  llvm::hash_code index = 0;
+  /// Whether each element is read at the index of the kernel's result.
+  bool isElementwise = true;
+  bool repeatsElements = false;
+  unsigned depth = 0;
+
+  Read through(llvm::hash_code step, bool repeats = false) const {
+    return {kernel, llvm::hash_combine(index, step), false,
+            repeatsElements || repeats, depth};
+  }
+};
+
+class FusionAnalysis {
+public:
+  SmallVector<Value> run(Block &block);
+
+private:
+  bool needsKernel(Value value);
+  void passToOperands(Operation *op, Read read);
+  void passToOperands(linalg::LinalgOp op, const Read &read);
+  void addRead(Value value, const Read &read);
+
+  DenseMap<Value, SmallVector<Read, 2>> reads;
+  DenseSet<Value> stored;
+  /// The kernels that already have a reduction or a matmul.
+  DenseSet<Value> anchored;
+};
+} // namespace
+
+static bool isTensor(Value value) {
+  return isa<RankedTensorType>(value.getType());
+}
+
+/// Whether computing an element again costs about as little as loading it.
+static bool isFree(Operation *op) {
+  auto structured = dyn_cast<linalg::LinalgOp>(op);
+  if (!structured)
+    return !isa<exec::MatmulOp>(op);
+  return isMapLike(structured) &&
+         llvm::all_of(*structured.getBlock(), [](Operation &inner) {
+           return isa<CastOpInterface, linalg::IndexOp, arith::ConstantOp,
+                      linalg::YieldOp>(inner);
+         });
+}
+
+static bool isAnchor(Operation *op) {
+  auto structured = dyn_cast<linalg::LinalgOp>(op);
+  return structured ? !isMapLike(structured) : isa<exec::MatmulOp>(op);
+}
+
+void FusionAnalysis::addRead(Value value, const Read &read) {
+  if (!isTensor(value))
+    return;
+  SmallVector<Read, 2> &known = reads[value];
+  // Reads of one kernel arrive close together.
+  for (Read &other : llvm::reverse(
+           MutableArrayRef(known).take_back(maxReadsOfFreeValue + 1))) {
+    if (other.kernel == read.kernel && other.index == read.index) {
+      other.depth = std::max(other.depth, read.depth);
+      other.repeatsElements |= read.repeatsElements;
+      return;
+    }
+  }
+  known.push_back(read);
+}
+
+void FusionAnalysis::passToOperands(linalg::LinalgOp op, const Read &read) {
+  SmallVector<int64_t> loops = op.getStaticLoopRanges();
+  auto isLargerThan = [&](Value tensor, bool ifUnknown) {
+    RankedTensorType type = getTensorType(tensor);
+    if (ShapedType::isDynamicShape(loops) || !type.hasStaticShape())
+      return ifUnknown;
+    return ShapedType::getNumElements(loops) > type.getNumElements();
+  };
+  bool writesInOrder =
+      isMapLike(op) && op.getIndexingMapsArray().back().isIdentity();
+  for (OpOperand &operand : op->getOpOperands()) {
+    AffineMap map = op.getMatchingIndexingMap(&operand);
+    if (!isTensor(operand.get()))
+      continue;
+    if (writesInOrder && map.isIdentity())
+      addRead(operand.get(), read);
+    else
+      addRead(operand.get(),
+              read.through(llvm::hash_combine(map, writesInOrder
+                                                       ? nullptr
+                                                       : op.getOperation()),
+                           isLargerThan(operand.get(), !map.isPermutation())));
+  }
+  op->walk([&](tensor::ExtractOp gather) {
+    addRead(
+        gather.getTensor(),
+        read.through(llvm::hash_value(gather.getOperation()),
+                     isLargerThan(gather.getTensor(), /*ifUnknown=*/false)));
+  });
+}
+
+void FusionAnalysis::passToOperands(Operation *op, Read read) {
+  ++read.depth;
+  if (auto structured = dyn_cast<linalg::LinalgOp>(op))
+    return passToOperands(structured, read);
+  auto update = dyn_cast<tensor::InsertSliceOp>(op);
+  for (OpOperand &operand : op->getOpOperands()) {
+    if (isa<exec::MatmulOp, exec::UnpackOp>(op) ||
+        (update && &operand == &update.getDestMutable()))
+      stored.insert(operand.get());
+    else
+      addRead(operand.get(), read.through(llvm::hash_value(&operand)));
+  }
+}
+
+bool FusionAnalysis::needsKernel(Value value) {
+  Operation *op = value.getDefiningOp();
+  ArrayRef<Read> ways = reads[value];
+  if (stored.contains(value) ||
+      isa<exec::TileRowsOp, tensor::InsertSliceOp>(op) ||
+      op->getNumResults() > 1)
+    return true;
+  if (isa<arith::ConstantOp, tensor::EmptyOp, linalg::FillOp>(op))
+    return false;
+  if (llvm::any_of(ways,
+                   [](const Read &read) { return read.depth > maxDepth; }))
+    return true;
+  if (isFree(op)) {
+    DenseMap<Value, size_t> counts;
+    return llvm::any_of(ways, [&](const Read &read) {
+      return ++counts[read.kernel] > maxReadsOfFreeValue;
+    });
+  }
+  if (ways.size() != 1 || ways.front().repeatsElements)
+    return true;
+  return isAnchor(op) && !(ways.front().isElementwise &&
+                           anchored.insert(ways.front().kernel).second);
+}
+
+SmallVector<Value> FusionAnalysis::run(Block &block) {
+  SmallVector<Value> roots;
+  for (Operation &op : llvm::reverse(block)) {
+    if (op.hasTrait<OpTrait::IsTerminator>() || isa<tensor::ExtractOp>(op))
+      stored.insert_range(op.getOperands());
+    for (Value result : llvm::reverse(op.getResults())) {
+      if (!isTensor(result) || result.use_empty() || isa<exec::ConstantOp>(op))
+        continue;
+      if (!needsKernel(result)) {
+        for (const Read &read : SmallVector<Read>(std::move(reads[result])))
+          passToOperands(&op, read);
+      } else if (isBufferView(&op)) {
+        stored.insert(op.getOperand(0));
+      } else {
+        roots.push_back(result);
+        passToOperands(&op, Read{result});
+      }
+    }
+  }
+  std::ranges::reverse(roots);
+  return roots;
+}
+
+SmallVector<Value> quant_peft::findKernelRoots(Block &block) {
+  return FusionAnalysis().run(block);
+}

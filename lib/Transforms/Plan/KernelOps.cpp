@@ -1,0 +1,85 @@
+//===- KernelOps.cpp - The ops that kernels are made of -------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "KernelOps.h"
+
+#include "quant-peft/Dialect/Exec/Exec.h"
+
+#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+static bool isSupported(Type type) {
+  if (auto tensor = dyn_cast<RankedTensorType>(type))
+    return !tensor.getEncoding() && isSupported(tensor.getElementType());
+  return type.isIndex() ||
+         (type.isSignlessInteger() && type.getIntOrFloatBitWidth() <= 64) ||
+         isa<Float16Type, BFloat16Type, Float32Type, Float64Type>(type);
+}
+
+static bool isScalarOp(Operation *op) {
+  if (isa<arith::ConstantOp, tensor::ExtractOp, tensor::DimOp, linalg::IndexOp>(
+          op))
+    return true;
+  return isa_and_present<arith::ArithDialect, math::MathDialect>(
+             op->getDialect()) &&
+         op->hasTrait<OpTrait::Elementwise>() && op->getNumResults() == 1 &&
+         !isa<math::IPowIOp, arith::ScalingExtFOp, arith::ScalingTruncFOp>(
+             op) &&
+         !isa<ShapedType>(op->getResult(0).getType());
+}
+
+/// Each element of a result must be written by one point of the parallel loops.
+static bool writesEachElementOnce(linalg::LinalgOp op) {
+  return op.hasPureTensorSemantics() &&
+         llvm::all_of(op.getDpsInitsMutable(), [&](OpOperand &init) {
+           AffineMap map = op.getMatchingIndexingMap(&init);
+           if (!map.isProjectedPermutation(/*allowZeroInResults=*/true))
+             return false;
+           for (auto [expr, extent] :
+                llvm::zip(map.getResults(), op.getShape(&init)))
+             if (isa<AffineConstantExpr>(expr) && extent != 1)
+               return false;
+           return llvm::all_of(
+               llvm::enumerate(op.getIteratorTypesArray()), [&](auto loop) {
+                 return map.isFunctionOfDim(loop.index()) ==
+                        (loop.value() == utils::IteratorType::parallel);
+               });
+         });
+}
+
+static bool isSupported(Operation *op) {
+  if (!isa<func::FuncOp>(op->getParentOp()))
+    return isScalarOp(op) || isa<linalg::YieldOp>(op);
+  if (auto linalgOp = dyn_cast<linalg::LinalgOp>(op))
+    return writesEachElementOnce(linalgOp);
+  return isScalarOp(op) ||
+         isa<tensor::EmptyOp, tensor::CastOp, tensor::CollapseShapeOp,
+             tensor::ExpandShapeOp, tensor::ConcatOp, tensor::ExtractSliceOp,
+             tensor::InsertSliceOp, exec::ConstantOp, exec::UnpackOp,
+             exec::TileRowsOp, exec::MatmulOp, cf::AssertOp, func::ReturnOp>(
+             op);
+}
+
+LogicalResult quant_peft::checkKernelOps(Operation *function) {
+  WalkResult walked = function->getRegion(0).walk<WalkOrder::PreOrder>(
+      [](Operation *op) -> WalkResult {
+        if (!isSupported(op))
+          return emitError(op->getLoc())
+                 << "unsupported op '" << op->getName() << "'";
+        for (Type type : op->getResultTypes())
+          if (!isSupported(type))
+            return emitError(op->getLoc())
+                   << "'" << op->getName() << "' has the unsupported type "
+                   << type;
+        return success();
+      });
+  return failure(walked.wasInterrupted());
+}

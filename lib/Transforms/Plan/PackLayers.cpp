@@ -1,0 +1,357 @@
+//===- PackLayers.cpp - Contractions as packed matmuls --------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "../DeadOps.h"
+
+#include "quant-peft/Analysis/LinalgMatchers.h"
+#include "quant-peft/Analysis/WeightPath.h"
+#include "quant-peft/Transforms/Passes.h"
+#include "quant-peft/Weights/Evaluator.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
+namespace mlir::quant_peft {
+#define GEN_PASS_DEF_PACKLAYERSPASS
+#include "quant-peft/Transforms/Passes.h.inc"
+} // namespace mlir::quant_peft
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+using namespace mlir::quant_peft::exec;
+
+/// With fewer rows, packing an operand at run time costs more than it saves.
+static constexpr int64_t minRowsToPackAtRunTime = 8;
+
+static int64_t multiplyExtents(Value tensor, ArrayRef<int64_t> axes) {
+  int64_t product = 1;
+  for (int64_t axis : axes) {
+    if (getTensorType(tensor).isDynamicDim(axis))
+      return ShapedType::kDynamic;
+    product *= getTensorType(tensor).getDimSize(axis);
+  }
+  return product;
+}
+
+namespace {
+/// A kernel of floats, or of codes with their scale and scheme.
+struct Kernel {
+  Value values, scale = {};
+  SchemeAttr scheme = {};
+
+  /// Null unless the kernel is known at compile time.
+  Attribute getKey() const {
+    Attribute valuesKey = getConstantKey(values);
+    if (!scale || !valuesKey)
+      return valuesKey;
+    Attribute scaleKey = getConstantKey(scale);
+    return scaleKey ? ArrayAttr::get(values.getContext(),
+                                     {valuesKey, scaleKey, scheme})
+                    : Attribute();
+  }
+};
+
+struct Layout {
+  PanelsAttr panels;
+  SmallVector<int64_t> order;
+
+  static std::optional<Layout> choose(const Kernel &kernel,
+                                      ArrayRef<int64_t> batchAxes,
+                                      ArrayRef<int64_t> columnAxes,
+                                      ArrayRef<int64_t> depthAxes);
+};
+
+/// A contraction, and what is added to it.
+struct Product {
+  Contraction contraction;
+  Value input;
+  Kernel kernel;
+  Value bias = {}, init = {};
+  bool int8Activations = false;
+  /// The value to replace.
+  Value result = {};
+};
+} // namespace
+
+std::optional<Layout> Layout::choose(const Kernel &kernel,
+                                     ArrayRef<int64_t> batchAxes,
+                                     ArrayRef<int64_t> columnAxes,
+                                     ArrayRef<int64_t> depthAxes) {
+  RankedTensorType type = getTensorType(kernel.values);
+  if (!type.hasStaticShape() || type.getNumElements() == 0 ||
+      type.getElementType().isF64() || depthAxes.empty())
+    return std::nullopt;
+  int64_t depth = multiplyExtents(kernel.values, depthAxes), group = depth;
+  if (kernel.scheme && kernel.scheme.isGrouped())
+    group = std::min(kernel.scheme.getGroupSize(), depth);
+  else if (kernel.scheme && multiplyExtents(kernel.scale, depthAxes) != 1)
+    return std::nullopt;
+
+  MLIRContext *context = type.getContext();
+  Attribute content = kernel.scheme ? Attribute(kernel.scheme)
+                                    : TypeAttr::get(type.getElementType());
+  return Layout{
+      PanelsAttr::get(context, multiplyExtents(kernel.values, batchAxes),
+                      multiplyExtents(kernel.values, columnAxes),
+                      DepthAttr::get(context, depth, group), content),
+      llvm::to_vector_of<int64_t>(
+          llvm::concat<const int64_t>(batchAxes, columnAxes, depthAxes))};
+}
+
+/// A float kernel without the widening that would only double its size.
+static Kernel getNarrowest(TensorBuilder &b, Value values) {
+  std::optional<WeightPath> path = WeightPath::trace(values);
+  if (!path || path->conversions.empty())
+    return {values};
+  path->dropExactConversions();
+  return {path->materialize(b)};
+}
+
+static Value packConstant(TensorBuilder &b, const Kernel &kernel,
+                          const Layout &layout) {
+  return PackOp::create(
+      b, RankedTensorType::get(layout.panels.getByteSize(), b.getI8Type()),
+      kernel.values, kernel.scale, layout.panels, layout.order);
+}
+
+/// Panels of floats are a padded transpose, which fuses with its producer.
+static Value packAtRunTime(TensorBuilder &b, Value values,
+                           const Layout &layout) {
+  PanelsAttr panels = layout.panels;
+  int64_t batches = panels.getBatches(), count = panels.getPanelsPerBatch();
+  int64_t depth = panels.getDepth().getSize(),
+          slots = panels.getDepth().getNumSlots();
+  values = b.reshape(b.transpose(values, layout.order),
+                     {batches, panels.getColumns(), depth});
+  values = b.pad(
+      values, b.constant(panels.getElementType(), 0), {0, 0, 0},
+      {0, count * PanelsAttr::width - panels.getColumns(), slots - depth});
+  return b.transpose(
+      b.reshape(values, {batches, count, PanelsAttr::width, slots}),
+      {0, 1, 3, 2});
+}
+
+static Value unpackConstant(TensorBuilder &b, const Kernel &kernel,
+                            const Layout &layout, Type elementType) {
+  PanelsAttr panels = layout.panels;
+  auto type = RankedTensorType::get(
+      {panels.getBatches(), panels.getColumns(), panels.getDepth().getSize()},
+      b.getF32Type());
+  Value values =
+      UnpackOp::create(b, type, packConstant(b, kernel, layout), panels);
+  values = b.reshape(
+      values,
+      applyPermutation(getTensorType(kernel.values).getShape(), layout.order));
+  return b.convert(b.transpose(values, invertPermutationVector(layout.order)),
+                   elementType);
+}
+
+/// Rows per tile. 4 rows of i16 sums, or 6 of f32, fill 16 vector registers.
+static int64_t getTileHeight(bool int8Activations) {
+  return int8Activations ? 4 : 6;
+}
+
+static Value castTo(TensorBuilder &b, Value tensor, Type type) {
+  return tensor.getType() == type ? tensor
+                                  : tensor::CastOp::create(b, type, tensor);
+}
+
+static Value buildMatmul(TensorBuilder &b, const Product &product, Value packed,
+                         PanelsAttr panels) {
+  const Contraction &contraction = product.contraction;
+  ArrayRef<int64_t> kernelShape =
+      getTensorType(product.kernel.values).getShape();
+  Contraction::Labels labels =
+      contraction.getKernelLabels(contraction.getBatchAxes());
+  llvm::append_range(labels, contraction.getRowLabels());
+
+  // Only the rows may stay dynamic.
+  SmallVector<int64_t> inputShape(getTensorType(product.input).getShape());
+  for (auto [extent, axis] :
+       llvm::zip(inputShape,
+                 Contraction::findAxes(contraction.input, contraction.kernel)))
+    if (axis < std::ssize(kernelShape))
+      extent = kernelShape[axis];
+  Value input =
+      castTo(b, product.input, getTensorType(product.input).clone(inputShape));
+  Contraction::Labels inputLabels = labels;
+  llvm::append_range(inputLabels, contraction.getKernelLabels(
+                                      contraction.getContractedAxes()));
+  input = b.convert(
+      b.transpose(input, Contraction::findAxes(inputLabels, contraction.input)),
+      b.getF32Type());
+
+  auto tiles = TilesAttr::get(
+      b.getContext(), panels.getBatches(),
+      getTileHeight(product.int8Activations), panels.getDepth(),
+      product.int8Activations ? Type(b.getI8Type()) : b.getF32Type());
+  SmallVector<int64_t> shape(
+      getTensorType(input).getShape().take_front(labels.size()));
+  shape.push_back(tiles.getRowBytes());
+  Value rows = TileRowsOp::create(
+      b, RankedTensorType::get(shape, b.getI8Type()), input, tiles);
+  shape.pop_back();
+  for (int64_t axis : contraction.getFeatureAxes()) {
+    shape.push_back(kernelShape[axis]);
+    labels.push_back(contraction.kernel[axis]);
+  }
+  Value sum = MatmulOp::create(b, RankedTensorType::get(shape, b.getF32Type()),
+                               rows, packed, tiles, panels);
+  sum = b.addBias(sum, labels, product.bias, contraction.getBiasLabels(),
+                  getTensorType(product.result).getElementType());
+  return b.transpose(sum, Contraction::findAxes(contraction.output, labels));
+}
+
+static Product describe(TensorBuilder &b, LayerOpInterface layer) {
+  Product product{
+      layer.getContraction(), layer.getInput(), {}, layer.getBias()};
+  product.result = layer->getResult(0);
+  if (auto quantized = dyn_cast<IntLayerOpInterface>(*layer)) {
+    product.kernel = {layer.getKernel(), quantized.getScale(),
+                      quantized.getScheme()};
+    product.int8Activations = quantized.getInt8Activations();
+  } else {
+    product.kernel = getNarrowest(b, layer.getKernel());
+  }
+  return product;
+}
+
+/// Makes the kernel the operand that gives the result its contiguous axis.
+static Product describe(linalg::LinalgOp op, MatchedContraction matched) {
+  Value result = op->getResult(0);
+  if (!matched.init && result.hasOneUse() &&
+      result.user_begin()->getNumResults() == 1) {
+    Value user = result.user_begin()->getResult(0);
+    if (auto transposed = matchTranspose(user);
+        transposed && transposed->first == result) {
+      applyPermutationToVector(matched.contraction.output, transposed->second);
+      result = user;
+    }
+  }
+  for (auto [label, extent] : llvm::reverse(llvm::zip(
+           matched.contraction.output, getTensorType(result).getShape()))) {
+    if (extent == 1)
+      continue;
+    if (!llvm::is_contained(matched.contraction.kernel, label))
+      matched.swapOperands();
+    break;
+  }
+  return {matched.contraction,
+          matched.input,
+          {matched.kernel},
+          {},
+          matched.init,
+          false,
+          result};
+}
+
+static bool isWorthPackingAtRunTime(const Product &product, PanelsAttr panels) {
+  const Contraction &contraction = product.contraction;
+  int64_t rows = multiplyExtents(
+      product.input,
+      Contraction::findAxes(contraction.getRowLabels(), contraction.input));
+  // Packing a dequantized weight would make a float copy of it.
+  return !product.kernel.scheme &&
+         !product.kernel.values.getDefiningOp<DequantizeOp>() &&
+         (ShapedType::isDynamic(rows) || rows >= minRowsToPackAtRunTime) &&
+         panels.getColumns() >= PanelsAttr::width / 2 &&
+         panels.getDepth().getSize() >= DepthAttr::chunk;
+}
+
+namespace {
+class PackLayers : public quant_peft::impl::PackLayersPassBase<PackLayers> {
+  void runOnOperation() override {
+    layouts.clear();
+    getOperation().walk([&](Operation *op) {
+      TensorBuilder b(op->getLoc(), op);
+      if (auto layer = dyn_cast<LayerOpInterface>(op))
+        rewrite(b, describe(b, layer));
+      else if (auto linalgOp = dyn_cast<linalg::LinalgOp>(op))
+        if (std::optional<MatchedContraction> matched =
+                matchContraction(linalgOp))
+          rewrite(b, describe(linalgOp, std::move(*matched)));
+    });
+    eraseDeadOps(getOperation());
+    // Only now are the layouts known that other readers should share.
+    getOperation().walk([&](DequantizeOp op) { readFromPanels(op); });
+    getOperation().walk([&](EmbedOp op) { readFromPanels(op); });
+    eraseDeadOps(getOperation());
+  }
+
+  void rewrite(TensorBuilder &b, Product product) {
+    const Contraction &contraction = product.contraction;
+    Type resultType = product.result.getType(),
+         elementType = getElementTypeOrSelf(resultType);
+    Type sumType = getSumType(
+        {product.input.getType(), product.kernel.values.getType(),
+         product.bias ? product.bias.getType() : resultType, resultType});
+    std::optional<Layout> layout = Layout::choose(
+        product.kernel, contraction.getBatchAxes(),
+        contraction.getFeatureAxes(), contraction.getContractedAxes());
+    Attribute key = product.kernel.getKey();
+    Value replacement;
+    if (layout && sumType.isF32() &&
+        (key || isWorthPackingAtRunTime(product, layout->panels))) {
+      ++numMatmuls;
+      if (key)
+        layouts.try_emplace(key, *layout);
+      Value packed = key ? packConstant(b, product.kernel, *layout)
+                         : packAtRunTime(b, product.kernel.values, *layout);
+      replacement = buildMatmul(b, product, packed, layout->panels);
+    } else {
+      ++numGeneric;
+      // Linalg sums in the result's type, which may be too narrow.
+      if (product.result.getDefiningOp<LayerOpInterface>() ||
+          elementType == sumType)
+        return;
+      replacement = b.convert(b.contract(contraction, product.input,
+                                         product.kernel.values, sumType),
+                              elementType);
+    }
+    replacement = castTo(b, replacement, resultType);
+    if (product.init)
+      replacement = b.map({product.init, replacement},
+                          [](ArrayRef<Term> x) { return x[0] + x[1]; });
+    product.result.replaceAllUsesWith(replacement);
+  }
+
+  void readFromPanels(DequantizeOp op) {
+    Kernel kernel{op.getCodes(), op.getScale(), op.getScheme()};
+    Attribute key = kernel.getKey();
+    if (!key || op.getType().getElementType().isF64())
+      return;
+    SmallVector<int64_t> columnAxes, depthAxes;
+    for (int64_t axis : llvm::seq(op.getType().getRank())) {
+      bool isDepth = op.getScheme().isGrouped()
+                         ? llvm::is_contained(op.getAxes(), axis)
+                         : op.getScale().getType().getDimSize(axis) == 1;
+      (isDepth ? depthAxes : columnAxes).push_back(axis);
+    }
+    std::optional<Layout> layout =
+        Layout::choose(kernel, {}, columnAxes, depthAxes);
+    if (!layout)
+      return;
+    // Share a layer's panels, unless they group the codes in another way.
+    const Layout &shared = layouts.try_emplace(key, *layout).first->second;
+    if (!op.getScheme().isGrouped() ||
+        ArrayRef(shared.order).take_back(depthAxes.size()) == op.getAxes())
+      layout = shared;
+    TensorBuilder b(op.getLoc(), op);
+    op.replaceAllUsesWith(
+        unpackConstant(b, kernel, *layout, op.getType().getElementType()));
+  }
+
+  void readFromPanels(EmbedOp op) {
+    TensorBuilder b(op.getLoc(), op);
+    Kernel table = getNarrowest(b, op.getTable());
+    if (auto shared = layouts.find(table.getKey()); shared != layouts.end())
+      op.getTableMutable().assign(unpackConstant(
+          b, table, shared->second, op.getType().getElementType()));
+  }
+
+  /// The layout of each constant kernel, by its key.
+  DenseMap<Attribute, Layout> layouts;
+};
+} // namespace

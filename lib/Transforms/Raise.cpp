@@ -1,0 +1,327 @@
+//===- Raise.cpp - Finds layers in linalg ---------------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "DeadOps.h"
+
+#include "quant-peft/Analysis/LinalgMatchers.h"
+#include "quant-peft/Analysis/Names.h"
+#include "quant-peft/Analysis/WeightPath.h"
+#include "quant-peft/Transforms/Passes.h"
+
+#include "mlir/Analysis/SliceAnalysis.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/IR/IRMapping.h"
+
+namespace mlir::quant_peft {
+#define GEN_PASS_DEF_RAISEPASS
+#include "quant-peft/Transforms/Passes.h.inc"
+} // namespace mlir::quant_peft
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+static StringAttr getPathAttr(Operation *op) {
+  std::string path = getModulePath(op->getLoc());
+  return path.empty() ? StringAttr() : StringAttr::get(op->getContext(), path);
+}
+
+static SmallVector<int64_t> getNonUnitAxes(Value tensor) {
+  ArrayRef<int64_t> shape = getTensorType(tensor).getShape();
+  return llvm::filter_to_vector(llvm::seq<int64_t>(std::ssize(shape)),
+                                [&](int64_t axis) { return shape[axis] != 1; });
+}
+
+namespace {
+/// A weight that is broadcast to a larger shape, and the axis of that shape for
+/// each of the weight's axes that is longer than 1.
+struct BroadcastWeight {
+  Value weight;
+  SmallVector<int64_t> axes;
+
+  static std::optional<BroadcastWeight> match(MappedOperand operand);
+};
+} // namespace
+
+std::optional<BroadcastWeight> BroadcastWeight::match(MappedOperand operand) {
+  while (std::optional<MappedOperand> source =
+             matchRearrangement(operand.tensor))
+    operand = {source->tensor, source->map.compose(operand.map)};
+
+  BroadcastWeight result{operand.tensor, {}};
+  for (int64_t axis : getNonUnitAxes(operand.tensor)) {
+    auto loop = dyn_cast<AffineDimExpr>(operand.map.getResult(axis));
+    if (!loop)
+      return std::nullopt;
+    result.axes.push_back(loop.getPosition());
+  }
+  if (!llvm::is_sorted(result.axes, std::less_equal()) ||
+      !WeightPath::trace(result.weight))
+    return std::nullopt;
+  // The caller reshapes it anyway.
+  while (Value source = matchReshape(result.weight))
+    result.weight = source;
+  return result;
+}
+
+//===----------------------------------------------------------------------===//
+// Contractions
+//===----------------------------------------------------------------------===//
+
+namespace {
+/// A layer that grows by taking in the ops around a contraction.
+class LayerBuilder {
+public:
+  LayerBuilder(linalg::LinalgOp op, MatchedContraction matched)
+      : op(op), b(op.getLoc(), op), matched(std::move(matched)),
+        result(op->getResult(0)) {}
+
+  /// Returns whether the contraction is a layer.
+  bool raise();
+
+private:
+  bool takeFloatKernel();
+  bool takeQuantizedKernel();
+  bool takeBias(MappedOperand addend);
+  bool takeUser();
+  void untransposeKernel(ArrayRef<int64_t> permutation) {
+    applyPermutationToVector(matched.contraction.kernel,
+                             invertPermutationVector(permutation));
+  }
+
+  linalg::LinalgOp op;
+  TensorBuilder b;
+  MatchedContraction matched;
+  std::optional<QuantizedKernel> quantized;
+  Value bias;
+  /// The value that the layer replaces.
+  Value result;
+};
+} // namespace
+
+bool LayerBuilder::takeFloatKernel() {
+  std::optional<WeightPath> path = WeightPath::trace(matched.kernel);
+  if (!path || getTensorType(matched.kernel).getNumElements() == 0 ||
+      matched.contraction.getFeatureAxes().empty() ||
+      matched.contraction.getContractedAxes().empty())
+    return false;
+  // An outer product with a vector, such as rotary frequencies, is no layer.
+  auto isUnit = [&](int64_t axis) { return path->getShape()[axis] == 1; };
+  if (getTensorType(path->source).getRank() < 2 &&
+      llvm::all_of(matched.contraction.getContractedAxes(), isUnit))
+    return false;
+
+  if (!path->views.empty() &&
+      path->views.back().kind == WeightPath::View::Transpose) {
+    untransposeKernel(path->views.pop_back_val().parameters);
+    matched.kernel = path->materialize(b);
+  }
+  return true;
+}
+
+/// gemma.peft's integer layers compute `float(codes) / scale`.
+bool LayerBuilder::takeQuantizedKernel() {
+  auto transposed = matchTranspose(matched.kernel);
+  SmallVector<MappedOperand> operands;
+  if (!isa_and_present<arith::DivFOp>(matchScalarOp(
+          transposed ? transposed->first : matched.kernel, operands)) ||
+      !operands[0].map.isIdentity())
+    return false;
+  Value codes = matchUnary<arith::SIToFPOp>(operands[0].tensor);
+  std::optional<BroadcastWeight> scale = BroadcastWeight::match(operands[1]);
+  if (!codes || !scale || !WeightPath::trace(codes))
+    return false;
+  RankedTensorType type = getTensorType(codes);
+  auto scaleType =
+      cast<FloatType>(getTensorType(scale->weight).getElementType());
+  if (!(type.getElementType().isInteger(4) ||
+        type.getElementType().isInteger(8)) ||
+      scaleType.isF64() || type.getNumElements() == 0)
+    return false;
+
+  SmallVector<int64_t> scaleShape(type.getRank(), 1);
+  for (int64_t axis : scale->axes)
+    scaleShape[axis] = type.getDimSize(axis);
+  CodeFormat format =
+      type.getElementType().isInteger(4) ? CodeFormat::Int4 : CodeFormat::Int8;
+  quantized = {codes, b.reshape(scale->weight, scaleShape),
+               SchemeAttr::get(b.getContext(), format, Granularity::LastAxis, 0,
+                               scaleType)};
+  if (transposed)
+    untransposeKernel(transposed->second);
+  return true;
+}
+
+bool LayerBuilder::takeBias(MappedOperand addend) {
+  std::optional<BroadcastWeight> weight = BroadcastWeight::match(addend);
+  const Contraction &contraction = matched.contraction;
+  SmallVector<int64_t> shape, varying;
+  for (int64_t axis :
+       Contraction::findAxes(contraction.getBiasLabels(), contraction.output))
+    if (shape.emplace_back(getTensorType(result).getDimSize(axis)) != 1)
+      varying.push_back(axis);
+  if (!weight || weight->axes != varying || ShapedType::isDynamicShape(shape))
+    return false;
+  bias = b.reshape(weight->weight, shape);
+  return true;
+}
+
+/// Takes in a transpose, a narrowing or the addition of a bias.
+bool LayerBuilder::takeUser() {
+  if (bias || matched.init || !result.hasOneUse() ||
+      result.user_begin()->getNumResults() != 1)
+    return false;
+  Value user = result.user_begin()->getResult(0);
+  b.setInsertionPoint(user.getDefiningOp());
+
+  SmallVector<MappedOperand> addends;
+  if (auto transposed = matchTranspose(user);
+      transposed && transposed->first == result) {
+    applyPermutationToVector(matched.contraction.output, transposed->second);
+  } else if (isa_and_present<arith::AddFOp>(matchScalarOp(user, addends))) {
+    if (addends[0].tensor != result)
+      std::swap(addends[0], addends[1]);
+    if (addends[0].tensor != result || !addends[0].map.isIdentity() ||
+        !takeBias(addends[1]))
+      return false;
+  } else if (matchUnary<arith::TruncFOp>(user) != result) {
+    return false;
+  }
+  result = user;
+  return true;
+}
+
+bool LayerBuilder::raise() {
+  // A product of two weights is a weight, not a layer.
+  auto isNamed = [](Value value) {
+    std::optional<WeightPath> path = WeightPath::trace(value);
+    return path && !path->getName().empty();
+  };
+  if (isNamed(matched.input))
+    matched.swapOperands();
+  if (isNamed(matched.input))
+    return false;
+  if (!takeFloatKernel() && !takeQuantizedKernel()) {
+    matched.swapOperands();
+    if (isNamed(matched.input) ||
+        (!takeFloatKernel() && !takeQuantizedKernel()))
+      return false;
+  }
+
+  if (matched.init &&
+      takeBias({matched.init,
+                b.getMultiDimIdentityMap(matched.contraction.output.size())}))
+    matched.init = {};
+  while (takeUser()) {
+  }
+
+  // The result may know less about its shape than the operands do, or more.
+  b.setInsertionPoint(result.getDefiningOp());
+  RankedTensorType type = getTensorType(result);
+  Value layer =
+      quantized
+          ? createLayer(b, b.getLoc(), type, matched.contraction, matched.input,
+                        *quantized, bias, getPathAttr(op))
+          : createLayer(b, b.getLoc(), type, matched.contraction, matched.input,
+                        matched.kernel, bias, getPathAttr(op));
+  layer.setType(inferLayerType(cast<LayerOpInterface>(layer.getDefiningOp()))
+                    .clone(type.getElementType()));
+  if (layer.getType() != type)
+    layer = tensor::CastOp::create(b, type, layer);
+  if (matched.init)
+    layer = b.map({matched.init, layer},
+                  [](ArrayRef<Term> x) { return x[0] + x[1]; });
+  result.replaceAllUsesWith(layer);
+  return true;
+}
+
+//===----------------------------------------------------------------------===//
+// Lookups
+//===----------------------------------------------------------------------===//
+
+/// Whether `op` reads `table[row, i, j, ...]`, where the last loops are i, j,
+/// ... and nothing else depends on them. Collects the ops that compute `row`.
+static bool isRowLookup(linalg::GenericOp op, tensor::ExtractOp read,
+                        SetVector<Operation *> &rowOps) {
+  ArrayRef<int64_t> features =
+      read.getTensor().getType().getShape().drop_front();
+  ArrayRef<int64_t> shape = getTensorType(op.getResult(0)).getShape();
+  if (features.empty() || shape.take_back(features.size()) != features)
+    return false;
+  unsigned firstFeature = shape.size() - features.size();
+  for (auto [offset, index] : llvm::enumerate(read.getIndices().drop_front())) {
+    auto loop = index.getDefiningOp<linalg::IndexOp>();
+    if (!loop || loop.getDim() != firstFeature + offset)
+      return false;
+  }
+
+  BackwardSliceOptions options(
+      [&](Operation *inner) { return inner->getBlock() == op.getBody(); });
+  options.inclusive = options.omitBlockArguments = true;
+  if (failed(getBackwardSlice(read.getIndices().front(), &rowOps, options)))
+    return false;
+  auto usesFeature = [&](unsigned loop) {
+    return llvm::any_of(
+               ArrayRef(op.getIndexingMapsArray()).drop_back(),
+               [&](AffineMap map) { return map.isFunctionOfDim(loop); }) ||
+           llvm::any_of(rowOps, [&](Operation *inner) {
+             return isa<linalg::IndexOp>(inner) &&
+                    cast<linalg::IndexOp>(inner).getDim() == loop;
+           });
+  };
+  return llvm::none_of(llvm::seq<unsigned>(firstFeature, shape.size()),
+                       usesFeature);
+}
+
+static bool raiseLookup(linalg::GenericOp op) {
+  if (!op || !isMapLike(op) || !op.getIndexingMapsArray().back().isIdentity() ||
+      !op.getRegionOutputArgs().front().use_empty() ||
+      !llvm::all_of(op.getInputs().getTypes(), llvm::IsaPred<RankedTensorType>))
+    return false;
+  auto read = op.getBody()
+                  ->getTerminator()
+                  ->getOperand(0)
+                  .getDefiningOp<tensor::ExtractOp>();
+  SetVector<Operation *> rowOps;
+  if (!read || !isa<FloatType>(read.getType()) || read.getIndices().empty() ||
+      !WeightPath::trace(read.getTensor()) ||
+      read.getTensor().getType().getNumElements() == 0 ||
+      !isRowLookup(op, read, rowOps))
+    return false;
+
+  TensorBuilder b(op.getLoc(), op);
+  TensorBuilder::Shape shape = b.getShape(op.getOutputs().front());
+  shape.pop_back_n(read.getIndices().size() - 1);
+  SmallVector<TensorBuilder::Access> inputs;
+  for (auto [input, map] : llvm::zip(op.getInputs(), op.getIndexingMapsArray()))
+    inputs.push_back({input, llvm::to_vector(map.getResults())});
+  Value ids = b.generate(shape, inputs, [&](ArrayRef<Term> elements) {
+    IRMapping mapping;
+    mapping.map(op.getRegionInputArgs(), elements);
+    for (Operation *inner : rowOps)
+      b.clone(*inner, mapping);
+    return mapping.lookupOrDefault(read.getIndices().front());
+  });
+  op.getResult(0).replaceAllUsesWith(
+      EmbedOp::create(b, read.getTensor(), ids, getPathAttr(op)));
+  return true;
+}
+
+namespace {
+struct Raise : quant_peft::impl::RaisePassBase<Raise> {
+  void runOnOperation() override {
+    SmallVector<linalg::LinalgOp> ops;
+    getOperation().walk([&](linalg::LinalgOp op) { ops.push_back(op); });
+    for (linalg::LinalgOp op : ops) {
+      if (std::optional<MatchedContraction> matched = matchContraction(op))
+        ++(LayerBuilder(op, std::move(*matched)).raise() ? numLayers
+                                                         : numWithoutWeight);
+      else if (raiseLookup(dyn_cast<linalg::GenericOp>(*op)))
+        ++numLayers;
+    }
+    eraseDeadOps(getOperation());
+  }
+};
+} // namespace

@@ -1,0 +1,129 @@
+//===- VerifyStage.cpp - The contract of each stage -----------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "quant-peft/Dialect/Exec/Exec.h"
+#include "quant-peft/Transforms/Passes.h"
+#include "quant-peft/Weights/WeightStore.h"
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/IR/DialectResourceBlobManager.h"
+
+namespace mlir::quant_peft {
+#define GEN_PASS_DEF_VERIFYSTAGEPASS
+#include "quant-peft/Transforms/Passes.h.inc"
+} // namespace mlir::quant_peft
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+static bool isIn(Operation *op, std::initializer_list<StringRef> dialects) {
+  return llvm::is_contained(dialects, op->getName().getDialectNamespace());
+}
+
+static LogicalResult verifySignature(func::FuncOp function) {
+  auto verify = [&](Type type, DictionaryAttr attributes) -> LogicalResult {
+    auto tensor = dyn_cast<RankedTensorType>(type);
+    // Buffers hold 4-bit integers sign-extended.
+    bool isUnsignedNibble = tensor && tensor.getElementType().isInteger(4) &&
+                            attributes && attributes.contains(unsignedAttrName);
+    if (tensor && !getTensorSpec(tensor).dtype.empty() && !isUnsignedNibble)
+      return success();
+    return emitError(function.getLoc())
+           << "'" << function.getName() << "' cannot take or return "
+           << (isUnsignedNibble ? "an unsigned " : "") << type;
+  };
+  for (auto [index, type] : llvm::enumerate(function.getArgumentTypes()))
+    if (failed(verify(type, function.getArgAttrDict(index))))
+      return failure();
+  for (auto [index, type] : llvm::enumerate(function.getResultTypes()))
+    if (failed(verify(type, function.getResultAttrDict(index))))
+      return failure();
+  return success();
+}
+
+/// Sizes in bytes are computed without checks from here on.
+static bool isTooLarge(Type type) {
+  constexpr double maxElements = 0x1p48;
+  auto tensor = dyn_cast<RankedTensorType>(type);
+  double count = 1;
+  for (int64_t extent : tensor ? tensor.getShape() : ArrayRef<int64_t>())
+    count *= static_cast<double>(std::max<int64_t>(extent, 1));
+  return count > maxElements;
+}
+
+static LogicalResult verifyModel(Operation *op) {
+  if (auto function = dyn_cast<func::FuncOp>(op))
+    return verifySignature(function);
+  if (!isa<func::FuncOp, ModuleOp>(op->getParentOp()) &&
+      isIn(op, {"quant_peft"}))
+    return emitError(op->getLoc())
+           << "unsupported op '" << op->getName() << "' inside '"
+           << op->getParentOp()->getName() << "'";
+  bool isKnown = isa<func::ReturnOp>(op) ||
+                 isIn(op, {"affine", "arith", "cf", "linalg", "math",
+                           "quant_peft", "scf", "tensor"});
+  if (!isKnown || isa<ModuleOp>(op->getParentOp()))
+    return emitError(op->getLoc())
+           << "unsupported op '" << op->getName() << "'";
+  if (llvm::any_of(op->getResultTypes(), isTooLarge))
+    return emitError(op->getLoc())
+           << "'" << op->getName() << "' has more than 2^48 elements";
+  auto resource = op->getAttrOfType<DenseResourceElementsAttr>("value");
+  if (resource && !resource.getRawHandle().getBlob())
+    return emitError(op->getLoc())
+           << "constant '" << resource.getRawHandle().getKey()
+           << "' has no data; export the model without eliding constants";
+  return success();
+}
+
+static LogicalResult verifyPlan(Operation *op) {
+  bool isAllowed = true;
+  if (isa<ModuleOp>(op->getParentOp()))
+    isAllowed = isa<exec::GlobalOp, exec::EntryOp>(op) ||
+                (isa<func::FuncOp>(op) && cast<func::FuncOp>(op).isPrivate());
+  else if (op->getParentOfType<exec::EntryOp>())
+    isAllowed = isIn(op, {"arith", "cf", "exec", "scf"}) &&
+                llvm::none_of(op->getResultTypes(), llvm::IsaPred<TensorType>);
+  else if (op->getParentOfType<func::FuncOp>())
+    isAllowed =
+        !isIn(op, {"quant_peft"}) && !isa<exec::PackOp, func::CallOp>(op);
+  if (!isAllowed)
+    return emitError(op->getLoc())
+           << "'" << op->getName() << "' must not remain after planning";
+  return success();
+}
+
+static LogicalResult verifyGenerated(Operation *op) {
+  if (!isIn(op, {"llvm"}))
+    return emitError(op->getLoc())
+           << "no code can be generated for '" << op->getName() << "'";
+  return success();
+}
+
+namespace {
+struct VerifyStage : quant_peft::impl::VerifyStagePassBase<VerifyStage> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    auto verify = llvm::StringSwitch<LogicalResult (*)(Operation *)>(stage)
+                      .Cases({"import", "raise", "rewrite"}, verifyModel)
+                      .Case("plan", verifyPlan)
+                      .Case("generate", verifyGenerated)
+                      .Default(nullptr);
+    if (!verify) {
+      emitError(getOperation().getLoc()) << "unknown stage '" << stage << "'";
+      return signalPassFailure();
+    }
+    auto visit = [&](Operation *op) -> WalkResult { return verify(op); };
+    if (getOperation()
+            .getBodyRegion()
+            .walk<WalkOrder::PreOrder>(visit)
+            .wasInterrupted())
+      signalPassFailure();
+    markAllAnalysesPreserved();
+  }
+};
+} // namespace

@@ -1,0 +1,207 @@
+//===- Evaluator.cpp - Computes globals while compiling -------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "quant-peft/Weights/Evaluator.h"
+
+#include "quant-peft/Analysis/WeightPath.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/IR/DialectResourceBlobManager.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+Attribute quant_peft::getConstantKey(Value value) {
+  if (std::optional<WeightPath> path = WeightPath::trace(value))
+    return path->getKey();
+  Operation *op = value.getDefiningOp();
+  if (isa_and_present<QuantizeOp, SimulateQuantOp>(op)) {
+    // The host quantizer finds its own scales, in f32.
+    Value input = op->getOperand(0);
+    if (op->getNumOperands() != 1 || !WeightPath::trace(input) ||
+        getTensorType(input).getElementType().isF64())
+      return {};
+  } else if (!isa_and_present<exec::PackOp>(op)) {
+    return {};
+  }
+  SmallVector<Attribute> parts = {op->getPropertiesAsAttribute(),
+                                  TypeAttr::get(value.getType())};
+  for (Value operand : op->getOperands())
+    if (!parts.emplace_back(getConstantKey(operand)))
+      return {};
+  return ArrayAttr::get(value.getContext(), parts);
+}
+
+Evaluator::~Evaluator() { llvm::for_each(touched, qpf::MappedFile::evict); }
+
+static InFlightDiagnostic emitAbout(const WeightPath &path) {
+  if (path.getName().empty())
+    return emitError(path.source.getLoc())
+           << "constant of type " << path.source.getType();
+  return emitError(path.source.getLoc()) << "weight '" << path.getName() << "'";
+}
+
+FailureOr<HostTensor> Evaluator::readWeight(WeightOp op) {
+  const qpf::TensorData *stored = store.find(op.getName());
+  auto type = cast<RankedTensorType>(op.getType());
+  if (!stored)
+    return emitError(op.getLoc())
+           << "weight '" << op.getName() << "' is in no weights file";
+  if (stored->spec != getTensorSpec(type) &&
+      stored->spec != getTensorSpec(type, /*isUnsigned=*/true))
+    return emitError(op.getLoc())
+           << "weight '" << op.getName() << "' is stored as "
+           << stored->spec.str() << ", but the model takes "
+           << getTensorSpec(type).str();
+  touched.push_back(stored->bytes);
+  if (type.getElementType().isInteger(4)) {
+    int low = stored->spec.dtype == "I8" ? -8 : 0;
+    for (auto [index, byte] : llvm::enumerate(stored->bytes))
+      if (auto code = static_cast<int8_t>(byte); code < low || code > low + 15)
+        return emitError(op.getLoc())
+               << "weight '" << op.getName() << "' holds " << int{code}
+               << " at ["
+               << delinearize(static_cast<int64_t>(index),
+                              computeStrides(type.getShape()))
+               << "], which does not fit in 4 bits";
+  }
+  return HostTensor(type, stored->bytes);
+}
+
+static FailureOr<HostTensor> readConstant(arith::ConstantOp op) {
+  auto type = cast<RankedTensorType>(op.getType());
+  if (auto resource = dyn_cast<DenseResourceElementsAttr>(op.getValue())) {
+    ArrayRef<char> data = resource.getData();
+    if (std::ssize(data) != exec::getByteSize(type))
+      return emitError(op.getLoc())
+             << "resource '" << resource.getRawHandle().getKey() << "' has "
+             << data.size() << " bytes, which is not " << type;
+    return HostTensor(type, {data.data(), data.size()});
+  }
+  auto dense = dyn_cast<DenseElementsAttr>(op.getValue());
+  if (!dense)
+    return emitError(op.getLoc(), "only dense constants are supported");
+  // MLIR stores booleans as bits, and a splat once.
+  if (type.getElementType().isInteger(1)) {
+    HostTensor bytes(type);
+    llvm::copy(dense.getValues<bool>(), bytes.mutableAt(0));
+    return bytes;
+  }
+  qpf::Bytes raw(dense.getRawData().data(), dense.getRawData().size());
+  if (dense.isSplat())
+    return HostTensor(type.clone(SmallVector<int64_t>(type.getRank(), 1)), raw)
+        .broadcast(type.getShape());
+  return HostTensor(type, raw);
+}
+
+/// -inf is allowed outside layers, where checkpoints store it in masks.
+static LogicalResult checkFinite(const HostTensor &tensor,
+                                 const WeightPath &path, bool allowMasks) {
+  Type type = tensor.getType().getElementType();
+  FloatCodec codec(type);
+  for (int64_t index : llvm::seq(tensor.getNumElements())) {
+    double value = codec.load(tensor.at(index));
+    if (LLVM_LIKELY(std::isfinite(value)))
+      continue;
+    if (type.isF64())
+      std::memcpy(&value, tensor.at(index), sizeof(value));
+    if (!std::isfinite(value) && !(allowMasks && value < 0))
+      return emitAbout(path)
+             << " holds " << (std::isnan(value) ? "NaN" : "an infinity")
+             << " at [" << delinearize(index, computeStrides(tensor.getShape()))
+             << "]";
+  }
+  return success();
+}
+
+FailureOr<HostTensor> Evaluator::follow(const WeightPath &path) {
+  auto weight = path.source.getDefiningOp<WeightOp>();
+  FailureOr<HostTensor> stored =
+      weight ? readWeight(weight)
+             : readConstant(path.source.getDefiningOp<arith::ConstantOp>());
+  if (failed(stored))
+    return failure();
+  HostTensor tensor = *stored;
+  if ((weight || isLayerWeight) &&
+      isa<FloatType>(tensor.getType().getElementType()) &&
+      failed(checkFinite(tensor, path, /*allowMasks=*/!isLayerWeight)))
+    return failure();
+
+  for (const WeightPath::View &view : path.views) {
+    ArrayRef<int64_t> parameters = view.parameters;
+    if (view.kind == WeightPath::View::Reshape)
+      tensor = tensor.reshape(view.shape);
+    else if (view.kind == WeightPath::View::Transpose)
+      tensor = tensor.transpose(parameters);
+    else
+      tensor =
+          tensor.slice(parameters.take_front(view.shape.size()), view.shape,
+                       parameters.take_back(view.shape.size()));
+  }
+  for (Type type : path.conversions)
+    tensor = tensor.convert(type);
+  return tensor;
+}
+
+FailureOr<QuantizedTensor> Evaluator::quantizeOperand(Operation *op,
+                                                      SchemeAttr scheme,
+                                                      ArrayRef<int64_t> axes) {
+  if (auto known = quantized.find(op); known != quantized.end())
+    return known->second;
+  std::optional<WeightPath> path = WeightPath::trace(op->getOperand(0));
+  if (!path)
+    return op->emitOpError("cannot be computed at compile time");
+  isLayerWeight = true;
+  FailureOr<HostTensor> input = follow(*path);
+  if (failed(input))
+    return failure();
+  FailureOr<QuantizedTensor> result =
+      quantize(*input, scheme, axes, [&](ArrayRef<int64_t> position) {
+        emitAbout(*path) << " holds a value at [" << position
+                         << "] that overflows the " << scheme.getScaleType()
+                         << " scale of " << scheme.str();
+      });
+  if (succeeded(result)) {
+    errors[getQuantizationKey(*path, scheme, axes)] = result->relativeError;
+    quantized.try_emplace(op, *result);
+  }
+  return result;
+}
+
+FailureOr<HostTensor> Evaluator::evaluate(Value value) {
+  if (std::optional<WeightPath> path = WeightPath::trace(value))
+    return follow(*path);
+
+  if (auto op = value.getDefiningOp<QuantizeOp>()) {
+    FailureOr<QuantizedTensor> result =
+        quantizeOperand(op, op.getScheme(), op.getAxes());
+    if (failed(result))
+      return failure();
+    return value == op.getCodes() ? result->codes : result->scale;
+  }
+  if (auto op = value.getDefiningOp<SimulateQuantOp>()) {
+    FailureOr<QuantizedTensor> result =
+        quantizeOperand(op, op.getScheme(), op.getAxes());
+    if (failed(result))
+      return failure();
+    return simulate(*result, op.getScheme(), op.getAxes(),
+                    op.getType().getElementType());
+  }
+  auto op = value.getDefiningOp<exec::PackOp>();
+  if (!op)
+    return emitError(value.getLoc(),
+                     "this value cannot be computed at compile time");
+  isLayerWeight = true;
+  SmallVector<HostTensor, 2> operands;
+  for (Value operand : op->getOperands()) {
+    FailureOr<HostTensor> tensor = evaluate(operand);
+    if (failed(tensor))
+      return failure();
+    operands.push_back(*tensor);
+  }
+  return pack(operands[0], op.getScale() ? &operands[1] : nullptr,
+              op.getPanels(), op.getOrder());
+}

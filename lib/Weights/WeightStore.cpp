@@ -1,0 +1,78 @@
+//===- WeightStore.cpp - Named tensors on disk ----------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "quant-peft/Weights/WeightStore.h"
+
+#include "mlir/IR/Diagnostics.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+static std::string getDtype(Type type, bool isUnsigned) {
+  if (type.isIndex())
+    return "I64";
+  if (type.isBF16())
+    return "BF16";
+  if (isa<Float16Type, Float32Type, Float64Type>(type))
+    return "F" + std::to_string(type.getIntOrFloatBitWidth());
+  if (type.isInteger(1))
+    return "BOOL";
+  if (!type.isInteger() || !llvm::is_contained({4u, 8u, 16u, 32u, 64u},
+                                               type.getIntOrFloatBitWidth()))
+    return "";
+  return (isUnsigned ? "U" : "I") +
+         std::to_string(std::max(8u, type.getIntOrFloatBitWidth()));
+}
+
+qpf::TensorSpec quant_peft::getTensorSpec(RankedTensorType type,
+                                          bool isUnsigned) {
+  qpf::TensorSpec spec{getDtype(type.getElementType(), isUnsigned),
+                       type.getShape().vec()};
+  llvm::replace(spec.shape, ShapedType::kDynamic, qpf::TensorSpec::dynamic);
+  return spec;
+}
+
+static std::string respell(StringRef name) {
+  std::string spelling = name.str();
+  llvm::replace(spelling, '.', '/');
+  return spelling;
+}
+
+FailureOr<WeightStore> WeightStore::open(ArrayRef<std::string> paths,
+                                         Location location) {
+  WeightStore store;
+  store.files.reserve(paths.size());
+  for (const std::string &path : paths) {
+    qpf::Result<qpf::SafetensorsFile> file = qpf::SafetensorsFile::open(path);
+    if (!file)
+      return emitError(location, file.getMessage());
+    for (const auto &[name, tensor] :
+         store.files.emplace_back(std::move(*file)).getTensors()) {
+      if (!store.tensors.try_emplace(name, &tensor).second)
+        return emitError(location) << "tensor '" << name << "' is in '" << path
+                                   << "' and in an earlier weights file";
+      store.respelled.try_emplace(respell(name), name);
+    }
+  }
+  return store;
+}
+
+std::optional<StringRef> WeightStore::resolve(StringRef argumentName) const {
+  // Flax NNX keeps each array in the field `value` of a variable.
+  StringRef variable = argumentName;
+  variable.consume_back("/value");
+  for (StringRef name : {argumentName, argumentName.split('/').second, variable,
+                         variable.split('/').second}) {
+    if (name.empty())
+      continue;
+    if (auto exact = tensors.find(name); exact != tensors.end())
+      return exact->getKey();
+    if (auto similar = respelled.find(respell(name));
+        similar != respelled.end())
+      return similar->getValue();
+  }
+  return std::nullopt;
+}

@@ -1,0 +1,103 @@
+//===- CApi.cpp - C API of the runtime ------------------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "Context.h"
+
+#include <algorithm>
+
+using namespace qpf;
+using namespace qpf::runtime;
+
+static thread_local std::string lastError;
+
+/// Returns whether `result` failed, and remembers why.
+template <typename T>
+static bool noteFailure(const Result<T> &result) {
+  if (!result)
+    lastError = result.getMessage();
+  return !result;
+}
+
+static const Module *unwrap(const qpf_module *module) {
+  return reinterpret_cast<const Module *>(module);
+}
+static Context *unwrap(qpf_context *context) {
+  return reinterpret_cast<Context *>(context);
+}
+static const Function *unwrap(const qpf_function *function) {
+  return static_cast<const Function *>(function);
+}
+
+const char *qpf_last_error() { return lastError.c_str(); }
+
+qpf_module *qpf_module_open(const char *path) {
+  auto module = Module::open(path);
+  return noteFailure(module)
+             ? nullptr
+             : reinterpret_cast<qpf_module *>(module->release());
+}
+
+void qpf_module_close(qpf_module *module) { delete unwrap(module); }
+
+int64_t qpf_module_function_count(const qpf_module *module) {
+  return std::ssize(unwrap(module)->getFunctions());
+}
+
+const qpf_function *qpf_module_function(const qpf_module *module,
+                                        int64_t index) {
+  if (index >= 0 && index < qpf_module_function_count(module))
+    return &unwrap(module)->getFunctions()[index];
+  lastError = fail("there is no function number ", index).message;
+  return nullptr;
+}
+
+const qpf_function *qpf_module_find_function(const qpf_module *module,
+                                             const char *name) {
+  auto function = unwrap(module)->findFunction(name);
+  return noteFailure(function) ? nullptr : *function;
+}
+
+const void *qpf_module_weights(const qpf_module *module, size_t *size) {
+  *size = unwrap(module)->getWeights().size();
+  return unwrap(module)->getWeights().data();
+}
+
+qpf_context *qpf_context_create(const qpf_module *module, int threads) {
+  auto context = Context::create(*unwrap(module), threads);
+  return noteFailure(context)
+             ? nullptr
+             : reinterpret_cast<qpf_context *>(context->release());
+}
+
+void qpf_context_destroy(qpf_context *context) { delete unwrap(context); }
+
+int qpf_context_bind_weights(qpf_context *context, const void *weights,
+                             size_t size) {
+  return noteFailure(
+      unwrap(context)->bindWeights({static_cast<const char *>(weights), size}));
+}
+
+size_t qpf_context_arena_size(const qpf_context *context) {
+  return reinterpret_cast<const Context *>(context)->getArenaSize();
+}
+
+int qpf_infer_results(const qpf_function *function, const qpf_tensor *inputs,
+                      qpf_tensor *results) {
+  Result<CallSizes> sizes = unwrap(function)->computeSizes(inputs);
+  if (noteFailure(sizes))
+    return 1;
+  for (int64_t i = 0; i < function->result_count; ++i) {
+    results[i].dtype = function->results[i].dtype;
+    results[i].rank = function->results[i].rank;
+    std::ranges::copy(sizes->results[i].shape, results[i].shape);
+  }
+  return 0;
+}
+
+int qpf_call(qpf_context *context, const qpf_function *function,
+             const qpf_tensor *inputs, const qpf_tensor *results) {
+  return noteFailure(unwrap(context)->call(*unwrap(function), inputs, results));
+}

@@ -1,0 +1,10 @@
+add_library(QuantPeftRuntime SHARED
+  CApi.cpp
+  Context.cpp
+  HostCpu.cpp
+  Module.cpp
+  SharedObject.cpp
+  ThreadPool.cpp)
+target_link_libraries(QuantPeftRuntime PRIVATE
+  QuantPeftSupport QuantPeftXXHash Threads::Threads ${CMAKE_DL_LIBS})
+set_target_properties(QuantPeftRuntime PROPERTIES CXX_VISIBILITY_PRESET hidden)

@@ -1,0 +1,158 @@
+//===- Module.cpp - A loaded .qpf file ------------------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "Module.h"
+
+#include "HostCpu.h"
+
+#include <cstring>
+#include <xxhash.h>
+
+using namespace qpf;
+using namespace qpf::runtime;
+
+TensorSpec runtime::getSpec(const qpf_tensor &tensor) {
+  return {tensor.dtype ? tensor.dtype : "",
+          {tensor.shape, tensor.shape + std::max<int64_t>(tensor.rank, 0)}};
+}
+
+Result<CallSizes> Function::computeSizes(const qpf_tensor *tensors) const {
+  CallSizes call;
+  for (const Manifest::Parameter &input : signature->inputs) {
+    TensorSpec actual = getSpec(*tensors++);
+    if (!input.spec.admits(actual) || !actual.getByteSize())
+      return fail("input '", input.name, "' is ", actual.str(), ", but '", name,
+                  "' takes ", input.spec.str());
+    for (size_t axis = 0; axis < actual.shape.size(); ++axis)
+      if (input.spec.shape[axis] == TensorSpec::dynamic)
+        call.inputExtents.push_back(actual.shape[axis]);
+  }
+
+  std::vector<int64_t *> unknown;
+  call.results.reserve(signature->results.size());
+  for (const Manifest::Parameter &result : signature->results)
+    for (int64_t &extent : call.results.emplace_back(result.spec).shape)
+      if (extent == TensorSpec::dynamic)
+        unknown.push_back(&extent);
+  std::vector<int64_t> resultExtents(unknown.size());
+  int64_t arenaSize = sizes(call.inputExtents.data(), resultExtents.data());
+  if (arenaSize < 0) {
+    auto broken = static_cast<size_t>(-1 - arenaSize);
+    return fail("the inputs do not fit '", name, "': ",
+                broken < signature->requirements.size()
+                    ? signature->requirements[broken]
+                    : "they are too large");
+  }
+  for (size_t i = 0; i < unknown.size(); ++i)
+    *unknown[i] = resultExtents[i];
+  call.arenaSize = arenaSize;
+  return call;
+}
+
+static Result<format::Header> readHeader(Bytes bytes) {
+  format::Header header = {};
+  if (!bytes.empty())
+    std::memcpy(&header, bytes.data(), std::min(bytes.size(), sizeof(header)));
+  if (header.magic != format::magic)
+    return fail("it is not a .qpf file");
+  if (bytes.size() < sizeof(header))
+    return fail("it is truncated within its header");
+  if (header.version != format::formatVersion)
+    return fail("it has format version ", header.version,
+                ", and this runtime reads version ", format::formatVersion);
+
+  for (auto [name, section] :
+       {std::pair("manifest", header.manifest), std::pair("code", header.code),
+        std::pair("weights", header.weights)}) {
+    if (section.offset > bytes.size() ||
+        section.size > bytes.size() - section.offset)
+      return fail("it is truncated: its ", name,
+                  " section does not fit in its ", bytes.size(), " bytes");
+    if (XXH3_64bits(bytes.data() + section.offset, section.size) !=
+        section.checksum)
+      return fail("it is damaged: the checksum of its ", name,
+                  " section does not match");
+  }
+  if (header.weights.offset + header.weights.size != bytes.size())
+    return fail("it is damaged: bytes follow its last section");
+  return header;
+}
+
+Status Module::bindFunction(const Manifest::Function &signature) {
+  std::string ordinal = std::to_string(functions.size());
+  Function &function = functions.emplace_back();
+  function.module = this;
+  function.signature = &signature;
+  function.sizes = reinterpret_cast<format::SizesFunction>(
+      code.find(format::sizesSymbolPrefix + ordinal));
+  function.run = reinterpret_cast<format::RunFunction>(
+      code.find(format::runSymbolPrefix + ordinal));
+  if (!function.sizes || !function.run)
+    return fail("it has no code for function '", signature.name, "'");
+
+  for (const auto *list : {&signature.inputs, &signature.results})
+    for (const Manifest::Parameter &parameter : *list)
+      function.parameters.push_back(
+          {parameter.name.c_str(), parameter.spec.dtype.c_str(),
+           std::ssize(parameter.spec.shape), parameter.spec.shape.data(),
+           parameter.donor});
+  function.name = signature.name.c_str();
+  function.input_count = std::ssize(signature.inputs);
+  function.inputs = function.parameters.data();
+  function.result_count = std::ssize(signature.results);
+  function.results = function.inputs + function.input_count;
+  return ok();
+}
+
+Status Module::load() {
+  Result<format::Header> header = readHeader(file.getBytes());
+  if (!header)
+    return header.getFailure();
+  auto getSection = [&](format::Section section) {
+    return file.getBytes().subspan(section.offset, section.size);
+  };
+  weights = getSection(header->weights);
+
+  Result<Manifest> parsed = Manifest::parse(getSection(header->manifest));
+  if (!parsed)
+    return parsed.getFailure();
+  manifest = std::move(*parsed);
+  if (manifest.target != "cpu")
+    return fail("this runtime cannot run the target '", manifest.target, "'");
+  if (Status status = checkHostCpu(manifest.architecture, manifest.features);
+      !status)
+    return status;
+  if (Status status = code.load(getSection(header->code)); !status)
+    return status;
+
+  functions.reserve(manifest.functions.size());
+  for (const Manifest::Function &signature : manifest.functions)
+    if (Status status = bindFunction(signature); !status)
+      return status;
+  return ok();
+}
+
+Result<std::unique_ptr<Module>> Module::open(const std::string &path) {
+  Result<MappedFile> file = MappedFile::open(path);
+  if (!file)
+    return file.getFailure();
+  std::unique_ptr<Module> module(new Module(std::move(*file)));
+  if (Status status = module->load(); !status)
+    return fail("cannot load '", path, "': ", status.getMessage());
+  return module;
+}
+
+Result<const Function *> Module::findFunction(const char *name) const {
+  if (!name && functions.size() == 1)
+    return &functions.front();
+  std::string wanted = name ? name : "main", known;
+  for (const Function &function : functions) {
+    if (wanted == function.name)
+      return &function;
+    known += (known.empty() ? "" : ", ") + function.signature->name;
+  }
+  return fail("there is no function '", wanted, "'; choose one of: ", known);
+}

@@ -1,0 +1,7 @@
+foreach(tool quant-peft-compile quant-peft-opt)
+  add_executable(${tool} ${tool}/${tool}.cpp)
+  target_link_libraries(${tool} PRIVATE QuantPeftPipelines)
+endforeach()
+
+add_executable(quant-peft-run quant-peft-run/quant-peft-run.cpp)
+target_link_libraries(quant-peft-run PRIVATE QuantPeftRuntime QuantPeftSupport)

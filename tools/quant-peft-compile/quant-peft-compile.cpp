@@ -1,0 +1,164 @@
+//===- quant-peft-compile.cpp - The compiler's driver ---------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "quant-peft/Dialect/StablehloReader/StablehloReader.h"
+#include "quant-peft/Pipelines/Compiler.h"
+
+#include "llvm/Support/CommandLine.h"
+#include "llvm/Support/InitLLVM.h"
+#include "llvm/Support/WithColor.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+namespace cl = llvm::cl;
+
+namespace {
+enum class Activations : uint8_t { Float, Int8 };
+
+struct Flags {
+  cl::OptionCategory category{"Compiler options"};
+  cl::list<std::string> models{cl::Positional, cl::OneOrMore,
+                               cl::desc("MODEL.mlir..."), cl::cat(category)};
+  cl::opt<std::string> output{"o", cl::Required, cl::value_desc("file"),
+                              cl::desc("The .qpf file to write"),
+                              cl::cat(category)};
+  cl::list<std::string> weights{
+      "weights", cl::value_desc("file"),
+      cl::desc("A safetensors file; repeat it for shards"), cl::cat(category)};
+  cl::list<std::string> inputs{
+      "input", cl::value_desc("pattern"),
+      cl::desc("Keep the matching arguments as run-time inputs"),
+      cl::cat(category)};
+  cl::opt<std::string> quantize{
+      "quantize", cl::value_desc("scheme"),
+      cl::desc("int4 or int8, with :channel or :group=N, or q4_0"),
+      cl::cat(category)};
+  cl::opt<std::string> simulate{
+      "simulate", cl::value_desc("scheme"),
+      cl::desc("Round the weights as --quantize would, but keep them float"),
+      cl::cat(category)};
+  cl::list<std::string> rules{
+      "rule", cl::value_desc("pattern=scheme"),
+      cl::desc("A scheme, or none, for some layers; the first match decides"),
+      cl::cat(category)};
+  cl::opt<Activations> activations{
+      "activations", cl::desc("The arithmetic of quantized layers"),
+      cl::values(
+          clEnumValN(Activations::Float, "float", "As given (default)"),
+          clEnumValN(Activations::Int8, "int8", "Quantized in blocks of 32")),
+      cl::cat(category)};
+  cl::opt<std::string> target{"target", cl::init("cpu"),
+                              cl::desc("Where the model runs: cpu"),
+                              cl::cat(category)};
+  cl::opt<std::string> cpu{
+      "cpu", cl::init("host"), cl::value_desc("name"),
+      cl::desc("host (default), or a name such as x86-64-v3"),
+      cl::cat(category)};
+  cl::opt<std::string> report{
+      "report", cl::value_desc("file"),
+      cl::desc("Also write the table of layers as JSON"), cl::cat(category)};
+  cl::opt<bool> plain{
+      "plain", cl::desc("Use the plain lowering in place of the tuned kernels"),
+      cl::cat(category)};
+  cl::opt<bool> assembly{"S",
+                         cl::desc("Write assembly in place of a .qpf file"),
+                         cl::cat(category)};
+
+  qpf::Result<CompileOptions> getOptions() const {
+    bool simulates = simulate.getNumOccurrences(),
+         quantizes = quantize.getNumOccurrences();
+    bool int8 = activations == Activations::Int8;
+    if (target != "cpu")
+      return qpf::fail("target '", target.getValue(),
+                       "' is not available; use cpu");
+    if (quantizes && simulates)
+      return qpf::fail("--quantize and --simulate exclude each other");
+    if (int8 && simulates)
+      return qpf::fail("--activations int8 needs integer layers, which "
+                       "--simulate does not make");
+    std::string scheme = simulates   ? simulate.getValue()
+                         : quantizes ? quantize.getValue()
+                                     : "none";
+    return CompileOptions{{weights.begin(), weights.end()},
+                          {inputs.begin(), inputs.end()},
+                          scheme,
+                          {rules.begin(), rules.end()},
+                          simulates,
+                          int8,
+                          plain,
+                          cpu};
+  }
+};
+} // namespace
+
+/// Prints the message of a failure, and returns whether there was none.
+template <typename T>
+static bool check(const qpf::Result<T> &result) {
+  if (!result)
+    llvm::WithColor::error() << result.getMessage() << "\n";
+  return bool(result);
+}
+
+/// A diagnostic without a place in a source file needs no "<unknown>:0".
+static LogicalResult printIfPlaceless(Diagnostic &diagnostic) {
+  if (diagnostic.getLocation()->findInstanceOf<FileLineColLoc>() ||
+      diagnostic.getSeverity() != DiagnosticSeverity::Error)
+    return failure();
+  llvm::WithColor::error() << diagnostic << "\n";
+  return success();
+}
+
+static bool run(const Flags &flags) {
+  qpf::Result<CompileOptions> options = flags.getOptions();
+  if (!check(options))
+    return false;
+  DialectRegistry registry;
+  registerDialects(registry);
+  registerStablehloReader(registry);
+  MLIRContext context(registry);
+  context.allowUnregisteredDialects();
+  context.printOpOnDiagnostic(false);
+  llvm::SourceMgr sources;
+  SourceMgrDiagnosticHandler withSource(sources, &context);
+  ScopedDiagnosticHandler placeless(&context, printIfPlaceless);
+
+  qpf::OutputFile output(flags.output);
+  if (!check(output.getStatus()))
+    return false;
+  OwningOpRef<ModuleOp> module = loadModels(flags.models, sources, context);
+  if (!module)
+    return false;
+  FailureOr<LayerReport> report =
+      compile(*module, *options, output,
+              flags.assembly ? OutputKind::Assembly : OutputKind::Qpf);
+  if (failed(report) || !check(output.getStatus()))
+    return false;
+
+  if (!flags.report.empty()) {
+    std::string json;
+    llvm::raw_string_ostream stream(json);
+    report->printJson(stream);
+    qpf::OutputFile reportFile(flags.report);
+    reportFile.append(json);
+    if (!check(reportFile.commit()))
+      return false;
+  }
+  if (!check(output.commit()))
+    return false;
+  if (!flags.assembly)
+    report->printTable(llvm::outs());
+  return true;
+}
+
+int main(int argc, char **argv) {
+  llvm::InitLLVM init(argc, argv);
+  Flags flags;
+  registerPassManagerCLOptions();
+  cl::HideUnrelatedOptions(flags.category);
+  cl::ParseCommandLineOptions(argc, argv,
+                              "Compiles StableHLO or linalg to a .qpf file\n");
+  return run(flags) ? 0 : 1;
+}

@@ -1,0 +1,52 @@
+# Sourced by the scripts in utils/ and bench/: where things are, and how to
+# install what is missing.
+
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+build=$root/build
+cache=${QUANT_PEFT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/quant-peft}
+venv=$cache/venv
+llvm=${QUANT_PEFT_LLVM:-/usr/lib/llvm-22}
+
+export PYTHONPATH=$root/python${PYTHONPATH:+:$PYTHONPATH}
+# Let checkouts in different folders share compiled objects.
+export CCACHE_BASEDIR=$root CCACHE_NOHASHDIR=1
+export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
+
+# need_packages NAME...: installs Debian packages. Elsewhere, or with an LLVM of
+# your own in QUANT_PEFT_LLVM, bring their equivalents yourself.
+need_packages() {
+  if [[ -n ${QUANT_PEFT_LLVM:-} ]] || ! command -v apt-get >/dev/null; then
+    return
+  fi
+  local name missing=() sudo=()
+  for name in "$@"; do
+    if [[ $(dpkg-query -W -f '${db:Status-Status}' "$name" 2>/dev/null) != installed ]]; then
+      missing+=("$name")
+    fi
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || sudo=(sudo)
+  echo "Installing ${missing[*]}" >&2
+  "${sudo[@]}" apt-get update -qq >&2
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# need_python SET...: installs utils/requirements/SET.txt into the environment.
+need_python() {
+  if [[ ! -x $venv/bin/pip ]]; then
+    need_packages python3 python3-venv ca-certificates
+    python3 -m venv "$venv"
+  fi
+  local set list
+  for set in "$@"; do
+    list=$root/utils/requirements/$set.txt
+    if ! cmp -s "$list" "$venv/$set.installed"; then
+      echo "Installing the Python packages for $set" >&2
+      "$venv/bin/pip" install --quiet --requirement "$list" >&2
+      cp "$list" "$venv/$set.installed"
+    fi
+  done
+}

@@ -125,6 +125,9 @@ static bool run(const Flags &flags) {
   SourceMgrDiagnosticHandler withSource(sources, &context);
   ScopedDiagnosticHandler placeless(&context, printIfPlaceless);
 
+  // Linking resets the flags, so read what is needed after it now.
+  const std::string reportPath = flags.report;
+  const OutputKind kind = flags.assembly ? OutputKind::Assembly : OutputKind::Qpf;
   qpf::OutputFile output(flags.output);
   if (!check(output.getStatus()))
     return false;
@@ -132,23 +135,22 @@ static bool run(const Flags &flags) {
   if (!module)
     return false;
   FailureOr<LayerReport> report =
-      compile(*module, *options, output,
-              flags.assembly ? OutputKind::Assembly : OutputKind::Qpf);
+      compile(*module, *options, output, kind);
   if (failed(report) || !check(output.getStatus()))
     return false;
 
-  if (!flags.report.empty()) {
+  if (!reportPath.empty()) {
     std::string json;
     llvm::raw_string_ostream stream(json);
     report->printJson(stream);
-    qpf::OutputFile reportFile(flags.report);
+    qpf::OutputFile reportFile(reportPath);
     reportFile.append(json);
     if (!check(reportFile.commit()))
       return false;
   }
   if (!check(output.commit()))
     return false;
-  if (!flags.assembly)
+  if (kind == OutputKind::Qpf)
     report->printTable(llvm::outs());
   return true;
 }

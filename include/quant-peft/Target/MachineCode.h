@@ -15,6 +15,8 @@ namespace mlir::quant_peft {
 
 /// Optimizes and compiles a module in the LLVM dialect, and links it in this
 /// process. Returns the bytes of an ELF shared object.
+///
+/// lld resets every `llvm::cl` option of the process to its default.
 FailureOr<std::string> buildSharedObject(ModuleOp module,
                                          const CpuTarget &target);
 

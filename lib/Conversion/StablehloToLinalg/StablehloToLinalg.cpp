@@ -38,10 +38,7 @@ static bool isSupported(Type type) {
 /// Reports each kind of op that has no rule, and the first unsupported type.
 static LogicalResult checkSupport(ModuleOp module) {
   llvm::StringSet<> reported;
-  auto report = [&](Operation *op, StringRef topic) {
-    return reported.insert(topic).second ? emitError(op->getLoc())
-                                         : InFlightDiagnostic();
-  };
+  
   module.walk<WalkOrder::PreOrder>([&](Operation *op) {
     StringRef kind = SourceOp(op, {}).getKind();
     if (!isStablehlo(op) ||
@@ -51,14 +48,15 @@ static LogicalResult checkSupport(ModuleOp module) {
       std::string name = op->getName().getStringRef().str();
       if (auto target = op->getAttrOfType<StringAttr>("call_target_name"))
         name += " @" + target.str();
-      report(op, name) << "unsupported op '" << name << "'";
+      if (reported.insert(name).second)
+ emitError(op->getLoc()) << "unsupported op '" << name << "'";
       return;
     }
     for (TypeRange types :
          {TypeRange(op->getOperands()), TypeRange(op->getResults())})
       for (Type type : types)
-        if (!isSupported(type))
-          report(op, "type")
+        if (!isSupported(type) && reported.insert("a type").second)
+ emitError(op->getLoc())
               << "'" << op->getName() << "' has the unsupported type " << type
               << "; expected a static shape of integers, f16, bf16, f32 or f64";
   });

@@ -16,10 +16,10 @@ using llvm::is_contained;
 static constexpr StringLiteral ellipsis = "...";
 
 FailureOr<Contraction>
-Contraction::parse(function_ref<InFlightDiagnostic()> emitError,
+Contraction::parse(std::optional<Location> location,
                    StringRef equation, int64_t inputRank, int64_t kernelRank) {
   auto reject = [&](const Twine &why) -> LogicalResult {
-    return emitError() << "equation '" << equation << "' " << why;
+    return emitOptionalError(location, "equation '", equation, "' ", why);
   };
   std::string compact = equation.str();
   llvm::erase(compact, ' ');

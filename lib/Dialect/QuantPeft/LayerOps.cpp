@@ -68,8 +68,7 @@ static FailureOr<Contraction> parseEquation(std::optional<Location> location,
   StringRef equation = Contraction::denseEquation;
   if constexpr (requires { layer.getEquation(); })
     equation = layer.getEquation();
-  return Contraction::parse(
-      [&] { return location ? emitError(*location) : InFlightDiagnostic(); },
+  return Contraction::parse(location,
       equation, getTensorType(layer.getInput()).getRank(),
       getTensorType(layer.getKernel()).getRank());
 }

@@ -23,7 +23,7 @@ struct Contraction {
   static constexpr unsigned maxLabels = 52;
 
   static FailureOr<Contraction>
-  parse(function_ref<InFlightDiagnostic()> emitError, StringRef equation,
+  parse(std::optional<Location> location, StringRef equation,
         int64_t inputRank, int64_t kernelRank);
   std::string getEquation() const;
 

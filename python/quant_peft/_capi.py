@@ -1,0 +1,67 @@
+"""The declarations of quant-peft/Runtime/qpf.h, for ctypes."""
+
+import ctypes
+import functools
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from typing import Any
+
+from quant_peft._paths import find_built
+from quant_peft.errors import Error
+
+
+class Parameter(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("dtype", c_char_p),
+        ("rank", c_int64),
+        ("shape", POINTER(c_int64)),
+        ("donor", c_int64),
+    )
+
+
+class Function(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("input_count", c_int64),
+        ("inputs", POINTER(Parameter)),
+        ("result_count", c_int64),
+        ("results", POINTER(Parameter)),
+    )
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("dtype", c_char_p),
+        ("rank", c_int64),
+        ("shape", POINTER(c_int64)),
+        ("data", c_void_p),
+    )
+
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "qpf_last_error": (c_char_p,),
+    "qpf_module_open": (c_void_p, c_char_p),
+    "qpf_module_close": (None, c_void_p),
+    "qpf_module_function_count": (c_int64, c_void_p),
+    "qpf_module_function": (POINTER(Function), c_void_p, c_int64),
+    "qpf_module_weights": (c_void_p, c_void_p, POINTER(c_size_t)),
+    "qpf_context_create": (c_void_p, c_void_p, c_int),
+    "qpf_context_destroy": (None, c_void_p),
+    "qpf_context_bind_weights": (c_int, c_void_p, c_void_p, c_size_t),
+    "qpf_context_arena_size": (c_size_t, c_void_p),
+    "qpf_infer_results": (c_int, POINTER(Function), POINTER(Tensor), POINTER(Tensor)),
+    "qpf_call": (c_int, c_void_p, POINTER(Function), POINTER(Tensor), POINTER(Tensor)),
+}
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    loaded = ctypes.CDLL(str(find_built("lib/libQuantPeftRuntime.so")))
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, arguments
+    return loaded
+
+
+def last_error() -> Error:
+    return Error(library().qpf_last_error().decode(errors="replace"))

@@ -1,0 +1,15 @@
+"""Where the native tools and the runtime are."""
+
+import os
+from pathlib import Path
+
+from quant_peft.errors import Error
+
+
+def find_built(relative: str) -> Path:
+    """A file in $QUANT_PEFT_BUILD, or else in the build folder of this checkout."""
+    build = os.environ.get("QUANT_PEFT_BUILD") or Path(__file__).resolve().parents[2] / "build"
+    path = Path(build) / relative
+    if not path.exists():
+        raise Error(f"{path} is missing; run utils/build, or set QUANT_PEFT_BUILD")
+    return path

@@ -1,0 +1,38 @@
+"""Nested containers of arrays, and the flat names that compiled functions use."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+
+def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf with its path, such as `cache/0/k`. None is an empty tree, as in JAX."""
+    children: Any
+    if isinstance(tree, Mapping):
+        children = tree.items()
+    elif isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        children = zip(tree._fields, tree, strict=True)
+    elif isinstance(tree, list | tuple):
+        children = enumerate(tree)
+    elif dataclasses.is_dataclass(tree):
+        children = ((field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree))
+    else:
+        if tree is not None:
+            yield prefix, tree
+        return
+    for key, child in children:
+        yield from flatten(child, f"{prefix}/{key}" if prefix else str(key))
+
+
+def nest(leaves: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested dictionaries for flat names; flatten() gives the names back."""
+    tree: dict[str, Any] = {}
+    for name, leaf in leaves.items():
+        *parents, last = name.split("/")
+        if any("/".join(parents[: end + 1]) in leaves for end in range(len(parents))):
+            parents, last = [], name
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[last] = leaf
+    return tree

@@ -1,0 +1,42 @@
+"""From JAX and Flax to the files that the compiler reads."""
+
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from quant_peft._trees import flatten
+
+
+def export(function: Callable[..., Any], *args: Any, donate: Sequence[str] = ()) -> str:
+    """StableHLO text for `function(*args)`, with the names of arguments and layers.
+
+    The arguments may be arrays, `jax.ShapeDtypeStruct`s, or trees of either. `donate` names those,
+    such as a cache, that the compiled function may update in place.
+    """
+    import jax
+
+    donated = [donate] if isinstance(donate, str) else list(donate)
+    known = inspect.signature(function).parameters
+    for name in donated:
+        if name not in known:
+            raise ValueError(f"cannot donate '{name}': the arguments are {', '.join(known)}")
+    jitted = jax.jit(function, donate_argnames=donated, keep_unused=True)
+    return jitted.trace(*args).lower(lowering_platforms=("cpu",)).as_text(debug_info=True)
+
+
+def save_weights(weights: Any, path: str | os.PathLike[str]) -> None:
+    """Writes a tree of arrays, such as Flax variables, as safetensors.
+
+    The compiler matches each with an argument at the same place in an exported function's tree.
+    """
+    from safetensors.numpy import save_file
+
+    arrays = {}
+    for name, leaf in flatten(weights):
+        array = np.asarray(leaf, order="C")
+        # safetensors has no 4-bit integers, so each takes a byte.
+        arrays[name] = array.astype(np.int8) if array.dtype.name == "int4" else array
+    save_file(arrays, os.fspath(path))

@@ -1,0 +1,183 @@
+"""Loads and calls `.qpf` files through the runtime's C API."""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from quant_peft import _capi
+from quant_peft._trees import flatten, nest
+from quant_peft.errors import Error
+
+_DTYPES: dict[bytes, np.dtype[Any]] = {
+    b"BOOL": np.dtype(bool),
+    b"BF16": np.dtype(ml_dtypes.bfloat16),
+    **{f"F{bits}".encode(): np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}".encode(): np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}".encode(): np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An input or a result. -1 in `shape` is an extent that is chosen at run time."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    donor: str | None
+    """For a result, the input that it updates in place."""
+
+
+def _describe(parameter: _capi.Parameter, function: _capi.Function) -> Parameter:
+    donor = function.inputs[parameter.donor].name.decode() if parameter.donor >= 0 else None
+    shape = tuple(parameter.shape[: parameter.rank])
+    return Parameter(parameter.name.decode(), _DTYPES[parameter.dtype], shape, donor)
+
+
+def _as_tensor(array: NDArray[Any]) -> _capi.Tensor:
+    dtype = _DTYPE_NAMES.get(array.dtype, array.dtype.str.encode())
+    shape = (ctypes.c_int64 * array.ndim)(*array.shape)
+    return _capi.Tensor(dtype, array.ndim, shape, array.ctypes.data)
+
+
+def _as_array(value: Any, parameter: Parameter) -> NDArray[Any]:
+    # Only Python's own numbers adapt. An array of another type is an error, not a conversion.
+    if (
+        type(value) in (bool, int, float)
+        and np.result_type(value, parameter.dtype) == parameter.dtype
+    ):
+        return np.asarray(value, parameter.dtype)
+    return np.asarray(value, order="C")
+
+
+class Model:
+    """A loaded `.qpf` file, with its threads and its arena. Index it by a function's name."""
+
+    def __init__(self, path: str | os.PathLike[str], threads: int = 0) -> None:
+        library = _capi.library()
+        self._module = library.qpf_module_open(os.fsencode(path))
+        if not self._module:
+            raise _capi.last_error()
+        weakref.finalize(self, library.qpf_module_close, self._module).atexit = False
+        self._context = library.qpf_context_create(self._module, threads)
+        if not self._context:
+            raise _capi.last_error()
+        weakref.finalize(self, library.qpf_context_destroy, self._context).atexit = False
+        self._lock = threading.Lock()
+        self._bound_weights: NDArray[Any] | None = None
+        count = library.qpf_module_function_count(self._module)
+        functions = (library.qpf_module_function(self._module, index) for index in range(count))
+        self._functions = {f.contents.name.decode(): f.contents for f in functions}
+
+    @property
+    def function_names(self) -> list[str]:
+        return list(self._functions)
+
+    @property
+    def arena_size(self) -> int:
+        """The bytes of scratch memory that calls have needed so far."""
+        return _capi.library().qpf_context_arena_size(self._context)
+
+    def copy_weights(self) -> NDArray[np.uint8]:
+        """The packed weights in the file."""
+        size = ctypes.c_size_t()
+        address = _capi.library().qpf_module_weights(self._module, ctypes.byref(size))
+        return np.frombuffer((ctypes.c_char * size.value).from_address(address), np.uint8).copy()
+
+    def bind_weights(self, packed: NDArray[np.uint8]) -> None:
+        """Uses the packed weights of another file that was compiled the same way."""
+        packed = np.asarray(packed, order="C")
+        with self._lock:
+            if _capi.library().qpf_context_bind_weights(
+                self._context, packed.ctypes.data, packed.nbytes
+            ):
+                raise _capi.last_error()
+            self._bound_weights = packed
+
+    def __getitem__(self, name: str) -> "Function":
+        if name not in self._functions:
+            raise Error(
+                f"there is no function '{name}'; choose one of: {', '.join(self._functions)}"
+            )
+        return Function(self, self._functions[name])
+
+    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
+        """Calls the only function, or else `main`."""
+        names = self.function_names
+        return self[names[0] if len(names) == 1 else "main"](inputs, **named)
+
+
+class Function:
+    """One function of a model. Its inputs are passed by name, as arrays or trees of arrays."""
+
+    def __init__(self, model: Model, native: _capi.Function) -> None:
+        self._model, self._native = model, native
+        self.name: str = native.name.decode()
+        self.inputs = [_describe(p, native) for p in native.inputs[: native.input_count]]
+        self.results = [_describe(p, native) for p in native.results[: native.result_count]]
+
+    def bind(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> "BoundCall":
+        """Checks the inputs and allocates the results once, for a call that is repeated."""
+        given = dict(flatten({**(inputs or {}), **named}))
+        names = [parameter.name for parameter in self.inputs]
+        for name in sorted(given.keys() ^ set(names)):
+            problem = "takes no input" if name in given else "needs the input"
+            raise Error(f"'{self.name}' {problem} '{name}'")
+        return BoundCall(self, {p.name: _as_array(given[p.name], p) for p in self.inputs})
+
+    def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
+        """Returns a lone unnamed result as an array, and others in nested dictionaries.
+
+        A donated input that is a writable, contiguous NumPy array is updated in place.
+        """
+        return self.bind(inputs, **named)()
+
+
+class BoundCall:
+    """A function with its buffers. Change `inputs` in place; each call overwrites `results`."""
+
+    def __init__(self, function: Function, inputs: dict[str, NDArray[Any]]) -> None:
+        self._model, self._native = function._model, function._native
+        for name in (result.donor for result in function.results):
+            if name is not None and not inputs[name].flags.writeable:
+                inputs[name] = inputs[name].copy()
+        self.inputs = inputs
+        self._inputs = (_capi.Tensor * len(inputs))(*map(_as_tensor, inputs.values()))
+
+        blanks = (_capi.Tensor(shape=(ctypes.c_int64 * len(r.shape))()) for r in function.results)
+        self._results = (_capi.Tensor * len(function.results))(*blanks)
+        if _capi.library().qpf_infer_results(self._native, self._inputs, self._results):
+            raise _capi.last_error()
+        self.results: dict[str, NDArray[Any]] = {}
+        for result, tensor in zip(function.results, self._results, strict=True):
+            if result.donor is None:
+                array = np.empty(tensor.shape[: tensor.rank], result.dtype)
+            else:
+                array = inputs[result.donor]
+            self.results[result.name] = array
+            tensor.data = array.ctypes.data
+        # The runtime has their addresses, whatever becomes of the dictionaries.
+        self._arrays = [*inputs.values(), *self.results.values()]
+        self._tree = self.results["output"] if [*self.results] == ["output"] else nest(self.results)
+
+    def __call__(self) -> Any:
+        with self._model._lock:
+            if _capi.library().qpf_call(
+                self._model._context, self._native, self._inputs, self._results
+            ):
+                raise _capi.last_error()
+        return self._tree
+
+
+def load(path: str | os.PathLike[str], threads: int = 0) -> Model:
+    """Loads a `.qpf` file, which holds machine code. 0 threads means one per usable CPU."""
+    return Model(path, threads)

@@ -23,6 +23,8 @@ from decoder import Decoder
 CONTEXT_STEP = 128
 """The cache's length is rounded up to this, so that most prompts share a compiled file."""
 TOP_K = 40
+TABLE_LAYERS = "wte|embed_tokens|lm_head"
+"""The vocabulary table suffers most from rounding: at 4 bits, GPT-2 only repeats itself."""
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -37,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--tokens", type=int, default=64, help="the most tokens to generate")
     parser.add_argument("--quantize", default="q4_0", help="a scheme, or none")
+    parser.add_argument("--table", default="int8", help="the scheme of the vocabulary table")
     parser.add_argument(
         "--rule",
         action="append",
@@ -103,7 +106,8 @@ def compile_checkpoint(folder: Path, context: int, args: argparse.Namespace) -> 
     build = Path(os.environ.get("QUANT_PEFT_BUILD") or examples.parent / "build")
     inputs = [*folder.iterdir(), *examples.glob("*.py"), build / "bin/quant-peft-compile"]
     stamps = sorted((str(path), path.stat().st_mtime_ns) for path in inputs)
-    key = repr((stamps, context, args.quantize, args.rule, args.activations))
+    rules = args.rule if args.quantize == "none" else [*args.rule, f"{TABLE_LAYERS}={args.table}"]
+    key = repr((stamps, context, args.quantize, rules, args.activations))
     output = build / "models" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.qpf"
     if output.exists():
         return output
@@ -120,7 +124,7 @@ def compile_checkpoint(folder: Path, context: int, args: argparse.Namespace) -> 
             output,
             weights=weight_files(folder),
             quantize=args.quantize,
-            rules=args.rule,
+            rules=rules,
             activations=args.activations,
             verbose=True,
         )

@@ -1,0 +1,149 @@
+// RUN: quant-peft-opt %s --split-input-file --verify-diagnostics
+
+// expected-error @+1 {{group 0 must lie between 1 and the depth 8}}
+#depth = #exec.depth<8 by 0>
+
+// -----
+
+// expected-error @+1 {{group 9 must lie between 1 and the depth 8}}
+#depth = #exec.depth<8 by 9>
+
+// -----
+
+// expected-error @+1 {{panels need batches, columns, and a scheme or f32, f16 or bf16}}
+#panels = #exec.panels<batches = 1, columns = 0, depth = <8 by 8>, content = f32>
+
+// -----
+
+// expected-error @+1 {{panels need batches, columns, and a scheme or f32, f16 or bf16}}
+#panels = #exec.panels<batches = 1, columns = 1, depth = <8 by 8>, content = f64>
+
+// -----
+
+// expected-error @+1 {{tiles need batches, a height, and f32 or whole blocks of i8}}
+#tiles = #exec.tiles<batches = 1, height = 0, depth = <8 by 8>, type = f32>
+
+// -----
+
+// expected-error @+1 {{tiles need batches, a height, and f32 or whole blocks of i8}}
+#tiles = #exec.tiles<batches = 1, height = 4, depth = <64 by 16>, type = i8>
+
+// -----
+
+func.func @pack_order(%w: tensor<32x16xf32>) {
+  // expected-error @+1 {{has operands or an order that do not fit its panels}}
+  %0 = exec.pack %w {order = array<i64: 1, 1>, panels = #exec.panels<batches = 1, columns = 16, depth = <32 by 32>, content = f32>} : (tensor<32x16xf32>) -> tensor<2048xi8>
+  return
+}
+
+// -----
+
+func.func @pack_floats_with_scale(%w: tensor<32x16xf32>) {
+  // expected-error @+1 {{has operands or an order that do not fit its panels}}
+  %0 = exec.pack %w, %w {order = array<i64: 1, 0>, panels = #exec.panels<batches = 1, columns = 16, depth = <32 by 32>, content = f32>} : (tensor<32x16xf32>, tensor<32x16xf32>) -> tensor<2048xi8>
+  return
+}
+
+// -----
+
+func.func @pack_size(%w: tensor<32x16xf32>) {
+  // expected-error @+1 {{has panels of 2048 bytes in 'tensor<512xi8>'}}
+  %0 = exec.pack %w {order = array<i64: 1, 0>, panels = #exec.panels<batches = 1, columns = 16, depth = <32 by 32>, content = f32>} : (tensor<32x16xf32>) -> tensor<512xi8>
+  return
+}
+
+// -----
+
+func.func @unpack_type(%p: tensor<2048xi8>) {
+  // expected-error @+1 {{must return 'tensor<1x16x32xf32>'}}
+  %0 = exec.unpack %p {panels = #exec.panels<batches = 1, columns = 16, depth = <32 by 32>, content = f32>} : (tensor<2048xi8>) -> tensor<16x32xf32>
+  return
+}
+
+// -----
+
+func.func @row_bytes(%x: tensor<3x32xf32>) {
+  // expected-error @+1 {{has rows of 128 bytes in 'tensor<3x32xi8>'}}
+  %0 = exec.tile_rows %x {tiles = #exec.tiles<batches = 1, height = 6, depth = <32 by 32>, type = f32>} : (tensor<3x32xf32>) -> tensor<3x32xi8>
+  return
+}
+
+// -----
+
+func.func @row_values(%x: tensor<3x31xf32>) {
+  // expected-error @+1 {{has rows of 32 values in 'tensor<3x31xf32>'}}
+  %0 = exec.tile_rows %x {tiles = #exec.tiles<batches = 1, height = 6, depth = <32 by 32>, type = f32>} : (tensor<3x31xf32>) -> tensor<3x128xi8>
+  return
+}
+
+// -----
+
+func.func @codes_times_floats(%r: tensor<3x40xi8>, %p: tensor<2048xi8>) {
+  // expected-error @+1 {{has tiles that do not fit its panels}}
+  %0 = exec.matmul %r, %p {panels = #exec.panels<batches = 1, columns = 16, depth = <32 by 32>, content = f32>,
+      tiles = #exec.tiles<batches = 1, height = 6, depth = <32 by 32>, type = i8>} : (tensor<3x40xi8>, tensor<2048xi8>) -> tensor<3x16xf32>
+  return
+}
+
+// -----
+
+func.func @matmul_columns(%r: tensor<3x128xi8>, %p: tensor<2048xi8>) {
+  // expected-error @+1 {{has rows of 16 values in 'tensor<3x8xf32>'}}
+  %0 = exec.matmul %r, %p {panels = #exec.panels<batches = 1, columns = 16, depth = <32 by 32>, content = f32>,
+      tiles = #exec.tiles<batches = 1, height = 6, depth = <32 by 32>, type = f32>} : (tensor<3x128xi8>, tensor<2048xi8>) -> tensor<3x8xf32>
+  return
+}
+
+// -----
+
+// expected-error @+1 {{must yield one tensor of static shape}}
+exec.global @scalar at 0 {
+  %0 = arith.constant 1.0 : f32
+  exec.yield %0 : f32
+}
+
+// -----
+
+func.func @constant() {
+  // expected-error @+1 {{refers to @constant, which is no global}}
+  %0 = exec.constant @constant : tensor<4xf32>
+  return
+}
+
+// -----
+
+// expected-error @+1 {{needs attributes for each input and result}}
+exec.entry @main (tensor<f32>) -> () attributes {input_attrs = [], result_attrs = []}
+sizes { exec.yield } body { exec.yield }
+
+// -----
+
+// expected-error @+1 {{must size with 0 extents in and 1 out}}
+exec.entry @main () -> () attributes {input_attrs = [], result_attrs = []}
+sizes { exec.yield } body { exec.yield }
+
+// -----
+
+// expected-error @+1 {{must have a body that takes '!exec.buffer'}}
+exec.entry @main (tensor<f32>) -> () attributes {input_attrs = [{}], result_attrs = []} sizes {
+  %0 = arith.constant 0 : index
+  exec.yield %0 : index
+} body { exec.yield }
+
+// -----
+
+func.func @launch(%out: !exec.buffer) {
+  // expected-error @+1 {{refers to @missing, which is no kernel}}
+  exec.launch @missing() -> %out
+  return
+}
+
+// -----
+
+func.func private @kernel(index, tensor<?xf32>) -> tensor<?xf32>
+
+func.func @launch_operands(%in: !exec.buffer, %out: !exec.buffer, %n: index) {
+  // expected-error @+1 {{must pass 1 inputs and 2 extents}}
+  exec.launch @kernel(%in) -> %out extents [%n]
+  return
+}

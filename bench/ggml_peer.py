@@ -79,7 +79,9 @@ class Ggml:
 
     def _repacking_buffer_type(self) -> int:
         registry = self._call("backend_cpu_reg")
-        address = self._call("backend_reg_get_proc_address", registry, b"ggml_backend_dev_get_extra_bufts")
+        address = self._call(
+            "backend_reg_get_proc_address", registry, b"ggml_backend_dev_get_extra_bufts"
+        )
         for kind in ctypes.CFUNCTYPE(POINTER(c_void_p), c_void_p)(address)(None):
             if not kind:
                 break
@@ -102,12 +104,16 @@ class Ggml:
     def load_weights(self, blocks: NDArray[np.uint8], depth: int, copies: int) -> list[int]:
         """Separate copies of one matrix, given as a row of Q4_0 blocks per column."""
         context = self._new_context()
-        weights = [self._call("new_tensor_2d", context, Q4_0, depth, len(blocks)) for _ in range(copies)]
+        weights = [
+            self._call("new_tensor_2d", context, Q4_0, depth, len(blocks)) for _ in range(copies)
+        ]
         self._allocate(context, self._repacking_buffer_type())
         self._fill(weights, blocks)
         return weights
 
-    def bind(self, x: NDArray[np.float32], columns: int, groups: Sequence[Sequence[int]]) -> tuple[list[Callable[[], object]], NDArray[np.float32]]:
+    def bind(
+        self, x: NDArray[np.float32], columns: int, groups: Sequence[Sequence[int]]
+    ) -> tuple[list[Callable[[], object]], NDArray[np.float32]]:
         """A call that multiplies `x` by each group of weights, and the first product."""
         calls: list[Callable[[], object]] = []
         shared = self._new_context()
@@ -117,11 +123,15 @@ class Ggml:
         for group in groups:
             context = self._new_context()
             graph = self._call("new_graph", context)
-            products = [self._call("mul_mat", context, *pair) for pair in zip(group, inputs, strict=True)]
+            products = [
+                self._call("mul_mat", context, *pair) for pair in zip(group, inputs, strict=True)
+            ]
             for product in products:
                 self._call("build_forward_expand", graph, product)
             self._allocate(context, self._call("backend_cpu_buffer_type"))
-            calls.append(functools.partial(self._call, "backend_graph_compute", self._backend, graph))
+            calls.append(
+                functools.partial(self._call, "backend_graph_compute", self._backend, graph)
+            )
             calls[-1]()
         result = np.empty((len(x), columns), np.float32)
         self._call("backend_tensor_get", products[0], result.ctypes.data, 0, result.nbytes)

@@ -6,16 +6,19 @@ import json
 import re
 from pathlib import Path
 
+import footprint
 import matmul
 
-SUITES = {"matmul": matmul.run}
+SUITES = {"matmul": matmul.run, "footprint": footprint.run}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows as JSON")
-    parser.add_argument("--only", type=re.compile, default="", metavar="REGEX", help="the cases to run")
+    parser.add_argument(
+        "--only", type=re.compile, default="", metavar="REGEX", help="the cases to run"
+    )
     args = parser.parse_args()
 
     print(f"{'Case':<30}{'Unit':<6}{'Ours':>10}{'Peer':>10}{'Ratio':>8}{'Target':>8}  Peer")

@@ -54,20 +54,29 @@ def write_model(work: Workload, row_counts: Sequence[int]) -> str:
     columns, depth = work.weight.shape
     lines = []
     for rows in row_counts:
-        x, w, y = (f"tensor<{a}x{b}xf32>" for a, b in ((rows, depth), (columns, depth), (rows, columns)))
+        x, w, y = (
+            f"tensor<{a}x{b}xf32>" for a, b in ((rows, depth), (columns, depth), (rows, columns))
+        )
         for number, group in enumerate(work.groups(rows)):
-            arguments, results = ", ".join(f"%x{i}: {x}" for i in group), ", ".join([y] * len(group))
+            arguments, results = (
+                ", ".join(f"%x{i}: {x}" for i in group),
+                ", ".join([y] * len(group)),
+            )
             lines.append(f"func.func @rows{rows}_{number}({arguments}) -> ({results}) {{")
             for i in group:
                 lines.append(f'%w{i} = quant_peft.weight "w{i}" : {w}')
-                lines.append(f'%y{i} = quant_peft.einsum "mk,nk->mn" %x{i}, %w{i} : ({x}, {w}) -> {y}')
+                lines.append(
+                    f'%y{i} = quant_peft.einsum "mk,nk->mn" %x{i}, %w{i} : ({x}, {w}) -> {y}'
+                )
             lines += [f"return {', '.join(f'%y{i}' for i in group)} : {results}", "}"]
     return "\n".join(lines)
 
 
 def compile_ours(work: Workload, row_counts: Sequence[int], **options: Any) -> quant_peft.Model:
     with tempfile.TemporaryDirectory() as scratch:
-        model, weights, output = (Path(scratch) / name for name in ("m.mlir", "w.safetensors", "m.qpf"))
+        model, weights, output = (
+            Path(scratch) / name for name in ("m.mlir", "w.safetensors", "m.qpf")
+        )
         model.write_text(write_model(work, row_counts))
         quant_peft.save_weights({f"w{i}": work.weight for i in range(work.copies)}, weights)
         quant_peft.compile_files(model, output, weights=weights, **options)
@@ -89,7 +98,9 @@ def check(name: str, got: Any, expected: Floats, tolerance: float) -> None:
         raise RuntimeError(f"{name} is off by {error:.2g} of the largest value")
 
 
-def compare(case: str, layers: int, ours: Calls, peer: Calls, name: str, target: float | None) -> Row:
+def compare(
+    case: str, layers: int, ours: Calls, peer: Calls, name: str, target: float | None
+) -> Row:
     our_time, peer_time = (1e3 * seconds / layers for seconds in time_interleaved(ours, peer))
     return Row(case, "ms", our_time, peer_time, name, peer_time / our_time, target)
 
@@ -107,7 +118,10 @@ def against_ggml(work: Workload, cases: dict[int, str]) -> Iterator[Row]:
     with Ggml() as ggml:
         weights = ggml.load_weights(blocks, padded.shape[1], work.copies)
         for rows, case in cases.items():
-            x, groups = work.input(rows), [[weights[i] for i in group] for group in work.groups(rows)]
+            x, groups = (
+                work.input(rows),
+                [[weights[i] for i in group] for group in work.groups(rows)],
+            )
             ours, our_result = bind_ours(model, work, rows)
             peer, peer_result = ggml.bind(np.pad(x, ((0, 0), padding[1])), len(padded), groups)
             # Both round activations to 8 bits; ggml also rounds their steps to f16.
@@ -126,7 +140,9 @@ def against_jax(work: Workload, cases: dict[int, str]) -> Iterator[Row]:
     kernel = work.weight.T
     scale = 7 * (1 / np.abs(kernel).max(0, keepdims=True))
     codes = np.ascontiguousarray(np.rint(kernel * scale), np.int8)
-    weights = [(jnp.asarray(codes).astype(jnp.int4), jnp.asarray(scale)) for _ in range(work.copies)]
+    weights = [
+        (jnp.asarray(codes).astype(jnp.int4), jnp.asarray(scale)) for _ in range(work.copies)
+    ]
 
     def run_group(x: jax.Array, group: range) -> object:
         return jax.block_until_ready([int4_dense(x, *weights[i]) for i in group])
@@ -139,7 +155,14 @@ def against_jax(work: Workload, cases: dict[int, str]) -> Iterator[Row]:
         expected = x @ (codes / scale)
         check(case, our_result, expected, 1e-5)
         check(f"{case} in JAX", int4_dense(jnp.asarray(x), *weights[0]), expected, 1e-5)
-        yield compare(case, len(groups[0]), ours, peer, f"JAX {jax.__version__} int4 Dense", JAX_TARGETS.get(rows))
+        yield compare(
+            case,
+            len(groups[0]),
+            ours,
+            peer,
+            f"JAX {jax.__version__} int4 Dense",
+            JAX_TARGETS.get(rows),
+        )
 
 
 def run(only: re.Pattern[str]) -> Iterator[Row]:

@@ -56,6 +56,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--temperature", type=float, default=0.7, help="0 takes the likeliest token"
     )
+    parser.add_argument(
+        "--repeat-penalty",
+        type=float,
+        default=0.5,
+        help="taken from a token's logit for each time that it was generated",
+    )
     parser.add_argument("--seed", type=int, default=0, help="for sampling")
     parser.add_argument("--threads", type=int, default=0, help="0 uses every CPU")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
@@ -157,20 +163,21 @@ def generate(args: argparse.Namespace) -> None:
     started = time.perf_counter()
     logits = decoder.feed(prompt)
     prefilled = time.perf_counter()
-    count = 0
-    while (
-        count < args.tokens
-        and (token := sample(logits, args.temperature, random)) not in stop_tokens
-    ):
+    repeats = np.zeros_like(logits)
+    for _ in range(args.tokens):
+        token = sample(logits - args.repeat_penalty * repeats, args.temperature, random)
+        if token in stop_tokens:
+            break
         print(stream.step(tokenizer, token) or "", end="", flush=True)
         logits = decoder.feed([token])
-        count += 1
-    print(
-        f"\n\nPrompt: {len(prompt)} tokens, {len(prompt) / (prefilled - started):.1f} tokens per second"
-    )
-    print(
-        f"Generated: {count} tokens, {count / (time.perf_counter() - prefilled):.1f} tokens per second"
-    )
+        repeats[token] += 1
+    finished = time.perf_counter()
+    print("\n")
+    for phase, count, seconds in (
+        ("Prompt", len(prompt), prefilled - started),
+        ("Generated", decoder.position - len(prompt), finished - prefilled),
+    ):
+        print(f"{phase}: {count} tokens, {count / seconds:.1f} tokens per second")
 
 
 if __name__ == "__main__":

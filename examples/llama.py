@@ -32,7 +32,7 @@ def rotary_frequencies(config: Config) -> NDArray[np.float32]:
     frequencies = 1 / base ** (np.arange(0, size, 2, dtype=np.float32) / size)
     if rope.get("rope_type") != "llama3":
         require(rope, rope_type="default", type="default")
-        return frequencies
+        return frequencies.astype(np.float32)
     # Long waves are slowed by `factor`, short ones kept, and those between blended.
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
     kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])

@@ -34,9 +34,8 @@ def main() -> None:
             error = np.linalg.norm(output - reference) / np.linalg.norm(reference)
             seconds = min(timeit.repeat(call, number=200, repeat=5)) / 200
             name = "float" if scheme == "none" else scheme
-            lines.append(
-                f"{name:<16}{report['packed_bytes'] / 1e3:>7.1f} kB{error:>10.2%}{seconds * 1e6:>9.1f} us"
-            )
+            size = report["packed_bytes"] / 1e3
+            lines.append(f"{name:<16}{size:>7.1f} kB{error:>10.2%}{seconds * 1e6:>9.1f} us")
     print("", *lines, "", "Error is the output's distance from float, over its norm.", sep="\n")
 
 

@@ -8,16 +8,34 @@
 
 #include "mlir/IR/BuiltinAttributes.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/ConvertUTF.h"
 
 using namespace mlir;
+
+/// Consumes what follows a backslash in the output of Python's `repr`.
+static std::string consumeEscape(StringRef &text) {
+  char kind = text.front();
+  text = text.drop_front();
+  size_t digits = kind == 'x' ? 2 : kind == 'u' ? 4 : kind == 'U' ? 8 : 0;
+  unsigned codePoint = 0;
+  std::array<char, UNI_MAX_UTF8_BYTES_PER_CODE_POINT> bytes = {};
+  char *end = bytes.data();
+  if (digits && !text.take_front(digits).getAsInteger(16, codePoint) &&
+      llvm::ConvertCodePointToUTF8(codePoint, end)) {
+    text = text.substr(digits);
+    return {bytes.data(), end};
+  }
+  return {kind == 'n' ? '\n' : kind == 'r' ? '\r' : kind == 't' ? '\t' : kind};
+}
 
 /// Consumes the rest of a Python string literal that began with `quote`.
 static std::string consumeQuoted(StringRef &text, char quote) {
   std::string content;
-  for (; !text.empty() && text.front() != quote; text = text.drop_front()) {
-    if (text.front() == '\\' && text.size() > 1)
-      text = text.drop_front();
-    content += text.front();
+  while (!text.empty() && text.front() != quote) {
+    char next = text.front();
+    text = text.drop_front();
+    content +=
+        next == '\\' && !text.empty() ? consumeEscape(text) : std::string{next};
   }
   return content;
 }

@@ -91,7 +91,7 @@ class Model:
         """The packed weights in the file."""
         size = ctypes.c_size_t()
         address = _capi.library().qpf_module_weights(self._module, ctypes.byref(size))
-        return np.frombuffer((ctypes.c_char * size.value).from_address(address), np.uint8).copy()
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size.value).from_address(address)).copy()
 
     def bind_weights(self, packed: NDArray[np.uint8]) -> None:
         """Uses the packed weights of another file that was compiled the same way."""

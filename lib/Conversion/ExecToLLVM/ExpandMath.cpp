@@ -4,6 +4,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "quant-peft/Builders/ScalarBuilder.h"
 #include "quant-peft/Conversion/Passes.h"
 
 #include "mlir/Conversion/MathToLibm/MathToLibm.h"
@@ -13,7 +14,10 @@
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Math/Transforms/Passes.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/IR/TypeUtilities.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
+
+#include <numbers>
 
 namespace mlir::quant_peft {
 #define GEN_PASS_DEF_EXPANDMATHPASS
@@ -38,9 +42,22 @@ static bool needsLibm(StringRef name) {
                             name);
 }
 
+/// The polynomial for log treats a subnormal as the smallest normal number.
+static void rescaleSubnormals(math::LogOp op) {
+  if (!getElementTypeOrSelf(op.getType()).isF32())
+    return;
+  quant_peft::ScalarBuilder b(op.getLoc(), op);
+  quant_peft::Term x = b.term(Value(op.getOperand())), isTiny = x < 0x1p-126;
+  quant_peft::Term log = isTiny.select(x * 0x1p24, x).apply<math::LogOp>();
+  op.replaceAllUsesWith(
+      Value(isTiny.select(log - 24 * std::numbers::ln2, log)));
+  op.erase();
+}
+
 namespace {
 struct ExpandMath : quant_peft::impl::ExpandMathPassBase<ExpandMath> {
   void runOnOperation() override {
+    getOperation().walk(rescaleSubnormals);
     RewritePatternSet patterns(&getContext());
     populateMathToLibmConversionPatterns(patterns);
     llvm::erase_if(patterns.getNativePatterns(),

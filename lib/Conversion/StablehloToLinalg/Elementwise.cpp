@@ -108,6 +108,8 @@ static Term buildPower(const Elements &e) {
 }
 
 static Term buildSign(const Elements &e) {
+  if (e.isUnsigned())
+    return e.x.equals(0).select(e.x, 1);
   return (e.x > 0).select(1, (e.x < 0).select(-1, e.x));
 }
 
@@ -230,7 +232,7 @@ static const llvm::StringMap<Rule> &getRules() {
   using enum Domain;
   using E = const Elements &;
   static const llvm::StringMap<Rule> rules = {
-      {"abs", {1, Any, [](E e) { return e.x.abs(); }}},
+      {"abs", {1, Any, [](E e) { return e.isUnsigned() ? e.x : e.x.abs(); }}},
       {"acos", {1, Float, unary<math::AcosOp>}},
       {"acosh", {1, Float, unary<math::AcoshOp>}},
       {"add",

@@ -38,7 +38,7 @@ static bool isSupported(Type type) {
 /// Reports each kind of op that has no rule, and the first unsupported type.
 static LogicalResult checkSupport(ModuleOp module) {
   llvm::StringSet<> reported;
-  
+
   module.walk<WalkOrder::PreOrder>([&](Operation *op) {
     StringRef kind = SourceOp(op, {}).getKind();
     if (!isStablehlo(op) ||
@@ -49,14 +49,14 @@ static LogicalResult checkSupport(ModuleOp module) {
       if (auto target = op->getAttrOfType<StringAttr>("call_target_name"))
         name += " @" + target.str();
       if (reported.insert(name).second)
- emitError(op->getLoc()) << "unsupported op '" << name << "'";
+        emitError(op->getLoc()) << "unsupported op '" << name << "'";
       return;
     }
     for (TypeRange types :
          {TypeRange(op->getOperands()), TypeRange(op->getResults())})
       for (Type type : types)
         if (!isSupported(type) && reported.insert("a type").second)
- emitError(op->getLoc())
+          emitError(op->getLoc())
               << "'" << op->getName() << "' has the unsupported type " << type
               << "; expected a static shape of integers, f16, bf16, f32 or f64";
   });

@@ -15,9 +15,9 @@ using llvm::is_contained;
 
 static constexpr StringLiteral ellipsis = "...";
 
-FailureOr<Contraction>
-Contraction::parse(std::optional<Location> location,
-                   StringRef equation, int64_t inputRank, int64_t kernelRank) {
+FailureOr<Contraction> Contraction::parse(std::optional<Location> location,
+                                          StringRef equation, int64_t inputRank,
+                                          int64_t kernelRank) {
   auto reject = [&](const Twine &why) -> LogicalResult {
     return emitOptionalError(location, "equation '", equation, "' ", why);
   };

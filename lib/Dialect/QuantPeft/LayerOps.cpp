@@ -68,9 +68,9 @@ static FailureOr<Contraction> parseEquation(std::optional<Location> location,
   StringRef equation = Contraction::denseEquation;
   if constexpr (requires { layer.getEquation(); })
     equation = layer.getEquation();
-  return Contraction::parse(location,
-      equation, getTensorType(layer.getInput()).getRank(),
-      getTensorType(layer.getKernel()).getRank());
+  return Contraction::parse(location, equation,
+                            getTensorType(layer.getInput()).getRank(),
+                            getTensorType(layer.getKernel()).getRank());
 }
 
 static FailureOr<RankedTensorType> inferOutput(std::optional<Location> location,

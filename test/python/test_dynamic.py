@@ -1,0 +1,94 @@
+"""Hand-written IR that compiles once and runs at any size."""
+
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+import quant_peft
+from reference import assert_close, fake_quantize, in_groups, round_q8
+
+RANDOM = np.random.default_rng(0)
+W, BIAS = RANDOM.standard_normal((70, 37), np.float32), RANDOM.standard_normal(37, np.float32)
+
+LINALG_DENSE = """
+func.func @main(%x: tensor<?x70xf32> loc("x"), %w: tensor<70x37xf32> loc("w"),
+                %bias: tensor<37xf32> loc("bias")) -> tensor<?x37xf32> {
+  %c0 = arith.constant 0 : index
+  %rows = tensor.dim %x, %c0 : tensor<?x70xf32>
+  %empty = tensor.empty(%rows) : tensor<?x37xf32>
+  %init = linalg.broadcast ins(%bias : tensor<37xf32>)
+                           outs(%empty : tensor<?x37xf32>) dimensions = [0]
+  %sum = linalg.matmul ins(%x, %w : tensor<?x70xf32>, tensor<70x37xf32>)
+                       outs(%init : tensor<?x37xf32>) -> tensor<?x37xf32>
+  %y = math.tanh %sum : tensor<?x37xf32>
+  return %y : tensor<?x37xf32>
+}"""
+
+ATTENTION = """
+func.func @main(%q: tensor<?x?xf32> loc("q"), %k: tensor<?x?xf32> loc("k")) -> tensor<?xf32> {
+  %s = quant_peft.einsum "tf,sf->ts" %q, %k : (tensor<?x?xf32>, tensor<?x?xf32>) -> tensor<?x?xf32>
+  %p = linalg.softmax dimension(1) ins(%s : tensor<?x?xf32>)
+                                   outs(%s : tensor<?x?xf32>) -> tensor<?x?xf32>
+  %both = tensor.concat dim(1) %p, %q : (tensor<?x?xf32>, tensor<?x?xf32>) -> tensor<?x?xf32>
+  %flat = tensor.collapse_shape %both [[0, 1]] : tensor<?x?xf32> into tensor<?xf32>
+  %y = arith.negf %flat : tensor<?xf32>
+  return %y : tensor<?xf32>
+}"""
+
+PLAN = """
+func.func private @double(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %y = linalg.add ins(%x, %x : tensor<4xf32>, tensor<4xf32>)
+                  outs(%x : tensor<4xf32>) -> tensor<4xf32>
+  return %y : tensor<4xf32>
+}
+exec.entry @main (tensor<4xf32>, tensor<?xi8>) -> tensor<4xf32> attributes {
+    input_attrs = [{quant_peft.name = "x"}, {quant_peft.name = "steps"}],
+    result_attrs = [{quant_peft.name = "output"}]}
+sizes {
+^bb0(%steps: index):
+  %bytes = arith.constant 16 : index
+  exec.yield %bytes : index
+} body {
+^bb0(%steps: index, %x: !exec.buffer, %unused: !exec.buffer, %y: !exec.buffer):
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %bytes = arith.constant 16 : index
+  %scratch = exec.arena %c0
+  exec.copy %x to %y bytes %bytes
+  scf.for %step = %c0 to %steps step %c1 {
+    %odd = arith.index_cast %step : index to i1
+    scf.if %odd {
+      exec.launch @double(%y) -> %scratch
+      exec.copy %scratch to %y bytes %bytes
+    }
+  }
+  exec.yield
+}"""
+
+
+@pytest.mark.parametrize(
+    ("scheme", "activations"), [("none", "float"), ("int4", "float"), ("q4_0", "int8")]
+)
+def test_row_count_is_chosen_at_run_time(build, scheme, activations):
+    model = build(LINALG_DENSE, {"w": W, "bias": BIAS}, quantize=scheme, activations=activations)
+    for rows in *range(14), 133, 600:
+        x = RANDOM.standard_normal((rows, 70), np.float32) / 8
+        rounded = in_groups(x, [1], 32, round_q8) if activations == "int8" and rows else x
+        assert_close(model(x=x), np.tanh(rounded @ fake_quantize(W, scheme, [0], 1) + BIAS))
+
+
+def test_every_extent_dynamic(build):
+    model = build(ATTENTION)
+    for tokens, keys, features in (1, 1, 1), (3, 9, 45), (70, 300, 8), (0, 2, 3):
+        q, k = (RANDOM.standard_normal((count, features), np.float32) for count in (tokens, keys))
+        assert_close(model(q=q, k=k), -np.hstack([softmax(q @ k.T, 1), q]).ravel())
+    with pytest.raises(quant_peft.Error, match=r"\.mlir:3 needs operands whose extents agree"):
+        model(q=np.ones((2, 3), np.float32), k=np.ones((2, 4), np.float32))
+
+
+def test_plan_with_a_loop_and_a_branch(build):
+    model, x = build(PLAN), np.arange(4, dtype=np.float32)
+    for steps in 0, 1, 7:
+        assert (
+            model(x=x, steps=np.zeros(steps, np.int8)).tolist() == (x * 2 ** (steps // 2)).tolist()
+        )

@@ -1,0 +1,173 @@
+"""Generated matmul kernels against NumPy, on seeded random layers."""
+
+import platform
+
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+import quant_peft
+from reference import assert_close, fake_quantize, in_groups, round_q8
+
+SCHEMES = [
+    "none",
+    "int4",
+    "int8",
+    "int4:channel",
+    "int8:channel",
+    "q4_0",
+    "int4:group=32",
+    "int4:group=128",
+    "int8:group=64",
+    "int4:group=20",
+    "int8:group=3",
+]
+EQUATIONS = [
+    "mk,kn->mn",
+    "mk,nk->mn",
+    "mk,kn->nm",
+    "k,kn->n",
+    "amk,bkn->ambn",
+    "mak,akn->mn",
+    "mka,ank->mn",
+    "amk,akn->amn",
+    "mak,nka->man",
+    "amk,bnka->bmn",
+]
+EXTENTS = {
+    "m": [1, 2, 3, 5, 7, 13, 40],
+    "k": [2, 7, 32, 33, 64, 100, 300],
+    "n": [2, 5, 16, 17, 48, 70],
+    "a": [1, 2, 3],
+    "b": [2, 4],
+}
+PORTABLE = "x86-64" if platform.machine() == "x86_64" else "generic"
+
+
+def check_layer(build, random, equation, extents, scheme, activations, dtype=np.float32, flags=()):
+    operands, output = equation.split("->")
+    inputs, kernel = operands.split(",")
+    x, w = (
+        random.standard_normal([extents[label] for label in term], np.float32)
+        for term in (inputs, kernel)
+    )
+    w = w.astype(dtype)
+    bias = random.standard_normal(
+        [extents[label] if label in kernel else 1 for label in output], np.float32
+    )
+    params = {"w": w, "bias": bias}
+
+    def layer(params, x):
+        return jnp.maximum(
+            jnp.einsum(equation, x, params["w"].astype(np.float32)) + params["bias"], -1
+        )
+
+    model = build(
+        quant_peft.export(layer, params, x),
+        params,
+        quantize=scheme,
+        activations=activations,
+        flags=flags,
+    )
+    assert model.report["layers"][0]["scheme"] in (scheme, "f32", "f16", "bf16")
+    contracted = [axis for axis, label in enumerate(kernel) if label not in output]
+    last_output = max(axis for axis, label in enumerate(kernel) if label not in inputs)
+    rounded = x
+    if activations == "int8" and scheme != "none" and int(scheme.partition("=")[2] or 0) % 32 == 0:
+        rounded = in_groups(x, [inputs.index(kernel[axis]) for axis in contracted], 32, round_q8)
+    product = np.einsum(
+        equation,
+        rounded.astype(np.float64),
+        fake_quantize(w, scheme, contracted, last_output),
+        optimize=True,
+    )
+    assert_close(model(x=x), np.maximum(product + bias, -1))
+    return model, x
+
+
+def check_random_layer(build, seed):
+    random = np.random.default_rng(seed)
+    extents = {label: int(random.choice(choices)) for label, choices in EXTENTS.items()}
+    dtype = random.choice([np.float32, np.float32, np.float16, ml_dtypes.bfloat16])
+    flags = [[], [], [], [f"--cpu={PORTABLE}"], ["--plain"]][seed % 5]
+    activations = random.choice(["float", "int8"])
+    check_layer(
+        build,
+        random,
+        random.choice(EQUATIONS),
+        extents,
+        SCHEMES[seed % len(SCHEMES)],
+        activations,
+        dtype,
+        flags,
+    )
+
+
+@pytest.mark.parametrize("seed", range(77))
+def test_random_layer(build, seed):
+    check_random_layer(build, seed)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("seed", range(77, 600))
+def test_more_random_layers(build, seed):
+    check_random_layer(build, seed)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "activations"),
+    [("none", "float"), ("int4:group=128", "float"), ("q4_0", "int8"), ("int8", "int8")],
+)
+@pytest.mark.parametrize("rows", [1, 301])
+def test_many_blocks_give_the_same_bits_on_any_threads(build, rows, scheme, activations):
+    extents = {"m": rows, "k": 1000, "n": 1001}
+    model, x = check_layer(
+        build, np.random.default_rng(0), "mk,kn->mn", extents, scheme, activations
+    )
+    for threads in 1, 5:
+        np.testing.assert_array_equal(quant_peft.load(model.path, threads)(x=x), model(x=x))
+
+
+@pytest.mark.parametrize("flags", [[], [f"--cpu={PORTABLE}"]])
+@pytest.mark.parametrize(("scheme", "code"), [("int4", "i4"), ("int8", "i8")])
+def test_extreme_codes_do_not_overflow(build, scheme, code, flags):
+    top = 7 if code == "i4" else 127
+    codes = np.tile(np.array([top, -top - 1], np.int8), (64, 1))
+    x = np.array([[127] * 64, [-127] * 64, [127, 127, -127, -127] * 16], np.float32)
+    text = f"""
+    func.func @main(%x: tensor<3x64xf32> loc("x"), %q: tensor<64x2x{code}> loc("q"))
+        -> tensor<3x2xf32> {{
+      %one = arith.constant dense<1.0> : tensor<1x1xf32>
+      %y = quant_peft.int_dense <{scheme}> %x, %q scale %one int8_activations
+          : (tensor<3x64xf32>, tensor<64x2x{code}>, tensor<1x1xf32>) -> tensor<3x2xf32>
+      return %y : tensor<3x2xf32>
+    }}"""
+    np.testing.assert_array_equal(build(text, {"q": codes}, flags=flags)(x=x), x @ codes)
+
+
+@pytest.mark.parametrize("activations", ["float", "int8"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_non_finite_activation_spoils_only_its_row(build, activations, bad):
+    params, x = {"w": np.ones((40, 20), np.float32)}, np.ones((3, 40), np.float32)
+    x[1, 35] = bad
+    model = build(
+        quant_peft.export(lambda params, x: x @ params["w"], params, x),
+        params,
+        quantize="q4_0",
+        activations=activations,
+    )
+    assert np.isfinite(model(x=x)).tolist() == [[True] * 20, [False] * 20, [True] * 20]
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_layers_sum_in_f32(build, dtype):
+    params, x = {"w": np.ones((4096, 3), dtype)}, np.ones((1, 4096), dtype)
+    text = quant_peft.export(lambda params, x: x @ params["w"], params, x)
+    for result in (
+        build(text, params)(x=x),
+        build(text, params, quantize="int4")(x=x),
+        build(text)(x=x, params=params),
+    ):
+        assert result.dtype == dtype
+        assert result.tolist() == [[4096] * 3]

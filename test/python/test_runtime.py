@@ -1,0 +1,113 @@
+"""The Python module and the runtime behind it."""
+
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import quant_peft
+from conftest import BUILD, run_tool
+from reference import assert_close
+
+X = np.random.default_rng(0).standard_normal((2, 8), np.float32)
+
+
+def test_linen_module(build):
+    module = nn.Sequential([nn.Dense(16), nn.gelu, nn.LayerNorm(), nn.DenseGeneral((2, 3))])
+    variables = module.init(jax.random.key(0), X)
+    model = build(
+        quant_peft.export(lambda variables, x: module.apply(variables, x), variables, X), variables
+    )
+    assert [parameter.name for parameter in model["main"].inputs] == ["x"]
+    assert_close(model(x=X), module.apply(variables, X))
+
+
+def test_nnx_module(build):
+    module = nnx.Linear(8, 5, rngs=nnx.Rngs(0))
+    graph, state = nnx.split(module)
+    text = quant_peft.export(lambda state, x: nnx.merge(graph, state)(x), state, X)
+    model = build(text, nnx.to_pure_dict(state))
+    assert [parameter.name for parameter in model["main"].inputs] == ["x"]
+    assert_close(model(x=X), module(X))
+
+
+def test_parameters_can_stay_inputs(build):
+    params = {"w": X.T, "adapter": X[:, :2]}
+    text = quant_peft.export(lambda params, x: x @ params["w"] + params["adapter"], params, X)
+    model = build(text, {"w": X.T}, flags=["--input=adapter"])
+    assert_close(model(x=X, params={"adapter": X[:, :2]}), X @ X.T + X[:, :2])
+
+
+def test_weights_can_be_rebound(build):
+    text = quant_peft.export(lambda w, x: x @ w, X.T, X)
+    model, negated = build(text, {"w": X.T}), build(text, {"w": -X.T})
+    model.bind_weights(negated.copy_weights())
+    assert_close(model(x=X), -X @ X.T)
+    with pytest.raises(quant_peft.Error, match="the new weights have 3 bytes"):
+        model.bind_weights(np.zeros(3, np.uint8))
+
+
+def test_call_errors(build):
+    model = build(quant_peft.export(lambda a, b: (a + b, b), X, X, donate=["a"]))
+    for inputs, message in [
+        ({"a": X}, "needs the input 'b'"),
+        ({"a": X, "b": X, "c": X}, "takes no input 'c'"),
+        ({"a": X, "b": X.astype(np.float64)}, r"input 'b' is F64\[2, 8\]"),
+        ({"a": X, "b": X}, "overlaps 'b'"),
+    ]:
+        with pytest.raises(quant_peft.Error, match=message):
+            model(inputs)
+    with pytest.raises(ValueError, match="cannot donate 'cache'"):
+        quant_peft.export(lambda a: a, X, donate=["cache"])
+
+
+def test_read_only_donor_is_left_alone(build):
+    state = jax.numpy.ones(4)
+    assert (
+        build(quant_peft.export(lambda a: a + 1, state, donate=["a"]))(a=state).tolist() == [2] * 4
+    )
+    assert state.tolist() == [1] * 4
+
+
+def test_calls_from_several_threads(build):
+    x = np.arange(1 << 18, dtype=np.float32)
+    model = build(quant_peft.export(lambda x: x * x.max(), x), threads=4)
+    with ThreadPoolExecutor(4) as pool:
+        for factor, result in enumerate(pool.map(lambda n: model(x=x * n), range(40))):
+            np.testing.assert_array_equal(result, x * factor * (x[-1] * factor))
+
+
+def test_names_stay_text(tmp_path):
+    name = 'we"ird\x1b[2J, {0} %s \u00e9'
+    params = {name: X.T}
+    (tmp_path / "m.mlir").write_text(
+        quant_peft.export(lambda params, x: {name: x @ params[name]}, params, X), encoding="utf-8"
+    )
+    quant_peft.save_weights(params, tmp_path / "w")
+    done = run_tool(
+        "compile",
+        tmp_path / "m.mlir",
+        "--weights",
+        tmp_path / "w",
+        "--report",
+        tmp_path / "r",
+        "-o",
+        tmp_path / "m",
+    )
+    assert done.returncode == 0, done.stderr
+    assert "\x1b" not in done.stdout
+    assert json.loads((tmp_path / "r").read_text(encoding="utf-8"))["layers"][0]["weight"] == name
+    assert_close(quant_peft.load(tmp_path / "m")(x=X)[name], X @ X.T)
+
+
+def test_runtime_links_no_llvm():
+    needed = subprocess.run(
+        ["ldd", BUILD / "bin/quant-peft-run"], capture_output=True, text=True, check=True
+    ).stdout
+    assert "libQuantPeftRuntime" in needed
+    assert "libLLVM" not in needed and "libMLIR" not in needed

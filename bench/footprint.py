@@ -41,7 +41,8 @@ CASES = "30-layers-compile-time", "30-layers-compile-memory", "30-layers-run-mem
 
 def measure(tool: str, *arguments: Any) -> tuple[float, float]:
     """Seconds, and peak resident megabytes."""
-    command = ["/usr/bin/time", "--format=%e %M", find_built(f"bin/quant-peft-{tool}"), *arguments]
+    program = str(find_built(f"bin/quant-peft-{tool}"))
+    command = ["/usr/bin/time", "--format=%e %M", program, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     seconds, kibibytes = done.stderr.split()[-2:]
     return float(seconds), int(kibibytes) * 1024 / 1e6

@@ -24,4 +24,4 @@ quant_peft_library(QuantPeftExecToLLVM
   ExecToLLVM/StructuredOps.cpp
   ExecToLLVM/TileKernel.cpp
   ExecToLLVM/TileRowsGenerator.cpp
-  LINK QuantPeftAnalysis QuantPeftTarget)
+  LINK QuantPeftTarget QuantPeftTransforms)

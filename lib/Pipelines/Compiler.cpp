@@ -109,6 +109,12 @@ FailureOr<LayerReport> quant_peft::compile(ModuleOp module,
   if (module.getBody()->empty())
     return emitError(nowhere, "the model has no public function");
   LayerReport report(module);
+  if (!report.hasRoundedLayer() &&
+      (options.scheme != "none" || options.int8Activations))
+    emitWarning(nowhere) << "no layer is quantized"
+                         << (options.weights.empty()
+                                 ? "; no weights file was given"
+                                 : "");
   if (!isPlanned && failed(runStages(module, options, buildPlanPipeline)))
     return failure();
 

@@ -77,12 +77,23 @@ LayerReport::Row LayerReport::describeLayer(Operation *op,
   if (scale && countBits(kernel) > 0)
     row.bitsPerWeight +=
         countBits(scale) / static_cast<double>(type.getNumElements());
-  if (auto reason = op->getAttrOfType<StringAttr>(floatReasonAttrName);
-      reason && !scheme)
-    row.reason = reason.str();
+  auto reason = op->getAttrOfType<StringAttr>(floatReasonAttrName);
+  if (!scheme)
+    row.reason = reason ? reason.getValue() : "no scheme was chosen";
   if (row.layer.empty())
     row.layer = row.weight;
   return row;
+}
+
+/// Whether something other than a layer or a quantizer reads the weight's data.
+static bool hasOtherUse(Value value) {
+  return llvm::any_of(value.getUses(), [](OpOperand &use) {
+    Operation *user = use.getOwner();
+    if (user->getNumResults() == 1 && WeightPath::trace(user->getResult(0)))
+      return hasOtherUse(user->getResult(0));
+    bool isKernel = isa<LayerOpInterface>(user) && use.getOperandNumber() == 1;
+    return !isKernel && !isa<EmbedOp, QuantizeOp, SimulateQuantOp>(user);
+  });
 }
 
 LayerReport::LayerReport(ModuleOp module) {
@@ -114,7 +125,7 @@ LayerReport::LayerReport(ModuleOp module) {
     RankedTensorType type = getTensorType(op->getResult(0));
     if (!weight || counted.insert(weight.getName()).second)
       sourceSize += exec::getByteSize(type);
-    if (!weight || sources.contains(weight) ||
+    if (!weight || !hasOtherUse(weight) ||
         !isa<FloatType>(type.getElementType()))
       return;
     Row row{weight.getName().str(), weight.getName().str(), "other",
@@ -123,7 +134,15 @@ LayerReport::LayerReport(ModuleOp module) {
     row.reason = type.getRank() < 2
                      ? "a vector, such as a bias or a scale"
                      : "not the kernel of a layer or a lookup table";
+    if (sources.contains(weight))
+      row.reason = "a second copy, for a use that is no layer";
     add(std::move(row));
+  });
+}
+
+bool LayerReport::hasRoundedLayer() const {
+  return llvm::any_of(rows, [](const Row &row) {
+    return row.isSimulated || row.reason.empty();
   });
 }
 

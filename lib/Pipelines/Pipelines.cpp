@@ -68,6 +68,7 @@ void quant_peft::buildRewritePipeline(OpPassManager &passes,
 /// The canonicalizer is left out: it would fold weights into new constants.
 void quant_peft::buildPlanPipeline(OpPassManager &passes,
                                    const CompileOptions &options) {
+  passes.addPass(createVerifyStagePass({"rewrite"}));
   ConvertQuantPeftToLinalgPassOptions keepWeights = {/*keepWeights=*/true};
   passes.addPass(options.plain ? createConvertQuantPeftToLinalgPass(keepWeights)
                                : createPackLayersPass());

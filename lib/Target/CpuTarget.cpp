@@ -44,6 +44,7 @@ FailureOr<CpuTarget> CpuTarget::get(StringRef name, Location location) {
   if (!isHost && !generic->isCPUStringValid(name))
     return emitError(location) << "unknown CPU '" << name << "' for "
                                << target.triple.getArchName();
+
   if (!isX86)
     return target;
 

@@ -31,6 +31,12 @@ static StringRef getParameterTree(StringRef name) {
   return "";
 }
 
+/// Empty for a whole argument of the Python function.
+static StringRef getParent(StringRef name) {
+  StringRef parent = name.rsplit('/').first;
+  return parent == name || parent == "args" || parent == "kwargs" ? "" : parent;
+}
+
 namespace {
 class BindWeights : public quant_peft::impl::BindWeightsPassBase<BindWeights> {
 public:
@@ -77,7 +83,7 @@ private:
   LogicalResult bind(func::FuncOp function, const WeightStore &store) {
     auto builder = OpBuilder::atBlockBegin(&function.front());
     BitVector bound(function.getNumArguments());
-    llvm::StringSet<> trees;
+    llvm::StringSet<> trees, parents;
     SmallVector<BlockArgument> unbound;
     for (auto [index, argument] : llvm::enumerate(function.getArguments())) {
       StringRef name = getName(function, index);
@@ -100,6 +106,7 @@ private:
           WeightOp::create(builder, argument.getLoc(), type, *storedName));
       bound.set(index);
       trees.insert(getParameterTree(name));
+      parents.insert(getParent(name));
     }
 
     for (BlockArgument argument : unbound) {
@@ -109,6 +116,11 @@ private:
         return emitError(argument.getLoc())
                << "weight '" << name << "' is missing from the weights file; "
                << "if it is a run-time input, say so with --input";
+      if (StringRef parent = getParent(name);
+          !parent.empty() && parents.contains(parent))
+        emitWarning(argument.getLoc())
+            << "'" << name
+            << "' is not in the weights file, so it becomes a run-time input";
     }
     return function.eraseArguments(bound);
   }

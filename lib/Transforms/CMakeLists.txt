@@ -6,6 +6,7 @@ quant_peft_library(QuantPeftTransforms
   NameSignature.cpp
   Plan/Arena.cpp
   Plan/AssignBuffers.cpp
+  Plan/DynamicExtents.cpp
   Plan/FormKernels.cpp
   Plan/Fusion.cpp
   Plan/KernelOps.cpp

@@ -102,6 +102,22 @@ static StringRef findObstacle(const SelectedLayer &layer) {
   return "";
 }
 
+/// Where parameters have names, a constant that is only looked up in is a table
+/// of something else, such as rotary angles.
+static bool isComputedTable(const SelectedLayer &layer,
+                            ArrayRef<SelectedLayer> layers) {
+  if (!layer.weight.source || !layer.weight.getName().empty())
+    return false;
+  auto isNamed = [](const SelectedLayer &other) {
+    return other.weight.source && !other.weight.getName().empty();
+  };
+  auto multipliesByIt = [&](const SelectedLayer &other) {
+    return other.weight.source == layer.weight.source &&
+           !isa<EmbedOp>(other.operand->getOwner());
+  };
+  return llvm::any_of(layers, isNamed) && llvm::none_of(layers, multipliesByIt);
+}
+
 static LogicalResult reportUnused(const Rule &rule,
                                   ArrayRef<SelectedLayer> layers,
                                   Location location) {
@@ -145,6 +161,8 @@ quant_peft::selectLayers(ModuleOp module, StringRef defaultScheme,
     if (!layer.scheme)
       reason = rule == rules->end() ? "no scheme was chosen"
                                     : ("rule '" + rule->text + "'").str();
+    else if (rule == rules->end() && isComputedTable(layer, layers))
+      reason = "a constant table, which only a rule selects";
     Operation *op = layer.operand->getOwner();
     op->removeDiscardableAttr(floatReasonAttrName);
     if (!reason.empty()) {

@@ -14,6 +14,7 @@
 #include "mlir/Analysis/SliceAnalysis.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/IRMapping.h"
+#include "mlir/IR/Matchers.h"
 
 namespace mlir::quant_peft {
 #define GEN_PASS_DEF_RAISEPASS
@@ -241,6 +242,20 @@ bool LayerBuilder::raise() {
 // Lookups
 //===----------------------------------------------------------------------===//
 
+/// Whether `value` is a weight of floats. A constant with entries that stand
+/// for minus infinity is an attention mask, which rounding would wipe out.
+static bool isTable(Value value) {
+  std::optional<WeightPath> path = WeightPath::trace(value);
+  if (!path || !isa<FloatType>(getElementTypeOrSelf(value)) ||
+      getTensorType(value).getNumElements() == 0)
+    return false;
+  DenseFPElementsAttr constant;
+  return !matchPattern(path->source, m_Constant(&constant)) ||
+         llvm::none_of(constant, [](const APFloat &entry) {
+           return entry.convertToDouble() <= -1e4;
+         });
+}
+
 /// Whether `op` reads `table[row, i, j, ...]`, where the last loops are i, j,
 /// ... and nothing else depends on them. Collects the ops that compute `row`.
 static bool isRowLookup(linalg::GenericOp op, tensor::ExtractOp read,
@@ -285,9 +300,7 @@ static bool raiseLookup(linalg::GenericOp op) {
                   ->getOperand(0)
                   .getDefiningOp<tensor::ExtractOp>();
   SetVector<Operation *> rowOps;
-  if (!read || !isa<FloatType>(read.getType()) || read.getIndices().empty() ||
-      !WeightPath::trace(read.getTensor()) ||
-      read.getTensor().getType().getNumElements() == 0 ||
+  if (!read || read.getIndices().empty() || !isTable(read.getTensor()) ||
       !isRowLookup(op, read, rowOps))
     return false;
 
@@ -309,6 +322,21 @@ static bool raiseLookup(linalg::GenericOp op) {
   return true;
 }
 
+/// JAX writes `table[id]` for a single id as a slice.
+static bool raiseRowSlice(tensor::ExtractSliceOp op) {
+  RankedTensorType table = op.getSourceType();
+  if (table.getRank() != 2 || !op.isDynamicOffset(0) ||
+      op->getNumOperands() != 2 || !op.hasUnitStride() ||
+      op.getStaticSizes() != ArrayRef<int64_t>{1, table.getDimSize(1)} ||
+      !isTable(op.getSource()))
+    return false;
+  TensorBuilder b(op.getLoc(), op);
+  Value row = EmbedOp::create(
+      b, op.getSource(), b.fill({}, op.getDynamicOffset(0)), getPathAttr(op));
+  op.replaceAllUsesWith(b.reshape(row, op.getType().getShape()));
+  return true;
+}
+
 namespace {
 struct Raise : quant_peft::impl::RaisePassBase<Raise> {
   void runOnOperation() override {
@@ -321,6 +349,8 @@ struct Raise : quant_peft::impl::RaisePassBase<Raise> {
       else if (raiseLookup(dyn_cast<linalg::GenericOp>(*op)))
         ++numLayers;
     }
+    getOperation().walk(
+        [&](tensor::ExtractSliceOp op) { numLayers += raiseRowSlice(op); });
     eraseDeadOps(getOperation());
   }
 };

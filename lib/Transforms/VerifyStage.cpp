@@ -55,8 +55,15 @@ static bool isTooLarge(Type type) {
 }
 
 static LogicalResult verifyModel(Operation *op) {
-  if (auto function = dyn_cast<func::FuncOp>(op))
-    return verifySignature(function);
+  if (auto function = dyn_cast<func::FuncOp>(op)) {
+    if (failed(verifySignature(function)))
+      return failure();
+    if (!function.isPublic() || !function.getBody().hasOneBlock())
+      return emitError(op->getLoc()) << "function '" << function.getName()
+                                     << "' must be public and have one block; "
+                                        "run quant-peft-inline first";
+    return success();
+  }
   if (!isa<func::FuncOp, ModuleOp>(op->getParentOp()) &&
       isIn(op, {"quant_peft"}))
     return emitError(op->getLoc())
@@ -79,11 +86,21 @@ static LogicalResult verifyModel(Operation *op) {
   return success();
 }
 
+static LogicalResult verifyKernel(func::FuncOp kernel) {
+  if (!kernel.getBody().hasOneBlock() || kernel.getNumResults() != 1 ||
+      !isa<RankedTensorType>(kernel.getResultTypes().front()))
+    return emitError(kernel.getLoc())
+           << "kernel '" << kernel.getName()
+           << "' must have one block and return one tensor";
+  return success();
+}
+
 static LogicalResult verifyPlan(Operation *op) {
+  if (auto kernel = dyn_cast<func::FuncOp>(op); kernel && kernel.isPrivate())
+    return verifyKernel(kernel);
   bool isAllowed = true;
   if (isa<ModuleOp>(op->getParentOp()))
-    isAllowed = isa<exec::GlobalOp, exec::EntryOp>(op) ||
-                (isa<func::FuncOp>(op) && cast<func::FuncOp>(op).isPrivate());
+    isAllowed = isa<exec::GlobalOp, exec::EntryOp>(op);
   else if (op->getParentOfType<exec::EntryOp>())
     isAllowed = isIn(op, {"arith", "cf", "exec", "scf"}) &&
                 llvm::none_of(op->getResultTypes(), llvm::IsaPred<TensorType>);

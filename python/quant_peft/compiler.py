@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,8 @@ def compile_files(
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise CompileError(done.stderr.strip() or f"the compiler exited with {done.returncode}")
+        if done.stderr:
+            warnings.warn(done.stderr.strip(), stacklevel=2)
         if verbose:
             print(done.stdout, end="")
         return json.loads(report.read_text(encoding="utf-8"))

@@ -61,3 +61,8 @@ func.func @nested() {
   }
   return
 }
+
+// -----
+
+// expected-error @+1 {{function 'external' must be public and have one block}}
+func.func private @external()

@@ -23,3 +23,8 @@ exec.entry @main () -> () attributes {input_attrs = [], result_attrs = []} sizes
   %0 = arith.constant dense<0.0> : tensor<f32>
   exec.yield
 }
+
+// -----
+
+// expected-error @+1 {{kernel 'external' must have one block and return one tensor}}
+func.func private @external(tensor<4xf32>) -> tensor<4xf32>

@@ -92,3 +92,84 @@ def test_plan_with_a_loop_and_a_branch(build):
         assert (
             model(x=x, steps=np.zeros(steps, np.int8)).tolist() == (x * 2 ** (steps // 2)).tolist()
         )
+
+
+def on_vectors(body, result="?xf32"):
+    return f"""
+    func.func @main(%a: tensor<?xf32> loc("a"), %b: tensor<?xf32> loc("b")) -> tensor<{result}> {{
+      %c0 = arith.constant 0 : index
+      %m = tensor.dim %a, %c0 : tensor<?xf32>
+      %n = tensor.dim %b, %c0 : tensor<?xf32>
+      {body}
+      return %y : tensor<{result}>
+    }}"""
+
+
+def reading_at(index):
+    return on_vectors(f"""
+      %y = linalg.generic {{
+          indexing_maps = [affine_map<(i) -> ({index})>, affine_map<(i) -> (i)>],
+          iterator_types = ["parallel"]}} ins(%a : tensor<?xf32>) outs(%b : tensor<?xf32>) {{
+      ^bb0(%x: f32, %unused: f32):
+        linalg.yield %x : f32
+      }} -> tensor<?xf32>""")
+
+
+@pytest.mark.parametrize(
+    ("text", "lengths", "need"),
+    [
+        (reading_at("9 - i"), (9, 3), "operands that are large enough"),
+        (reading_at("9 - i"), (20, 11), "operands that are large enough"),
+        (reading_at("i mod 5"), (4, 6), "operands that are large enough"),
+        (
+            on_vectors("%k = arith.subi %m, %n : index %y = tensor.empty(%k) : tensor<?xf32>"),
+            (1, 2),
+            "extents that are not negative",
+        ),
+        (
+            on_vectors(
+                "%x = tensor.extract %a[%n] : tensor<?xf32> %y = tensor.splat %x : tensor<f32>",
+                "f32",
+            ),
+            (2, 2),
+            "an index that is in bounds",
+        ),
+    ],
+    ids=["past the end", "before the start", "modulo", "negative", "extract"],
+)
+def test_reads_out_of_bounds_are_refused(build, text, lengths, need):
+    with pytest.raises(quant_peft.Error, match=f"needs {need}"):
+        build(text)(a=np.ones(lengths[0], np.float32), b=np.ones(lengths[1], np.float32))
+
+
+def test_an_offset_from_data_is_moved_into_bounds(build):
+    model = build(
+        on_vectors("""
+      %first = tensor.extract %a[%c0] : tensor<?xf32>
+      %integer = arith.fptosi %first : f32 to i32
+      %at = arith.index_cast %integer : i32 to index
+      %y = tensor.insert_slice %a into %b[%at] [%m] [1] : tensor<?xf32> into tensor<?xf32>""")
+    )
+    for at, expected in (1, [0, 1, 5, 0]), (1e8, [0, 0, 1e8, 5]), (-3, [-3, 5, 0, 0]):
+        assert (
+            model(a=np.array([at, 5], np.float32), b=np.zeros(4, np.float32)).tolist() == expected
+        )
+
+
+def test_fast_math_reduction_of_integer_powers(build):
+    model = build(
+        on_vectors(
+            """
+      %three = arith.constant 3 : i32
+      %start = arith.constant dense<-1000.0> : tensor<f32>
+      %y = linalg.reduce ins(%a : tensor<?xf32>) outs(%start : tensor<f32>) dimensions = [0]
+        (%x: f32, %best: f32) {
+          %cube = math.fpowi %x, %three : f32, i32
+          %larger = arith.maxnumf %cube, %best fastmath<fast> : f32
+          linalg.yield %larger : f32
+        }""",
+            "f32",
+        )
+    )
+    a = np.linspace(-9, -2, 50, dtype=np.float32)
+    assert model(a=a, b=a) == -8

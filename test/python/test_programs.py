@@ -123,3 +123,10 @@ def test_donated_state(build, name):
         call()
         expected = step(expected, 1)["state"]
         np.testing.assert_array_equal(state, expected)
+
+
+@pytest.mark.parametrize("shape", [(3_000_000, 3), (64, 224, 224, 3), (20_000_000,)])
+def test_long_sums_do_not_drift(build, shape):
+    x, leading = np.full(shape, 0.7, np.float32), tuple(range(max(1, len(shape) - 1)))
+    for mean in build(quant_peft.export(lambda x: (x.mean(), x.mean(leading)), x))(x=x).values():
+        np.testing.assert_allclose(mean, 0.7, rtol=1e-5)

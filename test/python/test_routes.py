@@ -98,6 +98,48 @@ def test_layer_that_is_already_quantized(build, scale_shape):
     assert_close(model(x=X), X @ (codes / params["scale"]))
 
 
+def test_one_id_reads_the_quantized_table(build):
+    model = build(quant_peft.export(lambda w, at: w[at] @ w.T, W, 0), {"w": W}, quantize="int4")
+    rounded = fake_quantize(W, "int4", [1], 0)
+    assert_close(model(at=38), rounded[38] @ rounded.T)
+
+
+def test_conversion_between_16_bit_types(build):
+    def layer(w, x):
+        return jnp.dot(x, w.astype(np.float16), preferred_element_type=np.float32)
+
+    w, x = W.astype(jnp.bfloat16), X.astype(np.float16)
+    model = build(quant_peft.export(layer, w, x), {"w": w}, quantize="q4_0")
+    assert_close(model(x=x), x.astype(np.float32) @ fake_quantize(w, "q4_0", [0], 1))
+
+
+def test_computed_tables_stay_exact(build):
+    cosines, mask = np.cos(W), np.where(W > 0, W, -np.inf)
+    ids = np.array([3, 9], np.int32)
+
+    def lookups(w, ids, x):
+        return jnp.asarray(cosines)[ids], jnp.asarray(mask)[ids], x @ w
+
+    results = build(quant_peft.export(lookups, W, ids, X), {"w": W}, quantize="int4")(ids=ids, x=X)
+    np.testing.assert_array_equal([results["0"], results["1"]], [cosines[ids], mask[ids]])
+
+
+def test_a_second_copy_in_float_is_reported(build):
+    text = quant_peft.export(lambda w, x: x @ w * w[0], W, X)
+    reasons = [
+        row["float_reason"] for row in build(text, {"w": W}, quantize="int4").report["layers"]
+    ]
+    assert reasons == [None, "a second copy, for a use that is no layer"]
+
+
+def test_weights_that_became_inputs_are_warned_of(build):
+    text = quant_peft.export(lambda p, x: x @ p["a"] @ p["b"], {"a": W, "b": W.T}, X)
+    with pytest.warns(match="'p/b' is not in the weights file"):
+        build(text, {"a": W}, quantize="int4")
+    with pytest.warns(match="no layer is quantized"):
+        build(text, quantize="int4")
+
+
 def test_rules_and_report(build):
     params = {
         "embed": W,

@@ -104,10 +104,11 @@ static bool check(const qpf::Result<T> &result) {
 
 /// A diagnostic without a place in a source file needs no "<unknown>:0".
 static LogicalResult printIfPlaceless(Diagnostic &diagnostic) {
-  if (diagnostic.getLocation()->findInstanceOf<FileLineColLoc>() ||
-      diagnostic.getSeverity() != DiagnosticSeverity::Error)
+  if (diagnostic.getLocation()->findInstanceOf<FileLineColLoc>())
     return failure();
-  llvm::WithColor::error() << diagnostic << "\n";
+  bool isError = diagnostic.getSeverity() == DiagnosticSeverity::Error;
+  (isError ? llvm::WithColor::error() : llvm::WithColor::warning())
+      << diagnostic << "\n";
   return success();
 }
 
@@ -127,15 +128,15 @@ static bool run(const Flags &flags) {
 
   // Linking resets the flags, so read what is needed after it now.
   const std::string reportPath = flags.report;
-  const OutputKind kind = flags.assembly ? OutputKind::Assembly : OutputKind::Qpf;
+  const OutputKind kind =
+      flags.assembly ? OutputKind::Assembly : OutputKind::Qpf;
   qpf::OutputFile output(flags.output);
   if (!check(output.getStatus()))
     return false;
   OwningOpRef<ModuleOp> module = loadModels(flags.models, sources, context);
   if (!module)
     return false;
-  FailureOr<LayerReport> report =
-      compile(*module, *options, output, kind);
+  FailureOr<LayerReport> report = compile(*module, *options, output, kind);
   if (failed(report) || !check(output.getStatus()))
     return false;
 

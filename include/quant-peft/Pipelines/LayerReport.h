@@ -22,6 +22,8 @@ public:
   /// Adds what is known only once the weights have been written.
   void complete(const QuantizationErrors &errors, uint64_t weightsSize);
 
+  bool hasRoundedLayer() const;
+
   void printTable(raw_ostream &stream) const;
   void printJson(raw_ostream &stream) const;
 

@@ -28,7 +28,7 @@ struct CpuTuning {
   /// Scalar operations that are worth handing to another thread.
   int64_t minTaskCost = 1 << 15;
   /// How far a matmul fetches ahead of the weights that it reads.
-  int64_t prefetchBytes = 1024;
+  int64_t prefetchBytes = 2048;
   /// The activations that stay in L2 while panels stream past.
   int64_t rowBlockBytes = 192 << 10;
   /// Many rows of floats: slots expanded at once, which stay in L1, and the

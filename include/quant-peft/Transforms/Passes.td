@@ -88,7 +88,7 @@ def QuantizePass : RewritePass<"quant-peft-quantize", [
            "Also quantize activations, in the layers whose groups allow it">]> {
   let summary = "Rewrite layers to take quantized weights";
   let description = [{
-    Each weight is quantized once per scheme, from its stored values, however
+    Each weight op is quantized once per scheme, from its stored values, however
     many layers use it. A layer that contracts it along other axes than the
     first did reads it through `dequantize`, as a lookup does. A layer that is
     left alone gets a `quant_peft.float_reason`.

@@ -12,11 +12,13 @@
 
 #include "quant-peft/Conversion/Passes.h"
 #include "quant-peft/Runtime/Format.h"
+#include "quant-peft/Transforms/Passes.h"
 
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/Pass/PassManager.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 namespace mlir::quant_peft {
@@ -307,7 +309,9 @@ struct GenerateCpuCode
   void runOnOperation() override {
     FailureOr<CpuTarget> target =
         CpuTarget::get(cpu, UnknownLoc::get(&getContext()));
-    if (failed(target))
+    OpPassManager checks(ModuleOp::getOperationName());
+    checks.addPass(createVerifyStagePass({"plan"}));
+    if (failed(target) || failed(runPipeline(checks, getOperation())))
       return signalPassFailure();
     ModuleGenerator(getOperation(), *target).run();
   }

@@ -15,6 +15,8 @@ using namespace mlir;
 using namespace mlir::quant_peft;
 using Terms = KernelBuilder::Terms;
 
+static constexpr int64_t sumBlockSize = 256;
+
 std::optional<unsigned> quant_peft::findContiguousLoop(linalg::LinalgOp op) {
   // A dynamic extent is probably a large one.
   constexpr double typicalExtent = 256;
@@ -52,7 +54,8 @@ static Operation *findCombiner(linalg::LinalgOp op) {
   Operation *combiner =
       op.getBlock()->getTerminator()->getOperand(0).getDefiningOp();
   if (!running.hasOneUse() || *running.user_begin() != combiner ||
-      !combiner->hasOneUse() || isa<arith::SubFOp, arith::SubIOp>(combiner) ||
+      !combiner->hasOneUse() || running.getType().isIndex() ||
+      isa<arith::SubFOp, arith::SubIOp>(combiner) ||
       !linalg::getCombinerOpKind(combiner) ||
       !arith::getNeutralElement(combiner))
     return nullptr;
@@ -86,6 +89,12 @@ static Term repeatOp(KernelBuilder &b, Operation *op, ArrayRef<Term> operands) {
   if (isa<arith::ExtFOp, arith::TruncFOp>(op))
     return round(operands[0].to(held));
 
+  if (isa<math::FPowIOp>(op))
+    return round(operands[0].apply<math::PowFOp>(operands[1].to(held)));
+
+  // Reductions start their lanes at NaN or infinity, which fast-math forbids.
+  NamedAttrList attributes(op->getAttrs());
+  attributes.erase(arith::AddFOp::getFastMathAttrName());
   Type shape = held;
   for (const Term &operand : operands)
     if (isa<VectorType>(operand.getType()))
@@ -96,7 +105,7 @@ static Term repeatOp(KernelBuilder &b, Operation *op, ArrayRef<Term> operands) {
       });
   return round(b.term(Value(
       b.OpBuilder::create(op->getLoc(), op->getName().getIdentifier(), values,
-                          withElementType(shape, held), op->getAttrs())
+                          withElementType(shape, held), attributes)
           ->getResult(0))));
 }
 
@@ -209,6 +218,39 @@ Term ElementEmitter::getLoopExtent(linalg::LinalgOp op, unsigned loop) {
       "linalg verifies that an operand gives each loop its extent");
 }
 
+using StepBody = function_ref<Terms(Term, ArrayRef<Term>)>;
+
+/// Sums `[begin, end)` from zero, in nested blocks of at most `span` steps.
+static Term sumInBlocks(KernelBuilder &b, Term begin, Term end, int64_t span,
+                        Term zero, StepBody body) {
+  if (span == 1)
+    return b.loop(begin, end, zero, body).front();
+  return b
+      .loop(0, (end - begin).divideCeil(span), zero,
+            [&](Term block, ArrayRef<Term> sum) {
+              Term first = begin + block * span;
+              return Terms{sum[0] +
+                           sumInBlocks(b, first, (first + span).min(end),
+                                       span / sumBlockSize, zero, body)};
+            })
+      .front();
+}
+
+/// One loop of a reduction. A float sum that grew one term at a time would stop
+/// taking in small terms, so each block and each loop starts afresh.
+static Terms loopOverSteps(KernelBuilder &b, linalg::LinalgOp op, Term steps,
+                           ArrayRef<Term> running, StepBody body) {
+  auto sum = dyn_cast_if_present<arith::AddFOp>(findCombiner(op));
+  if (!sum || sum.getType() != running[0].getElementType() ||
+      steps.getConstant() == 1)
+    return b.loop(0, steps, running, body);
+  int64_t span = 1;
+  while (span * sumBlockSize < steps.getConstant().value_or(1 << 24))
+    span *= sumBlockSize;
+  return {running[0] +
+          sumInBlocks(b, b.index(0), steps, span, running[0].like(-0.0), body)};
+}
+
 /// Keeps one running value per lane, and combines the lanes at the end.
 Term ElementEmitter::emitVectorReduction(linalg::LinalgOp op, Position &loops,
                                          unsigned loop, Term running) {
@@ -220,14 +262,15 @@ Term ElementEmitter::emitVectorReduction(linalg::LinalgOp op, Position &loops,
         b.splat(b.scalarConstant(
                     arith::getNeutralElement(combiner).value_or(TypedAttr())),
                 lanes);
-    Term partial =
-        b.loop(0, steps, neutral, [&](Term step, ArrayRef<Term> sums) {
-           return withLanes(lanes, [&] {
-             loops[loop] =
-                 indices.consecutive(first + indices.uniform(step) * lanes);
-             return emitBody(op, loops, sums);
-           });
-         }).front();
+    Term partial = loopOverSteps(b, op, steps, neutral,
+                                 [&](Term step, ArrayRef<Term> sums) {
+                                   return withLanes(lanes, [&] {
+                                     loops[loop] = indices.consecutive(
+                                         first + indices.uniform(step) * lanes);
+                                     return emitBody(op, loops, sums);
+                                   });
+                                 })
+                       .front();
     // Halving keeps the combination in whole registers.
     for (; lanes > 1; lanes /= 2)
       partial = repeatOp(b, combiner,
@@ -262,12 +305,12 @@ Terms ElementEmitter::emitReduction(linalg::LinalgOp op, Position &loops,
   unsigned loop = remaining.front();
   if (vectorizeLast && remaining.size() == 1)
     return {emitVectorReduction(op, loops, loop, running.front())};
-  return b.loop(0, getLoopExtent(op, loop), running,
-                [&](Term step, ArrayRef<Term> sums) {
-                  loops[loop] = indices.uniform(step);
-                  return emitReduction(op, loops, remaining.drop_front(), sums,
-                                       vectorizeLast);
-                });
+  return loopOverSteps(b, op, getLoopExtent(op, loop), running,
+                       [&](Term step, ArrayRef<Term> sums) {
+                         loops[loop] = indices.uniform(step);
+                         return emitReduction(op, loops, remaining.drop_front(),
+                                              sums, vectorizeLast);
+                       });
 }
 
 Term ElementEmitter::emitStructured(linalg::LinalgOp op, unsigned result,

@@ -78,6 +78,14 @@ static SmallVector<Value> convertElementwise(TensorBuilder &builder,
   if (op.getKind() == "convert" && inputs.size() == 1 &&
       op.getOperand(0).getType() == op.getResultType())
     return {op.getOperand(0)};
+  // Between f16 and bf16 in two plain steps, which a weight can be traced
+  // through.
+  Type target = op.getResultType().getElementType();
+  if (op.getKind() == "convert" && inputs.size() == 1 &&
+      isa<Float16Type, BFloat16Type>(target) &&
+      isa<Float16Type, BFloat16Type>(getElementTypeOrSelf(op.getOperand(0))))
+    return {builder.convert(
+        builder.convert(op.getOperand(0), builder.getF32Type()), target)};
   return {builder.generate(
       builder.getShape(shape), inputs, [&](ArrayRef<Term> elements) {
         Value element = buildElement(builder, op, elements);

@@ -85,6 +85,18 @@ LogicalResult PackOp::verify() {
       values.getElementType() != panels.getElementType() ||
       !getScale() != !panels.getScheme())
     return emitOpError("has operands or an order that do not fit its panels");
+  if (getScale()) {
+    // The depth is on the last axes in `order`.
+    SmallVector<int64_t> axes;
+    int64_t depth = 1;
+    for (int64_t axis : llvm::reverse(getOrder()))
+      if (axes.empty() || depth < panels.getDepth().getSize())
+        depth *= values.getDimSize(axes.emplace_back(axis));
+    llvm::sort(axes);
+    if (failed(verifyCodesAndScale(getLoc(), panels.getScheme(), values,
+                                   getScale().getType(), axes)))
+      return failure();
+  }
   return verifyPacked(*this, getResult(), panels);
 }
 

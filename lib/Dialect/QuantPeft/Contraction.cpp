@@ -28,7 +28,8 @@ FailureOr<Contraction> Contraction::parse(std::optional<Location> location,
   if (operands.size() == compact.size() || operands.count(',') != 1)
     return reject("must have the form input,kernel->output");
   bool hasEllipsis = inputTerm.contains(ellipsis);
-  if (kernelTerm.contains(ellipsis) ||
+  if (kernelTerm.contains(ellipsis) || inputTerm.count(ellipsis) > 1 ||
+      outputTerm.count(ellipsis) > 1 ||
       hasEllipsis != outputTerm.contains(ellipsis))
     return reject("may have '...' only in both the input and the output");
   int64_t hiddenAxes = inputRank - std::ssize(inputTerm) + std::ssize(ellipsis);

@@ -119,13 +119,17 @@ LogicalResult Planner::bindArguments() {
   ValueRange results = function.front().getTerminator()->getOperands();
   for (auto [index, argument] : llvm::enumerate(function.getArguments())) {
     Buffer *buffer = bufferOf[argument] = createBuffer(argument, 0);
-    auto donation =
-        function.getArgAttrOfType<IntegerAttr>(index, donatedAttrName);
+    Attribute donation = function.getArgAttr(index, donatedAttrName);
     buffer->binding = index;
     buffer->isWritable = donation != nullptr;
     if (!donation)
       continue;
-    uint64_t result = donation.getValue().getLimitedValue();
+    auto number = dyn_cast<IntegerAttr>(donation);
+    if (!number)
+      return emitError(argument.getLoc())
+             << "argument " << index << " is donated to " << donation
+             << ", which is no result number";
+    uint64_t result = number.getValue().getLimitedValue();
     if (result >= results.size() ||
         results[result].getType() != argument.getType() ||
         !donors.try_emplace(result, buffer).second)
@@ -304,6 +308,12 @@ exec::EntryOp Planner::createEntry(Term arenaSize) {
 }
 
 FailureOr<exec::EntryOp> Planner::plan() {
+  for (Operation &op : function.front())
+    if (llvm::any_of(op.getResultTypes(), llvm::IsaPred<TensorType>) &&
+        !isa<func::CallOp, exec::ConstantOp>(op) && !isBufferView(&op))
+      return emitError(op.getLoc())
+             << "'" << op.getName()
+             << "' is in no kernel; run quant-peft-form-kernels first";
   findLastUses();
   if (failed(bindArguments()))
     return failure();

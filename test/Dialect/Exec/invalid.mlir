@@ -147,3 +147,13 @@ func.func @launch_operands(%in: !exec.buffer, %out: !exec.buffer, %n: index) {
   exec.launch @kernel(%in) -> %out extents [%n]
   return
 }
+
+// -----
+
+#panels = #exec.panels<batches = 1, columns = 16, depth = <64 by 32>, content = #quant_peft.scheme<q4_0>>
+func.func @pack_scale(%codes: tensor<64x16xi4>, %scale: tensor<7xf16>) {
+  // expected-error @+1 {{does not broadcast to 'tensor<2x16xf16>'}}
+  %0 = exec.pack %codes, %scale {order = array<i64: 1, 0>, panels = #panels}
+      : (tensor<64x16xi4>, tensor<7xf16>) -> tensor<576xi8>
+  return
+}

@@ -158,3 +158,12 @@ func.func @dynamic_weight() {
   %0 = quant_peft.weight "w" : tensor<?xf32>
   return
 }
+
+// -----
+
+func.func @two_ellipses(%x: tensor<4xf32>, %w: tensor<4x2xf32>) {
+  // expected-error @+2 {{may have '...' only in both the input and the output}}
+  // expected-error @+1 {{failed to infer returned types}}
+  %0 = quant_peft.einsum "...i...,io->...o" %x, %w : (tensor<4xf32>, tensor<4x2xf32>) -> tensor<2xf32>
+  return
+}

@@ -27,3 +27,18 @@ func.func @checks_data(%flag: tensor<i1>) {
   cf.assert %0, "the flag must be set"
   return
 }
+
+// -----
+
+// expected-error @+1 {{argument 0 is donated to "a", which is no result number}}
+func.func @no_number(%x: tensor<f32> {quant_peft.donated_to = "a"}) -> tensor<f32> {
+  return %x : tensor<f32>
+}
+
+// -----
+
+func.func @unformed(%x: tensor<4xf32>) -> tensor<4xf32> {
+  // expected-error @+1 {{'math.exp' is in no kernel; run quant-peft-form-kernels first}}
+  %y = math.exp %x : tensor<4xf32>
+  return %y : tensor<4xf32>
+}

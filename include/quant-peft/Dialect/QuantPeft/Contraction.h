@@ -22,9 +22,9 @@ struct Contraction {
   /// The letters of the alphabet, in both cases.
   static constexpr unsigned maxLabels = 52;
 
-  static FailureOr<Contraction>
-  parse(std::optional<Location> location, StringRef equation,
-        int64_t inputRank, int64_t kernelRank);
+  static FailureOr<Contraction> parse(std::optional<Location> location,
+                                      StringRef equation, int64_t inputRank,
+                                      int64_t kernelRank);
   std::string getEquation() const;
 
   unsigned getNumLabels() const;

@@ -1,0 +1,217 @@
+//===- DynamicExtents.cpp - Resolves and checks extents -------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "DynamicExtents.h"
+
+#include "../DeadOps.h"
+
+#include "quant-peft/Analysis/Extents.h"
+#include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
+
+#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+static bool dependsOnData(Value index) {
+  SetVector<Value> sources;
+  sources.insert(index);
+  for (size_t next = 0; next < sources.size(); ++next) {
+    Operation *op = sources[next].getDefiningOp();
+    if (!op || isa<tensor::ExtractOp>(op))
+      return true;
+    if (!isa<tensor::DimOp>(op))
+      sources.insert_range(op->getOperands());
+  }
+  return false;
+}
+
+/// Bounds on `index`, lowest first, over loops that have `lengths`.
+static std::pair<Term, Term> getRange(ScalarBuilder &b, AffineExpr index,
+                                      ArrayRef<Term> lengths) {
+  if (auto loop = dyn_cast<AffineDimExpr>(index))
+    return {b.index(0), lengths[loop.getPosition()] - 1};
+  if (auto constant = dyn_cast<AffineConstantExpr>(index))
+    return {b.index(constant.getValue()), b.index(constant.getValue())};
+  auto binary = cast<AffineBinaryOpExpr>(index);
+  auto [low, high] = getRange(b, binary.getLHS(), lengths);
+  auto [right, rightHigh] = getRange(b, binary.getRHS(), lengths);
+  switch (index.getKind()) {
+  case AffineExprKind::Add:
+    return {low + right, high + rightHigh};
+  case AffineExprKind::Mul:
+    return {(low * right).min(high * right), (low * right).max(high * right)};
+  case AffineExprKind::Mod:
+    return {b.index(0), (low < 0).select(right, high).min(right - 1)};
+  case AffineExprKind::CeilDiv:
+    return {low.apply<arith::CeilDivSIOp>(right),
+            high.apply<arith::CeilDivSIOp>(right)};
+  default:
+    return {low.apply<arith::FloorDivSIOp>(right),
+            high.apply<arith::FloorDivSIOp>(right)};
+  }
+}
+
+namespace {
+/// Asserts what an op assumes of its dynamic extents.
+class ExtentChecker {
+public:
+  explicit ExtentChecker(Operation *op)
+      : op(op), b(op->getLoc(), op), extents(b) {}
+
+  void check() {
+    TypeSwitch<Operation *>(op)
+        .Case([&](linalg::LinalgOp structured) { checkLoops(structured); })
+        .Case([&](tensor::CastOp cast) {
+          for (auto [from, to] : llvm::zip(extents.getExtents(cast.getSource()),
+                                           extents.getExtents(cast)))
+            require(from.equals(to), "the extent that it expects");
+        })
+        .Case([&](tensor::ExpandShapeOp expand) {
+          SmallVector<Term> from = extents.getExtents(expand.getSrc()),
+                            to = extents.getExtents(expand);
+          for (auto [extent, group] :
+               llvm::zip(from, expand.getReassociationIndices())) {
+            Term product = b.index(1);
+            for (int64_t axis : group)
+              product = product * to[axis];
+            require(product.equals(extent), "an extent that it can split");
+          }
+        })
+        .Case([&](tensor::ConcatOp concat) { checkConcat(concat); })
+        .Case([&](tensor::ExtractOp read) {
+          for (auto [index, extent] : llvm::zip(
+                   read.getIndices(), extents.getExtents(read.getTensor())))
+            require((b.term(index) >= 0) & (extent > index),
+                    "an index that is in bounds");
+        })
+        .Case([&](tensor::EmptyOp empty) {
+          for (Value size : empty.getDynamicSizes())
+            require(b.term(size) >= 0, "extents that are not negative");
+        })
+        .Case([&](tensor::ExtractSliceOp slice) {
+          checkSlice(slice, slice.getSource());
+        })
+        .Case([&](tensor::InsertSliceOp slice) {
+          checkSlice(slice, slice.getDest());
+          for (auto [size, extent] :
+               llvm::zip(slice.getSizes(),
+                         extents.getDynamicExtents(slice.getSource())))
+            require(b.term(size).equals(extent),
+                    "an update of the slice's size");
+        });
+  }
+
+private:
+  void require(Term condition, StringRef need) {
+    if (condition.getConstant().value_or(0) != 0 || dependsOnData(condition))
+      return;
+    std::string message;
+    llvm::raw_string_ostream stream(message);
+    stream << "'" << op->getName() << "'";
+    if (auto place = op->getLoc()->findInstanceOf<FileLineColLoc>())
+      stream << " at " << place.getFilename().getValue() << ":"
+             << place.getLine();
+    cf::AssertOp::create(b, condition, message + " needs " + need.str());
+  }
+
+  void checkLoops(linalg::LinalgOp structured) {
+    SmallVector<Term> lengths(structured.getNumLoops());
+    SmallVector<std::pair<AffineExpr, Term>> derived;
+    for (OpOperand &operand : op->getOpOperands()) {
+      for (auto [axis, index] : llvm::enumerate(
+               structured.getMatchingIndexingMap(&operand).getResults())) {
+        Term extent =
+            extents.getExtent(operand.get(), static_cast<int64_t>(axis));
+        auto loop = dyn_cast<AffineDimExpr>(index);
+        if (!loop)
+          derived.emplace_back(index, extent);
+        else if (Term known =
+                     std::exchange(lengths[loop.getPosition()], extent))
+          require(extent.equals(known), "operands whose extents agree");
+      }
+    }
+    Term isEmpty = b.constant(b.getI1Type(), 0);
+    for (const Term &length : lengths)
+      isEmpty = isEmpty | length.equals(0);
+    for (auto [index, extent] : derived) {
+      auto [low, high] = getRange(b, index, lengths);
+      require(isEmpty | ((low >= 0) & (high < extent)),
+              "operands that are large enough");
+    }
+  }
+
+  void checkConcat(tensor::ConcatOp concat) {
+    SmallVector<Term> rest = extents.getExtents(concat);
+    for (Value part : concat.getInputs()) {
+      for (auto [axis, whole, extent] :
+           llvm::enumerate(rest, extents.getExtents(part))) {
+        if (axis == concat.getDim())
+          whole = whole - extent;
+        else
+          require(whole.equals(extent), "operands whose extents agree");
+      }
+    }
+    require(rest[concat.getDim()].equals(0), "operands that fill its result");
+  }
+
+  /// No check before the call can see an offset that comes from data, so that
+  /// one is moved into bounds, as StableHLO does.
+  void checkSlice(OffsetSizeAndStrideOpInterface slice, Value whole) {
+    for (auto [axis, offset, size, stride, extent] :
+         llvm::enumerate(slice.getMixedOffsets(), slice.getMixedSizes(),
+                         slice.getMixedStrides(), extents.getExtents(whole))) {
+      Term first = b.term(offset), count = b.term(size),
+           reach = (count - 1) * b.term(stride);
+      Term lowest = -reach.min(0), highest = extent - 1 - reach.max(0);
+      Term fits = (first >= lowest) & (first <= highest);
+      if (dependsOnData(first)) {
+        op->setOperand(slice.getIndexOfDynamicOffset(axis),
+                       first.clamp(lowest, highest));
+        fits = lowest <= highest;
+      }
+      require(count.equals(0) | ((count > 0) & fits),
+              "a slice that is in bounds");
+    }
+  }
+
+  Operation *op;
+  ScalarBuilder b;
+  ExtentResolver extents;
+};
+} // namespace
+
+LogicalResult quant_peft::resolveExtents(func::FuncOp function) {
+  WalkResult walked = function.walk([](tensor::DimOp dim) -> WalkResult {
+    std::optional<int64_t> axis = dim.getConstantIndex();
+    if (!axis || *axis < 0 || *axis >= getTensorType(dim.getSource()).getRank())
+      return emitError(dim.getLoc(),
+                       "'tensor.dim' needs a constant axis within the rank");
+    // Outside any body, where the plan can compute it.
+    ScalarBuilder b(
+        dim.getLoc(),
+        dim->getParentOfType<func::FuncOp>().front().findAncestorOpInBlock(
+            *dim));
+    dim.replaceAllUsesWith(
+        Value(ExtentResolver(b).getExtent(dim.getSource(), *axis)));
+    return success();
+  });
+  if (walked.wasInterrupted())
+    return failure();
+
+  auto isDynamic = [](Type type) {
+    return isa<ShapedType>(type) && !cast<ShapedType>(type).hasStaticShape();
+  };
+  for (Operation &op : function.front())
+    if (llvm::any_of(op.getOperandTypes(), isDynamic) ||
+        llvm::any_of(op.getResultTypes(), isDynamic) ||
+        isa<OffsetSizeAndStrideOpInterface>(op))
+      ExtentChecker(&op).check();
+  eraseDeadOps(function);
+  return success();
+}

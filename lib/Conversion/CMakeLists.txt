@@ -1,9 +1,11 @@
 quant_peft_library(QuantPeftStablehloToLinalg
   StablehloToLinalg/Elementwise.cpp
+  StablehloToLinalg/Rearranging.cpp
+  StablehloToLinalg/Reducing.cpp
+  StablehloToLinalg/Slicing.cpp
   StablehloToLinalg/SourceOp.cpp
   StablehloToLinalg/SpecialFunctions.cpp
   StablehloToLinalg/StablehloToLinalg.cpp
-  StablehloToLinalg/Structural.cpp
   LINK QuantPeftBuilders)
 
 quant_peft_library(QuantPeftToLinalg

@@ -102,12 +102,15 @@ FailureOr<LayerReport> quant_peft::compile(ModuleOp module,
     return failure();
 
   bool isPlanned = !module.getOps<exec::EntryOp>().empty();
+  if (!isPlanned &&
+      llvm::none_of(module.getOps<func::FuncOp>(),
+                    [](func::FuncOp function) { return function.isPublic(); }))
+    return emitError(nowhere, "the model has no public function");
   if (!isPlanned && failed(runStages(module, options,
                                      {buildImportPipeline, buildRaisePipeline,
                                       buildRewritePipeline})))
     return failure();
-  if (module.getBody()->empty())
-    return emitError(nowhere, "the model has no public function");
+
   LayerReport report(module);
   if (!report.hasRoundedLayer() &&
       (options.scheme != "none" || options.int8Activations))

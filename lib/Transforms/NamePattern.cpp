@@ -6,6 +6,7 @@
 
 #include "NamePattern.h"
 
+#include "llvm/ADT/Sequence.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;

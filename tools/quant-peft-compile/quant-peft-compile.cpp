@@ -9,6 +9,7 @@
 
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/InitLLVM.h"
+#include "llvm/Support/Signals.h"
 #include "llvm/Support/WithColor.h"
 
 using namespace mlir;
@@ -133,6 +134,7 @@ static bool run(const Flags &flags) {
   qpf::OutputFile output(flags.output);
   if (!check(output.getStatus()))
     return false;
+  llvm::sys::RemoveFileOnSignal(output.getTemporaryPath());
   OwningOpRef<ModuleOp> module = loadModels(flags.models, sources, context);
   if (!module)
     return false;

@@ -49,6 +49,7 @@ public:
 
   /// Whether everything so far has worked.
   Status getStatus() const;
+  const std::string &getTemporaryPath() const { return temporaryPath; }
   uint64_t getSize() const { return size; }
 
   void append(Bytes bytes);

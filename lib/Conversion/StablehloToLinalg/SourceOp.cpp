@@ -6,6 +6,7 @@
 
 #include "SourceOp.h"
 
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
@@ -17,6 +18,18 @@ Type quant_peft::getSignless(Type type) {
   if (auto integer = dyn_cast<IntegerType>(type))
     return IntegerType::get(type.getContext(), integer.getWidth());
   return type;
+}
+
+SmallVector<int64_t> quant_peft::getOtherAxes(int64_t rank,
+                                              ArrayRef<int64_t> some,
+                                              ArrayRef<int64_t> more) {
+  return llvm::filter_to_vector(llvm::seq(rank), [&](int64_t axis) {
+    return !llvm::is_contained(some, axis) && !llvm::is_contained(more, axis);
+  });
+}
+
+Term quant_peft::getScalar(TensorBuilder &b, Value tensor) {
+  return b.term(b.createOrFold<tensor::ExtractOp>(tensor, ValueRange()));
 }
 
 StringRef SourceOp::getKind() const {
@@ -39,6 +52,11 @@ bool SourceOp::expect(bool condition, const Twine &what) {
   if (!condition && std::exchange(valid, false))
     emitError(op->getLoc()) << "'" << op->getName() << "' expected " << what;
   return valid;
+}
+
+bool SourceOp::expectOperands(size_t count) {
+  return expect(operands.size() == count && op->getNumResults() == 1,
+                Twine(count) + " operands and one result");
 }
 
 bool SourceOp::expectAxes(std::initializer_list<ArrayRef<int64_t>> lists,

@@ -43,6 +43,8 @@ public:
 
   /// Reports "'op' expected `what`" unless `condition` holds.
   bool expect(bool condition, const Twine &what);
+  /// Expects `count` operands and one result.
+  bool expectOperands(size_t count);
   /// Expects all of `lists` together to be distinct axes within `rank`.
   bool expectAxes(std::initializer_list<ArrayRef<int64_t>> lists, int64_t rank);
   bool isValid() const { return valid; }
@@ -57,11 +59,20 @@ private:
 
 Type getSignless(Type type);
 
+/// The axes below `rank` that are in neither list.
+SmallVector<int64_t> getOtherAxes(int64_t rank, ArrayRef<int64_t> some,
+                                  ArrayRef<int64_t> more = {});
+
+/// The element of a rank-0 tensor, as a constant where it is one.
+Term getScalar(TensorBuilder &b, Value tensor);
+
 /// Builds the values of an op's results, or nothing if it is not valid.
 using TensorRule = SmallVector<Value> (*)(TensorBuilder &, SourceOp &);
 
-/// The rule for an op that is not elementwise, or null.
-TensorRule findStructuralRule(StringRef kind);
+/// Each returns null for an op of another family.
+TensorRule findRearrangingRule(StringRef kind);
+TensorRule findSlicingRule(StringRef kind);
+TensorRule findReducingRule(StringRef kind);
 
 bool isElementwise(StringRef kind);
 /// Computes one element of an elementwise op, or returns null if it is invalid.

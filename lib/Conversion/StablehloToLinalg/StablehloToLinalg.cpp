@@ -28,6 +28,14 @@ static bool isStablehlo(Operation *op) {
                             op->getName().getDialectNamespace());
 }
 
+/// The rule for an op that is not elementwise, or null.
+static TensorRule findStructuralRule(StringRef kind) {
+  for (auto find : {findRearrangingRule, findSlicingRule, findReducingRule})
+    if (TensorRule rule = find(kind))
+      return rule;
+  return nullptr;
+}
+
 static bool isSupported(Type type) {
   auto tensor = dyn_cast<RankedTensorType>(type);
   return tensor && tensor.hasStaticShape() &&

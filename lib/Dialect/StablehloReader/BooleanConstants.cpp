@@ -13,8 +13,8 @@ using namespace mlir;
 
 /// The element count if `rest`, which follows the hex digits, has an i1 type.
 static std::optional<uint64_t> countBooleans(StringRef rest) {
-  if (!rest.consume_front("\">") ||
-      !(rest = rest.ltrim(" :")).consume_front("tensor<"))
+  rest = rest.ltrim("\">: ");
+  if (!rest.consume_front("tensor<"))
     return std::nullopt;
   uint64_t count = 1, extent = 0;
   while (!rest.consumeInteger(10, extent) && rest.consume_front("x"))

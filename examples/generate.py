@@ -131,7 +131,7 @@ def compile_checkpoint(folder: Path, context: int, args: argparse.Namespace) -> 
             weights=weight_files(folder),
             quantize=args.quantize,
             rules=rules,
-            activations=args.activations,
+            activations=args.activations if rules else "float",
             verbose=True,
         )
     print(f"Compiled in {time.perf_counter() - started:.1f} s\n")

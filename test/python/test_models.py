@@ -1,9 +1,12 @@
 """Exported models through the command line, against what JAX and gemma.peft recorded."""
 
+import platform
+
 import pytest
 from safetensors.numpy import load_file
 
-from conftest import MODELS, run_tool
+import quant_peft
+from conftest import MODELS, ROOT, run_tool
 from reference import assert_close
 
 NAMES = sorted(path.name for path in MODELS.iterdir() if path.is_dir())
@@ -56,3 +59,12 @@ def test_tuned_plain_and_simulated_agree(tmp_path, name):
     for flag in "--quantize=q4_0", "--simulate=q4_0":
         for key, value in run_model(tmp_path, name, flag).items():
             assert_close(value, plain[key])
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the files hold x86-64 code")
+@pytest.mark.parametrize(
+    "file", sorted((ROOT / "test/released").glob("*.qpf")), ids=lambda path: path.stem
+)
+def test_files_of_every_format_version_run(file):
+    inputs = load_file(MODELS / "small_module/inputs.safetensors")
+    check(quant_peft.load(file)(inputs), "small_module", "int4/")

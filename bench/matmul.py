@@ -37,7 +37,7 @@ class Workload:
     weight: Floats
     """[column, depth], as ggml stores it."""
 
-    @property
+    @functools.cached_property
     def copies(self) -> int:
         return max(2, -(-4 * largest_cache() // (self.weight.size // 2)))
 

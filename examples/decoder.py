@@ -21,7 +21,12 @@ class Decoder:
         self._context = next(iter(cache.values())).shape[1]
         self._prefill, self._decode = (
             function.bind(
-                {p.name: cache.get(p.name, np.zeros(p.shape, p.dtype)) for p in function.inputs}
+                cache
+                | {
+                    p.name: np.zeros(p.shape, p.dtype)
+                    for p in function.inputs
+                    if p.name not in cache
+                }
             )
             for function in (model["prefill"], model["decode"])
         )

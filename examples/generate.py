@@ -3,7 +3,6 @@
 import argparse
 import hashlib
 import json
-import os
 import sys
 import tempfile
 import time
@@ -19,6 +18,7 @@ from tokenizers.decoders import DecodeStream
 
 import quant_peft
 from decoder import Decoder
+from quant_peft._paths import find_built
 
 CONTEXT_STEP = 128
 """The cache's length is rounded up to this, so that most prompts share a compiled file."""
@@ -109,12 +109,12 @@ def apply_chat_template(folder: Path, prompt: str) -> str | None:
 def compile_checkpoint(folder: Path, context: int, args: argparse.Namespace) -> Path:
     """The compiled model, which is kept in build/models until one of its inputs changes."""
     examples = Path(__file__).resolve().parent
-    build = Path(os.environ.get("QUANT_PEFT_BUILD") or examples.parent / "build")
-    inputs = [*folder.iterdir(), *examples.glob("*.py"), build / "bin/quant-peft-compile"]
+    compiler = find_built("bin/quant-peft-compile")
+    inputs = [*folder.iterdir(), *examples.glob("*.py"), compiler]
     stamps = sorted((str(path), path.stat().st_mtime_ns) for path in inputs)
     rules = args.rule if args.quantize == "none" else [*args.rule, f"{TABLE_LAYERS}={args.table}"]
     key = repr((stamps, context, args.quantize, rules, args.activations))
-    output = build / "models" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.qpf"
+    output = compiler.parents[1] / "models" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.qpf"
     if output.exists():
         return output
 

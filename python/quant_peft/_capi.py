@@ -44,6 +44,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "qpf_module_close": (None, c_void_p),
     "qpf_module_function_count": (c_int64, c_void_p),
     "qpf_module_function": (POINTER(Function), c_void_p, c_int64),
+    "qpf_module_find_function": (POINTER(Function), c_void_p, c_char_p),
     "qpf_module_weights": (c_void_p, c_void_p, POINTER(c_size_t)),
     "qpf_context_create": (c_void_p, c_void_p, c_int),
     "qpf_context_destroy": (None, c_void_p),

@@ -74,13 +74,13 @@ class Model:
         weakref.finalize(self, library.qpf_context_destroy, self._context).atexit = False
         self._lock = threading.Lock()
         self._bound_weights: NDArray[Any] | None = None
-        count = library.qpf_module_function_count(self._module)
-        functions = (library.qpf_module_function(self._module, index) for index in range(count))
-        self._functions = {f.contents.name.decode(): f.contents for f in functions}
 
     @property
     def function_names(self) -> list[str]:
-        return list(self._functions)
+        library = _capi.library()
+        count = library.qpf_module_function_count(self._module)
+        functions = (library.qpf_module_function(self._module, index) for index in range(count))
+        return [function.contents.name.decode() for function in functions]
 
     @property
     def arena_size(self) -> int:
@@ -103,17 +103,18 @@ class Model:
                 raise _capi.last_error()
             self._bound_weights = packed
 
+    def _find_function(self, name: bytes | None) -> "Function":
+        native = _capi.library().qpf_module_find_function(self._module, name)
+        if not native:
+            raise _capi.last_error()
+        return Function(self, native.contents)
+
     def __getitem__(self, name: str) -> "Function":
-        if name not in self._functions:
-            raise Error(
-                f"there is no function '{name}'; choose one of: {', '.join(self._functions)}"
-            )
-        return Function(self, self._functions[name])
+        return self._find_function(name.encode())
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
         """Calls the only function, or else `main`."""
-        names = self.function_names
-        return self[names[0] if len(names) == 1 else "main"](inputs, **named)
+        return self._find_function(None)(inputs, **named)
 
 
 class Function:

@@ -62,6 +62,9 @@ def test_call_errors(build):
     ]:
         with pytest.raises(quant_peft.Error, match=message):
             model(inputs)
+    assert model.function_names == ["main"]
+    with pytest.raises(quant_peft.Error, match="no function 'decode'; choose one of: main"):
+        model["decode"]
     with pytest.raises(ValueError, match="cannot donate 'cache'"):
         quant_peft.export(lambda a: a, X, donate=["cache"])
 

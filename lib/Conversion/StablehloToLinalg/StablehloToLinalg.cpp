@@ -83,17 +83,17 @@ static SmallVector<Value> convertElementwise(TensorBuilder &builder,
               "operands of its result's shape");
     inputs.push_back(builder.whole(operand));
   }
-  if (op.getKind() == "convert" && inputs.size() == 1 &&
-      op.getOperand(0).getType() == op.getResultType())
-    return {op.getOperand(0)};
-  // Between f16 and bf16 in two plain steps, which a weight can be traced
-  // through.
-  Type target = op.getResultType().getElementType();
-  if (op.getKind() == "convert" && inputs.size() == 1 &&
-      isa<Float16Type, BFloat16Type>(target) &&
-      isa<Float16Type, BFloat16Type>(getElementTypeOrSelf(op.getOperand(0))))
-    return {builder.convert(
-        builder.convert(op.getOperand(0), builder.getF32Type()), target)};
+  // A weight can be traced through these conversions once they are plain steps.
+  if (op.getKind() == "convert" && inputs.size() == 1) {
+    Value source = op.getOperand(0);
+    Type target = op.getResultType().getElementType();
+    if (source.getType() == op.getResultType())
+      return {source};
+    if (isa<Float16Type, BFloat16Type>(target) &&
+        isa<Float16Type, BFloat16Type>(getElementTypeOrSelf(source)))
+      return {builder.convert(builder.convert(source, builder.getF32Type()),
+                              target)};
+  }
   return {builder.generate(
       builder.getShape(shape), inputs, [&](ArrayRef<Term> elements) {
         Value element = buildElement(builder, op, elements);

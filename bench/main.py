@@ -2,14 +2,13 @@
 
 import argparse
 import dataclasses
+import importlib
 import json
 import re
 from pathlib import Path
 
-import footprint
-import matmul
-
-SUITES = {"matmul": matmul.run, "footprint": footprint.run}
+# Each is a module with a function `run`, imported on demand since their peers differ.
+SUITES = ["footprint", "matmul", "ops"]
 
 
 def main() -> None:
@@ -23,12 +22,14 @@ def main() -> None:
 
     print(f"{'Case':<30}{'Unit':<6}{'Ours':>10}{'Peer':>10}{'Ratio':>8}{'Target':>8}  Peer")
     rows = []
-    for row in SUITES[args.suite](args.only):
+    for row in importlib.import_module(args.suite).run(args.only):
         rows.append(dataclasses.asdict(row))
+        note = rows[-1].pop("note")
         target = "-" if row.target is None else f"{row.target:g}"
         verdict = "  MISSED" if row.target is not None and row.ratio < row.target else ""
         figures = f"{row.ours:>10.4g}{row.peer:>10.4g}{row.ratio:>8.2f}{target:>8}"
-        print(f"{row.case:<30}{row.unit:<6}{figures}  {row.peer_name}{verdict}", flush=True)
+        peer = f"{row.peer_name}; {note}" if note else row.peer_name
+        print(f"{row.case:<30}{row.unit:<6}{figures}  {peer}{verdict}", flush=True)
     if not rows:
         parser.error("--only matches no case")
     if args.json:

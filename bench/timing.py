@@ -24,6 +24,8 @@ class Row:
     ratio: float
     """Above 1 where we are better."""
     target: float | None
+    note: str = ""
+    """For the table alone."""
 
 
 def largest_cache() -> int:

@@ -113,12 +113,20 @@ Status Context::call(const Function &function, const qpf_tensor *inputs,
     bindings[donor] = results[i].data;
   }
 
+  int64_t failure = 0;
   format::Frame frame = {launch,
                          weights,
                          arena.get(),
                          bindings.data(),
                          sizes->inputExtents.data(),
-                         &threadPool};
+                         &threadPool,
+                         threadPool.getThreadCount(),
+                         &failure};
   function.run(&frame);
-  return ok();
+  if (failure == 0)
+    return ok();
+  const std::vector<std::string> &messages = function.signature->requirements;
+  return fail("'", function.name, "' failed: ",
+              failure <= std::ssize(messages) ? messages[failure - 1]
+                                              : "a check does not hold");
 }

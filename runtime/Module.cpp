@@ -60,9 +60,11 @@ static Result<format::Header> readHeader(Bytes bytes) {
     return fail("it is not a .qpf file");
   if (bytes.size() < sizeof(header))
     return fail("it is truncated within its header");
-  if (header.version != format::formatVersion)
+  if (header.version < format::oldestFormatVersion ||
+      header.version > format::formatVersion)
     return fail("it has format version ", header.version,
-                ", and this runtime reads version ", format::formatVersion);
+                ", and this runtime reads versions ",
+                format::oldestFormatVersion, " to ", format::formatVersion);
 
   for (auto [name, section] :
        {std::pair("manifest", header.manifest), std::pair("code", header.code),

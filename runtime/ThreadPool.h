@@ -30,6 +30,7 @@ public:
   /// Starts workers until there are `threads` with the caller's. 0 means one
   /// for each CPU that the process may use.
   Status start(int threads);
+  int64_t getThreadCount() const { return threadCount; }
 
   void run(format::Kernel kernel, const void *arguments, int64_t items,
            int64_t grain);

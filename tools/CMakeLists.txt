@@ -5,3 +5,9 @@ endforeach()
 
 add_executable(quant-peft-run quant-peft-run/quant-peft-run.cpp)
 target_link_libraries(quant-peft-run PRIVATE QuantPeftRuntime QuantPeftSupport)
+
+add_executable(quant-peft-checkpoint
+  quant-peft-checkpoint/QuantizeCheckpoint.cpp
+  quant-peft-checkpoint/ResetOptimizer.cpp
+  quant-peft-checkpoint/quant-peft-checkpoint.cpp)
+target_link_libraries(quant-peft-checkpoint PRIVATE QuantPeftPipelines QuantPeftRuntime)

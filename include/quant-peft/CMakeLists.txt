@@ -2,9 +2,9 @@ set(stem Dialect/QuantPeft/QuantPeft)
 quant_peft_tablegen_pair(${stem}Base.td ${stem}Dialect dialect)
 quant_peft_tablegen_pair(${stem}Base.td ${stem}Enums enum)
 quant_peft_tablegen_pair(${stem}Base.td ${stem}Attrs attrdef)
+quant_peft_tablegen_pair(${stem}Base.td ${stem}Types typedef)
 quant_peft_tablegen_pair(${stem}Ops.td ${stem}Ops op)
-quant_peft_tablegen_pair(Dialect/QuantPeft/LayerInterface.td ${stem}Interfaces
-  op-interface)
+quant_peft_tablegen_pair(${stem}Interfaces.td ${stem}Interfaces op-interface)
 
 set(stem Dialect/Exec/Exec)
 quant_peft_tablegen_pair(${stem}Base.td ${stem}Dialect dialect)

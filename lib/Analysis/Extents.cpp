@@ -9,6 +9,7 @@
 #include "quant-peft/Dialect/Exec/Exec.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Interfaces/DestinationStyleOpInterface.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -24,8 +25,11 @@ Term ExtentResolver::getExtent(Value tensor, int64_t axis) {
   RankedTensorType type = getTensorType(tensor);
   if (!type.isDynamicDim(axis))
     return b.index(type.getDimSize(axis));
-  if (auto argument = dyn_cast<BlockArgument>(tensor))
+  if (auto argument = dyn_cast<BlockArgument>(tensor)) {
+    if (auto loop = dyn_cast<scf::ForOp>(argument.getOwner()->getParentOp()))
+      return getExtent(loop.getTiedLoopInit(argument)->get(), axis);
     return getArgumentExtent(argument, axis);
+  }
 
   return TypeSwitch<Operation *, Term>(tensor.getDefiningOp())
       // A kernel's first arguments are the dynamic extents of its result.
@@ -56,7 +60,20 @@ Term ExtentResolver::getExtent(Value tensor, int64_t axis) {
         return getExtent(op.getTiedOpOperand(cast<OpResult>(tensor))->get(),
                          axis);
       })
-      .Case<tensor::CastOp, exec::TileRowsOp, exec::MatmulOp>(
+      .Case([&](scf::ForOp op) {
+        return getExtent(op.getInitArgs().front(), axis);
+      })
+      .Case([&](exec::HistogramOp op) {
+        return getExtent(op.getInput(), 0)
+            .divideCeil(static_cast<int64_t>(op.getPieceSize()));
+      })
+      .Case([&](exec::MapGroupsOp op) {
+        Term extent = getExtent(op.getInput(), axis);
+        if (op.getApply().empty() && llvm::is_contained(op.getAxes(), axis))
+          return extent.divideCeil(static_cast<int64_t>(*op.getGroupSize()));
+        return extent;
+      })
+      .Case<tensor::CastOp, exec::TileRowsOp, exec::MatmulOp, exec::ScatterOp>(
           [&](Operation *op) { return getExtent(op->getOperand(0), axis); })
       .DefaultUnreachable("quant-peft-normalize leaves no other op");
 }

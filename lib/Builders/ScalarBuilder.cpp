@@ -6,7 +6,9 @@
 
 #include "quant-peft/Builders/ScalarBuilder.h"
 
+#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -46,6 +48,43 @@ Term ScalarBuilder::broadcastLike(Value value, Type shape) {
   return term(value);
 }
 
+ScalarBuilder::Terms
+ScalarBuilder::loop(Term::Operand begin, Term::Operand end,
+                    ArrayRef<Term> state,
+                    function_ref<Terms(Term, ArrayRef<Term>)> body) {
+  Term first = asIndex(begin), limit = asIndex(end);
+  std::optional<int64_t> count = (limit - first).getConstant();
+  if (count && *count <= 1)
+    return *count == 1 ? body(first, state) : Terms(state);
+
+  auto toTerms = [&](ValueRange values) {
+    return llvm::map_to_vector(values,
+                               [&](Value value) { return term(value); });
+  };
+  auto op = scf::ForOp::create(*this, first, limit, index(1),
+                               llvm::to_vector_of<Value>(state));
+  InsertionGuard guard(*this);
+  op.getBody()->clear();
+  setInsertionPointToStart(op.getBody());
+  Terms next =
+      body(term(op.getInductionVar()), toTerms(op.getRegionIterArgs()));
+  scf::YieldOp::create(*this, llvm::to_vector_of<Value>(next));
+  return toTerms(op.getResults());
+}
+
+void ScalarBuilder::require(Operation *op, Term condition, const Twine &need) {
+  if (condition.getConstant().value_or(0) != 0)
+    return;
+  std::string message;
+  llvm::raw_string_ostream stream(message);
+  stream << "'" << op->getName() << "'";
+  if (auto place = op->getLoc()->findInstanceOf<FileLineColLoc>())
+    stream << " at " << place.getFilename().getValue() << ":"
+           << place.getLine();
+  stream << " needs " << need;
+  cf::AssertOp::create(*this, condition, message);
+}
+
 Type Term::getElementType() const { return getElementTypeOrSelf(getType()); }
 
 std::optional<int64_t> Term::getConstant() const {
@@ -78,6 +117,11 @@ Term Term::operator^(Operand rhs) const { return apply<XOrIOp>(rhs); }
 Term Term::operator<<(Operand rhs) const { return apply<ShLIOp>(rhs); }
 Term Term::operator>>(Operand rhs) const { return apply<ShRSIOp>(rhs); }
 Term Term::shiftRightLogical(Operand rhs) const { return apply<ShRUIOp>(rhs); }
+Term Term::fma(Operand factor, Operand addend) const {
+  return builder->term(
+      Value(math::FmaOp::create(*builder, *this, like(factor), like(addend))));
+}
+
 Term Term::operator-() const {
   return isFloat() ? apply<NegFOp>() : like(0) - *this;
 }
@@ -166,6 +210,10 @@ Term Term::to(Type target) const {
     return createCast<TruncIOp>(*builder, *this, target);
   return from == 1 ? createCast<ExtUIOp>(*builder, *this, target)
                    : createCast<ExtSIOp>(*builder, *this, target);
+}
+
+Term Term::zeroExtend(Type elementType) const {
+  return createCast<ExtUIOp>(*builder, *this, elementType);
 }
 
 Term Term::bitcast(Type elementType) const {

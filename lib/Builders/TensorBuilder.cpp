@@ -43,6 +43,25 @@ TensorBuilder::Access TensorBuilder::broadcasting(Value tensor) {
   return access;
 }
 
+TensorBuilder::Access TensorBuilder::trailing(Value value, int64_t numLoops) {
+  if (!isa<RankedTensorType>(value.getType()))
+    return {value, {}};
+  Access access = broadcasting(value);
+  unsigned rank = access.indices.size();
+  for (AffineExpr &index : access.indices)
+    index = index.shiftDims(rank, numLoops - rank);
+  return access;
+}
+
+TensorBuilder::Access TensorBuilder::selecting(Value tensor,
+                                               ArrayRef<int64_t> last) {
+  Access access = whole(tensor);
+  access.indices.pop_back_n(last.size());
+  for (int64_t position : last)
+    access.indices.push_back(getAffineConstantExpr(position));
+  return access;
+}
+
 TensorBuilder::Shape TensorBuilder::getShape(Value tensor) {
   Shape shape;
   for (auto [axis, extent] :
@@ -59,6 +78,17 @@ TensorBuilder::Shape TensorBuilder::getShape(Value tensor) {
 
 TensorBuilder::Shape TensorBuilder::getShape(ArrayRef<int64_t> extents) {
   return getAsIndexOpFoldResult(getContext(), extents);
+}
+
+Term TensorBuilder::countElements(ArrayRef<OpFoldResult> shape) {
+  Term count = index(1);
+  for (OpFoldResult extent : shape)
+    count = count * term(extent);
+  return count;
+}
+
+OpFoldResult TensorBuilder::toExtent(Term extent, bool isStatic) {
+  return isStatic ? getAsOpFoldResult(extent) : OpFoldResult(Value(extent));
 }
 
 Term TensorBuilder::loopIndex(int64_t loop) {
@@ -195,6 +225,32 @@ Value TensorBuilder::reshape(Value tensor, ArrayRef<int64_t> shape) {
     tensor =
         tensor::ExpandShapeOp::create(*this, type.clone(shape), tensor, split);
   return tensor;
+}
+
+Value TensorBuilder::flatten(Value tensor) {
+  int64_t rank = getTensorType(tensor).getRank();
+  if (rank <= 1)
+    return rank == 1 ? tensor : reshape(tensor, {1});
+  return tensor::CollapseShapeOp::create(
+      *this, tensor,
+      ArrayRef<ReassociationIndices>{llvm::to_vector<2>(llvm::seq(rank))});
+}
+
+Value TensorBuilder::splitLastAxis(Value tensor,
+                                   ArrayRef<OpFoldResult> extents) {
+  if (extents.size() == 1)
+    return tensor;
+  Shape shape = getShape(tensor);
+  shape.pop_back();
+  SmallVector<ReassociationIndices> groups;
+  for (int64_t axis : llvm::seq<int64_t>(std::ssize(shape)))
+    groups.push_back({axis});
+  groups.push_back(llvm::to_vector<2>(llvm::seq<int64_t>(
+      std::ssize(shape), std::ssize(shape) + std::ssize(extents))));
+  llvm::append_range(shape, extents);
+  return tensor::ExpandShapeOp::create(
+      *this, getTensorType(tensor).clone(decomposeMixedValues(shape).first),
+      tensor, groups, shape);
 }
 
 Value TensorBuilder::pad(Value tensor, Value scalar, ArrayRef<int64_t> low,

@@ -1,8 +1,14 @@
 quant_peft_library(QuantPeftDialect
+  QuantPeft/AffineOps.cpp
   QuantPeft/Contraction.cpp
+  QuantPeft/KeyOps.cpp
   QuantPeft/LayerOps.cpp
+  QuantPeft/OpSyntax.cpp
+  QuantPeft/PruningOps.cpp
   QuantPeft/QuantPeftDialect.cpp
   QuantPeft/QuantizationOps.cpp
+  QuantPeft/SamplerOps.cpp
+  QuantPeft/ScatterOps.cpp
   QuantPeft/Scheme.cpp)
 
 quant_peft_library(QuantPeftExecDialect

@@ -6,5 +6,6 @@ quant_peft_library(QuantPeftPipelines
   QuantPeftExecToLLVM
   QuantPeftStablehloReader
   QuantPeftStablehloToLinalg
+  QuantPeftToExec
   QuantPeftToLinalg
   QuantPeftTransforms)

@@ -39,7 +39,7 @@ LayerReport::Row LayerReport::describeLayer(Operation *op,
 
   // Walk back from the layer to the stored weight.
   SchemeAttr scheme;
-  std::optional<ArrayRef<int64_t>> axes;
+  std::optional<SmallVector<int64_t>> axes;
   if (auto layer = dyn_cast<IntLayerOpInterface>(op)) {
     std::tie(scheme, scale) = std::pair(layer.getScheme(), layer.getScale());
     row.hasInt8Activations = layer.getInt8Activations();
@@ -49,14 +49,16 @@ LayerReport::Row LayerReport::describeLayer(Operation *op,
     std::tie(scheme, scale, kernel) = std::tuple(
         restored.getScheme(), restored.getScale(), restored.getCodes());
     if (!isa<EmbedOp>(op))
-      row.note = "slow path: shares codes made for other axes";
+      row.note =
+          "slow path: its codes were made for other axes or another type";
   }
   if (auto quantized = kernel.getDefiningOp<QuantizeOp>()) {
     std::tie(axes, kernel) =
-        std::pair(quantized.getAxes(), quantized.getInput());
+        std::pair(llvm::to_vector(quantized.getAxes()), quantized.getInput());
   } else if (auto simulated = kernel.getDefiningOp<SimulateQuantOp>()) {
-    std::tie(scheme, axes, kernel) = std::tuple(
-        simulated.getScheme(), simulated.getAxes(), simulated.getInput());
+    std::tie(scheme, axes, kernel) =
+        std::tuple(simulated.resolveScheme(), simulated.resolveAxes(),
+                   simulated.getInput());
     row.isSimulated = true;
     row.reason = "simulated";
   }
@@ -67,7 +69,8 @@ LayerReport::Row LayerReport::describeLayer(Operation *op,
     row.weight = weight->getName().empty() ? "(constant)" : weight->getName();
     row.quantization =
         axes ? getQuantizationKey(*weight, scheme, *axes) : Attribute();
-    weight->dropExactConversions();
+    if (!row.isSimulated)
+      weight->dropExactConversions();
     type = type.clone(weight->conversions.empty()
                           ? getTensorType(weight->source).getElementType()
                           : weight->conversions.back());

@@ -44,6 +44,7 @@ void quant_peft::buildImportPipeline(OpPassManager &passes,
   passes.addPass(createNameSignaturePass());
   passes.addPass(createInlinePass());
   passes.addPass(createConvertStablehloPass());
+  passes.addPass(createExposeKeysPass());
   passes.addPass(
       createBindWeightsPass({toList(options.weights), toList(options.inputs)}));
   passes.addPass(createVerifyStagePass({"import"}));
@@ -73,6 +74,8 @@ void quant_peft::buildPlanPipeline(OpPassManager &passes,
   passes.addPass(options.plain ? createConvertQuantPeftToLinalgPass(keepWeights)
                                : createPackLayersPass());
   passes.addPass(createOutlineGlobalsPass());
+  if (!options.plain)
+    passes.addPass(createConvertQuantPeftToExecPass());
   passes.addPass(createConvertQuantPeftToLinalgPass(keepWeights));
   passes.addPass(createNormalizePass());
   passes.addNestedPass<func::FuncOp>(createCSEPass());
@@ -88,6 +91,7 @@ void quant_peft::buildGeneratePipeline(OpPassManager &passes,
   passes.addPass(createExpandMathPass());
   passes.addPass(createCSEPass());
   passes.addPass(createSCFToControlFlowPass());
+  passes.addPass(createAssertToReturnPass());
   passes.addPass(createConvertVectorToLLVMPass());
   passes.addPass(createConvertMathToLLVMPass());
   passes.addPass(createArithToLLVMConversionPass());

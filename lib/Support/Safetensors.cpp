@@ -92,7 +92,8 @@ static Result<json> parseHeader(Bytes text) {
   return header;
 }
 
-static Result<NamedTensors> readTensors(Bytes bytes) {
+Status SafetensorsFile::read() {
+  Bytes bytes = file.getBytes();
   uint64_t headerSize = 0;
   if (bytes.size() < sizeof(headerSize))
     return fail("it is too short to hold a header");
@@ -106,29 +107,30 @@ static Result<NamedTensors> readTensors(Bytes bytes) {
     return header.getFailure();
 
   Bytes data = bytes.subspan(headerSize);
-  NamedTensors tensors;
   for (const auto &entry : header->items()) {
-    if (entry.key() == metadataKey)
+    if (entry.key() == metadataKey) {
+      for (const auto &item : entry.value().items())
+        if (item.value().is_string())
+          metadata[item.key()] = item.value().get<std::string>();
       continue;
+    }
     Result<TensorData> tensor = readEntry(entry.value(), data);
     if (!tensor)
       return fail("tensor '", entry.key(), "' ", tensor.getMessage());
     tensors.emplace(entry.key(), std::move(*tensor));
   }
-  if (Status status = checkCoverage(tensors, data); !status)
-    return status.getFailure();
-  return tensors;
+  return checkCoverage(tensors, data);
 }
 
 Result<SafetensorsFile> SafetensorsFile::open(const std::string &path) {
   Result<MappedFile> file = MappedFile::open(path);
   if (!file)
     return file.getFailure();
-  Result<NamedTensors> tensors = readTensors(file->getBytes());
-  if (!tensors)
+  SafetensorsFile opened(std::move(*file));
+  if (Status status = opened.read(); !status)
     return fail("'", path,
-                "' is not a valid safetensors file: ", tensors.getMessage());
-  return SafetensorsFile(std::move(*file), std::move(*tensors));
+                "' is not a valid safetensors file: ", status.getMessage());
+  return opened;
 }
 
 const TensorData *SafetensorsFile::find(std::string_view name) const {
@@ -137,7 +139,8 @@ const TensorData *SafetensorsFile::find(std::string_view name) const {
 }
 
 Status qpf::writeSafetensors(const std::string &path,
-                             const NamedTensors &tensors) {
+                             const NamedTensors &tensors,
+                             const Metadata &metadata) {
   // Widest elements first, so that every tensor is aligned without gaps.
   std::multimap<std::optional<unsigned>, const NamedTensors::value_type *,
                 std::greater<>>
@@ -146,6 +149,8 @@ Status qpf::writeSafetensors(const std::string &path,
     order.emplace(getDtypeBits(entry.second.spec.dtype), &entry);
 
   json header = json::object();
+  if (!metadata.empty())
+    header[metadataKey] = metadata;
   uint64_t offset = 0;
   for (const auto &[bits, entry] : order) {
     const auto &[name, tensor] = *entry;

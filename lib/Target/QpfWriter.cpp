@@ -8,8 +8,6 @@
 
 #include "quant-peft/Runtime/Format.h"
 
-#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
-
 #include <xxhash.h>
 
 using namespace mlir;
@@ -41,8 +39,8 @@ static qpf::Manifest::Function describe(exec::EntryOp entry) {
     if (auto result = attributes.getAs<IntegerAttr>(donatedAttrName))
       function.results[result.getValue().getZExtValue()].donor =
           static_cast<int64_t>(index);
-  for (auto check : entry.getSizes().getOps<cf::AssertOp>())
-    function.requirements.push_back(check.getMsg().str());
+  for (StringRef message : entry.getRequirements())
+    function.requirements.push_back(message.str());
   return function;
 }
 

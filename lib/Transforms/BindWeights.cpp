@@ -4,7 +4,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "NamePattern.h"
+#include "quant-peft/Analysis/NamePattern.h"
 
 #include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
 #include "quant-peft/Transforms/Passes.h"

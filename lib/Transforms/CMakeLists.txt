@@ -1,8 +1,8 @@
 quant_peft_library(QuantPeftTransforms
   BindWeights.cpp
+  ExposeKeys.cpp
   Inline.cpp
   LayerSelection.cpp
-  NamePattern.cpp
   NameSignature.cpp
   Plan/Arena.cpp
   Plan/AssignBuffers.cpp

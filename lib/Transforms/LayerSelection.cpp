@@ -6,7 +6,7 @@
 
 #include "LayerSelection.h"
 
-#include "NamePattern.h"
+#include "quant-peft/Analysis/NamePattern.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
@@ -65,9 +65,14 @@ static std::vector<SelectedLayer> findLayers(ModuleOp module) {
     if (!isa<DenseOp, EinsumOp, EmbedOp>(op))
       return;
     OpOperand &operand = op->getOpOperand(isa<EmbedOp>(op) ? 0 : 1);
-    WeightPath weight = WeightPath::trace(operand.get()).value_or(WeightPath());
+    auto simulation = operand.get().getDefiningOp<SimulateQuantOp>();
+    if (simulation && !simulation.resolveScheme())
+      operand.set(std::exchange(simulation, {}).getInput());
+    WeightPath weight =
+        WeightPath::trace(simulation ? simulation.getInput() : operand.get())
+            .value_or(WeightPath());
     weight.conversions.clear();
-    layers.push_back({&operand, weight, {}, {}});
+    layers.push_back({&operand, weight, {}, {}, true, simulation});
   });
   return layers;
 }
@@ -77,7 +82,7 @@ static SmallVector<int64_t> getContractedAxes(const SelectedLayer &layer) {
   if (auto op = dyn_cast<LayerOpInterface>(layer.operand->getOwner()))
     return op.getContraction().getContractedAxes();
   return llvm::to_vector(
-      llvm::seq<int64_t>(1, std::ssize(layer.weight.getShape())));
+      llvm::seq<int64_t>(1, getTensorType(layer.operand->get()).getRank()));
 }
 
 static SmallVector<int64_t> getQuantizedAxes(const SelectedLayer &layer) {
@@ -94,6 +99,10 @@ static SmallVector<int64_t> getQuantizedAxes(const SelectedLayer &layer) {
 
 /// Why a layer cannot be quantized under any scheme, or the empty string.
 static StringRef findObstacle(const SelectedLayer &layer) {
+  if (SimulateQuantOp simulation = layer.simulation)
+    return simulation.resolveScheme().hasCodes()
+               ? ""
+               : "its simulated scheme has no integer codes";
   if (!layer.weight.source)
     return "its kernel is not a stored weight";
   if (llvm::is_contained(layer.weight.getShape(), 0) ||
@@ -118,6 +127,21 @@ static bool isComputedTable(const SelectedLayer &layer,
   return llvm::any_of(layers, isNamed) && llvm::none_of(layers, multipliesByIt);
 }
 
+/// What was trained is what is deployed, whichever scheme selected the layer.
+static void followSimulation(SelectedLayer &layer) {
+  SchemeAttr chosen =
+      std::exchange(layer.scheme, layer.simulation.resolveScheme());
+  if (chosen != layer.scheme)
+    emitWarning(layer.operand->getOwner()->getLoc())
+        << "this layer keeps the scheme '" << layer.scheme.str()
+        << "' that it simulates, in place of '" << chosen.str() << "'";
+  layer.axes = layer.simulation.resolveAxes();
+  // An integer layer restores its weights in f32, and no other type.
+  layer.fitsContraction =
+      layer.simulation.getType().getElementType().isF32() &&
+      (!layer.scheme.isGrouped() || layer.axes == getContractedAxes(layer));
+}
+
 static LogicalResult reportUnused(const Rule &rule,
                                   ArrayRef<SelectedLayer> layers,
                                   Location location) {
@@ -134,13 +158,22 @@ static LogicalResult reportUnused(const Rule &rule,
 
 FailureOr<std::vector<SelectedLayer>>
 quant_peft::selectLayers(ModuleOp module, StringRef defaultScheme,
-                         ArrayRef<std::string> ruleTexts) {
+                         ArrayRef<std::string> ruleTexts, bool needsCodes) {
   MLIRContext *context = module.getContext();
   Location location = UnknownLoc::get(context);
   FailureOr<SchemeAttr> fallback = parseScheme(defaultScheme, location);
   FailureOr<std::vector<Rule>> rules = parseRules(ruleTexts, location);
   if (failed(fallback) || failed(rules))
     return failure();
+
+  SmallVector<SchemeAttr> schemes = {*fallback};
+  for (const Rule &rule : *rules)
+    schemes.push_back(rule.scheme);
+  for (SchemeAttr scheme : schemes)
+    if (needsCodes && scheme && !scheme.hasCodes())
+      return emitError(location)
+             << "scheme '" << scheme.str()
+             << "' has no integer codes, and can only be simulated";
 
   std::vector<SelectedLayer> layers = findLayers(module);
   for (Rule &rule : *rules) {
@@ -161,7 +194,8 @@ quant_peft::selectLayers(ModuleOp module, StringRef defaultScheme,
     if (!layer.scheme)
       reason = rule == rules->end() ? "no scheme was chosen"
                                     : ("rule '" + rule->text + "'").str();
-    else if (rule == rules->end() && isComputedTable(layer, layers))
+    else if (rule == rules->end() && !layer.simulation &&
+             isComputedTable(layer, layers))
       reason = "a constant table, which only a rule selects";
     Operation *op = layer.operand->getOwner();
     op->removeDiscardableAttr(floatReasonAttrName);
@@ -169,6 +203,10 @@ quant_peft::selectLayers(ModuleOp module, StringRef defaultScheme,
       layer.scheme = {};
       op->setDiscardableAttr(floatReasonAttrName,
                              StringAttr::get(context, reason));
+      continue;
+    }
+    if (layer.simulation) {
+      followSimulation(layer);
       continue;
     }
     const SelectedLayer *first =

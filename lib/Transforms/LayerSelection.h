@@ -25,13 +25,17 @@ struct SelectedLayer {
   SmallVector<int64_t> axes;
   /// Whether those axes were chosen for this layer's contraction.
   bool fitsContraction = true;
+  /// Set if the operand is already simulated. `weight` is then its input.
+  SimulateQuantOp simulation = {};
 };
 
 /// Applies `rules` and then `defaultScheme` to every float layer, and gives the
 /// reason to those that stay in float. A rule that selects nothing is an error.
+/// Every scheme must have codes if `needsCodes`.
 FailureOr<std::vector<SelectedLayer>> selectLayers(ModuleOp module,
                                                    StringRef defaultScheme,
-                                                   ArrayRef<std::string> rules);
+                                                   ArrayRef<std::string> rules,
+                                                   bool needsCodes);
 
 } // namespace mlir::quant_peft
 

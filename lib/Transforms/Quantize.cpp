@@ -26,15 +26,21 @@ template <typename Op>
 class SharedQuantization {
 public:
   Op get(const SelectedLayer &layer) {
-    Value source = layer.weight.source;
-    Op &op = created[{
-        source, getQuantizationKey(layer.weight, layer.scheme, layer.axes)}];
+    SimulateQuantOp simulation = layer.simulation;
+    Value source = simulation ? simulation.getResult() : layer.weight.source;
+    Op &op = created[{source, simulation ? Attribute()
+                                         : getQuantizationKey(layer.weight,
+                                                              layer.scheme,
+                                                              layer.axes)}];
     if (op)
       return op;
     TensorBuilder builder(source.getLoc(), source.getContext());
     builder.setInsertionPointAfterValue(source);
-    Value weight = layer.weight.materialize(builder);
-    if (getTensorType(weight).getElementType().isF64())
+    Value weight =
+        simulation ? simulation.getInput() : layer.weight.materialize(builder);
+    // Simulated values are in f32, as an integer layer restores them.
+    if (getTensorType(weight).getElementType().isF64() ||
+        std::is_same_v<Op, SimulateQuantOp>)
       weight = builder.convert(weight, builder.getF32Type());
     if constexpr (std::is_same_v<Op, QuantizeOp>)
       op = Op::create(builder, weight, /*givenScale=*/Value(), layer.scheme,
@@ -52,7 +58,8 @@ struct Quantize : quant_peft::impl::QuantizePassBase<Quantize> {
   using Base::Base;
 
   void runOnOperation() override {
-    auto layers = selectLayers(getOperation(), scheme, *rules);
+    auto layers =
+        selectLayers(getOperation(), scheme, *rules, /*needsCodes=*/true);
     if (failed(layers))
       return signalPassFailure();
     SharedQuantization<QuantizeOp> quantizations;
@@ -94,13 +101,14 @@ struct Simulate : quant_peft::impl::SimulatePassBase<Simulate> {
   using Base::Base;
 
   void runOnOperation() override {
-    auto layers = selectLayers(getOperation(), scheme, *rules);
+    auto layers =
+        selectLayers(getOperation(), scheme, *rules, /*needsCodes=*/false);
     if (failed(layers))
       return signalPassFailure();
     SharedQuantization<SimulateQuantOp> simulations;
     for (const SelectedLayer &layer : *layers) {
       ++(layer.scheme ? numRewritten : numLeftInFloat);
-      if (layer.scheme)
+      if (layer.scheme && !layer.simulation)
         rewrite(layer, simulations.get(layer));
     }
     eraseDeadOps(getOperation());

@@ -84,7 +84,11 @@ public:
 
 private:
   bool takeFloatKernel();
+  bool takeSimulatedKernel();
   bool takeQuantizedKernel();
+  bool takeKernel() {
+    return takeFloatKernel() || takeSimulatedKernel() || takeQuantizedKernel();
+  }
   bool takeBias(MappedOperand addend);
   bool takeUser();
   void untransposeKernel(ArrayRef<int64_t> permutation) {
@@ -119,6 +123,18 @@ bool LayerBuilder::takeFloatKernel() {
     untransposeKernel(path->views.pop_back_val().parameters);
     matched.kernel = path->materialize(b);
   }
+  return true;
+}
+
+bool LayerBuilder::takeSimulatedKernel() {
+  auto transposed = matchTranspose(matched.kernel);
+  auto simulation = (transposed ? transposed->first : matched.kernel)
+                        .getDefiningOp<SimulateQuantOp>();
+  if (!simulation || !WeightPath::trace(simulation.getInput()))
+    return false;
+  matched.kernel = simulation;
+  if (transposed)
+    untransposeKernel(transposed->second);
   return true;
 }
 
@@ -204,10 +220,9 @@ bool LayerBuilder::raise() {
     matched.swapOperands();
   if (isNamed(matched.input))
     return false;
-  if (!takeFloatKernel() && !takeQuantizedKernel()) {
+  if (!takeKernel()) {
     matched.swapOperands();
-    if (isNamed(matched.input) ||
-        (!takeFloatKernel() && !takeQuantizedKernel()))
+    if (isNamed(matched.input) || !takeKernel())
       return false;
   }
 

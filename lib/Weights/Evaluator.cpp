@@ -18,6 +18,9 @@ Attribute quant_peft::getConstantKey(Value value) {
   if (std::optional<WeightPath> path = WeightPath::trace(value))
     return path->getKey();
   Operation *op = value.getDefiningOp();
+  if (auto simulation = dyn_cast_if_present<SimulateQuantOp>(op);
+      simulation && !simulation.resolveScheme())
+    return {};
   if (isa_and_present<QuantizeOp, SimulateQuantOp>(op)) {
     // The host quantizer finds its own scales, in f32.
     Value input = op->getOperand(0);
@@ -183,12 +186,14 @@ FailureOr<HostTensor> Evaluator::evaluate(Value value) {
     return value == op.getCodes() ? result->codes : result->scale;
   }
   if (auto op = value.getDefiningOp<SimulateQuantOp>()) {
-    FailureOr<QuantizedTensor> result =
-        quantizeOperand(op, op.getScheme(), op.getAxes());
+    SchemeAttr scheme = op.resolveScheme();
+    SmallVector<int64_t> axes = op.resolveAxes();
+    if (!scheme)
+      return evaluate(op.getInput());
+    FailureOr<QuantizedTensor> result = quantizeOperand(op, scheme, axes);
     if (failed(result))
       return failure();
-    return simulate(*result, op.getScheme(), op.getAxes(),
-                    op.getType().getElementType());
+    return simulate(*result, scheme, axes, op.getType().getElementType());
   }
   auto op = value.getDefiningOp<exec::PackOp>();
   if (!op)

@@ -51,11 +51,46 @@ struct RowView {
   int64_t rows = 1, length = 1, groupSize;
 };
 
+/// Numbers the magnitudes of SFP8 in ascending order. These codes never leave
+/// the host, so they are not gemma.peft's.
+class Sfp8Codes {
+public:
+  Sfp8Codes() {
+    // Up to the floor's power of two, the step is that of the floor.
+    float power = std::ldexp(1.f, std::ilogb(sfp8::floor)), value = power / 4;
+    while (value <= sfp8::largest) {
+      magnitudes.push_back(value);
+      power = value >= 2 * power ? value : power;
+      value += power / (power < sfp8::finePower ? 4.f : 8.f);
+    }
+  }
+
+  int8_t encode(float value) const {
+    float size = std::abs(value);
+    int64_t code = size >= sfp8::underflow;
+    if (size >= sfp8::smallest) {
+      int exponent = std::ilogb(std::max(size, sfp8::floor));
+      float step =
+          std::ldexp(size < sfp8::finePower ? 0.25f : 0.125f, exponent);
+      code = llvm::lower_bound(magnitudes, std::nearbyint(size / step) * step) -
+             magnitudes.begin();
+    }
+    return static_cast<int8_t>(value < 0 ? -code : code);
+  }
+
+  float decode(int8_t code) const {
+    return code < 0 ? -magnitudes[-code] : magnitudes[code];
+  }
+
+private:
+  SmallVector<float, 128> magnitudes = {0, sfp8::smallest};
+};
+
 /// The arithmetic of a scheme, on one value.
 class Rounding {
 public:
   explicit Rounding(SchemeAttr scheme)
-      : divides(scheme.dividesByScale()),
+      : divides(scheme.dividesByScale()), isSfp8(!scheme.hasCodes()),
         low(static_cast<float>(scheme.getMinCode())),
         high(static_cast<float>(scheme.getMaxCode())),
         compute(divides ? scheme.getScaleType()
@@ -70,6 +105,8 @@ public:
     if (!divides)
       return extreme / low;
     float size = std::abs(extreme);
+    if (isSfp8)
+      return sfp8::largest / std::max(size, sfp8::floor);
     if (size < smallestNormal)
       return 1;
     return std::min(
@@ -85,6 +122,8 @@ public:
 
   int8_t encode(float value, float multiplier) const {
     float scaled = narrow(value * multiplier);
+    if (isSfp8)
+      return sfp8Codes.encode(scaled);
     if (!divides)
       return static_cast<int8_t>(
           static_cast<int>(std::clamp(scaled + 8.5f, 0.f, 15.f)) - 8);
@@ -95,16 +134,19 @@ public:
   }
 
   float decode(int8_t code, float scale) const {
+    if (isSfp8)
+      return sfp8Codes.decode(code) / scale;
     return divides ? static_cast<float>(code) / scale
                    : static_cast<float>(code) * scale;
   }
 
 private:
   static constexpr float smallestNormal = std::numeric_limits<float>::min();
-  bool divides;
+  bool divides, isSfp8;
   float low, high;
   FloatCodec compute;
   float largest;
+  Sfp8Codes sfp8Codes;
 };
 } // namespace
 

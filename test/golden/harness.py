@@ -1,20 +1,31 @@
 """Runs each recorded case through the compiled product, and computes no result itself.
 
-A case runs twice. With its tensors as run-time inputs it takes the plain lowering; with all but `x`
-as weights it takes the host quantizer and the tuned kernels.
+A case runs with the plain lowering and with the tuned one. One that may have weights runs a third
+time with all but `x` as such, which takes the host quantizer and the packed kernels.
 """
 
 import argparse
 import json
+import os
+import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-from programs import Unsupported, write_program
+import quantization_cases
+import random_cases
+import update_cases
+from program import Program
 from safetensors.numpy import load_file
 
 import quant_peft
+from quant_peft._paths import find_built
+
+WRITERS = quantization_cases.WRITERS | random_cases.WRITERS | update_cases.WRITERS
+RUN_TIME_ERROR = "'main' failed: 'quant_peft."
 
 
 def difference(got, expected, rule):
@@ -22,7 +33,7 @@ def difference(got, expected, rule):
         return f"is {got.dtype}{got.shape}, expected {expected.dtype}{expected.shape}"
     wide, wanted = got.astype(np.float64), expected.astype(np.float64)
     if rule["mode"] == "exact":
-        same = (wide == wanted) & (np.signbit(wide) == np.signbit(wanted))
+        same = (got == expected) & (np.signbit(wide) == np.signbit(wanted))
     else:
         same = np.abs(wide - wanted) <= rule["atol"] + rule["rtol"] * np.abs(wanted)
     wrong = ~(same | (np.isnan(wide) & np.isnan(wanted)))
@@ -31,38 +42,69 @@ def difference(got, expected, rule):
     return None
 
 
-def execute(text, inputs, weights, target):
-    with tempfile.TemporaryDirectory() as scratch:
-        model, stored, output = (Path(scratch) / name for name in ("m.mlir", "w.st", "m.qpf"))
-        model.write_text(text)
-        quant_peft.save_weights(weights, stored)
-        quant_peft.compile_files(model, output, weights=stored, flags=[f"--target={target}"])
-        call = quant_peft.load(output)["main"].bind(
-            {k: v for k, v in inputs.items() if k not in weights}
-        )
-        call()
-        return call.results
+def execute(text, inputs, weights, flags, scratch):
+    model, stored, output = (scratch / name for name in ("m.mlir", "w.st", "m.qpf"))
+    model.write_text(text)
+    quant_peft.save_weights(weights, stored)
+    quant_peft.compile_files(model, output, weights=stored, flags=flags)
+    call = quant_peft.load(output)["main"].bind(
+        {k: v for k, v in inputs.items() if k not in weights}
+    )
+    call()
+    return call.results
+
+
+def quantize_tree(params, inputs, scratch):
+    source, output = scratch / "in.st", scratch / "out.st"
+    quant_peft.save_weights(inputs, source)
+    einsums = params.get("einsums", {})
+    command = [find_built("bin/quant-peft-checkpoint"), "quantize", source, "-o", output]
+    command += [f"--scheme=int{params['bits']}{':channel' if einsums else ''}"]
+    command += [f"--kernel-key={params['kernel_key']}"]
+    command += [f"--einsum={name}={equation}" for name, equation in einsums.items()]
+    command += ["--in-place-keys"] * params.get("in_place_keys", False)
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise quant_peft.Error(done.stderr)
+    return load_file(output)
+
+
+def list_routes(case, inputs, expected, target):
+    """Each way to run the case, as a function from a scratch folder to the results."""
+    if case["op"] == "quantize_tree":
+        return {"checkpoint": partial(quantize_tree, case["params"], inputs)}
+    program = Program(case, inputs, expected)
+    run = partial(execute, program.finish(WRITERS[case["op"]](program)), inputs)
+    flags = [f"--target={target}"]
+    routes = {"plain": partial(run, {}, [*flags, "--plain"]), "tuned": partial(run, {}, flags)}
+    weights = {role: value for role, value in inputs.items() if role != "x"}
+    if weights and case["op"] in quantization_cases.WRITERS:
+        routes["as weights"] = partial(run, weights, flags)
+    return routes
 
 
 def run_case(case, tensors, target):
-    """Why the case fails, or None."""
+    """The verdict, and why if it is not "pass"."""
+    if case["op"] not in {*WRITERS, "quantize_tree"}:
+        return "skip", f"the dialect has no op for {case['op']}"
     inputs = {role: tensors[name] for role, name in case["inputs"].items()}
     expected = {role: tensors[name] for role, name in case["expected"].items()}
-    text = write_program(case, inputs, expected)
-    constant = {role: value for role, value in inputs.items() if role != "x"}
-    for path, weights in ("at run time", {}), ("as weights", constant):
+    for route, run in list_routes(case, inputs, expected, target).items():
         try:
-            results = execute(text, inputs, weights, target)
+            with tempfile.TemporaryDirectory() as scratch:
+                results = run(Path(scratch))
         except quant_peft.Error as error:
-            if "error" in case and "error: " in str(error):
+            if "error" in case and ("error: " in str(error) or RUN_TIME_ERROR in str(error)):
                 continue
-            return f"{path}: {error}"
+            return "FAIL", f"{route}: {error}"
         if "error" in case:
-            return f"{path}: no diagnostic"
+            return "FAIL", f"{route}: no diagnostic"
         for role, value in expected.items():
+            if role not in results:
+                return "FAIL", f"{route}: {role} is missing"
             if why := difference(results[role], value, case["compare"][role]):
-                return f"{path}: {role} {why}"
-    return None
+                return "FAIL", f"{route}: {role} {why}"
+    return "pass", None
 
 
 def main():
@@ -72,22 +114,18 @@ def main():
     parser.add_argument("--family")
     args = parser.parse_args()
 
-    passed = failed = skipped = 0
-    for index in sorted(args.folder.glob(f"{args.family or '*'}.json")):
-        tensors = load_file(index.with_suffix(".safetensors"))
-        for case in json.loads(index.read_text()):
-            name = f"{index.stem}/{case['name']}"
-            try:
-                why = run_case(case, tensors, args.target)
-            except Unsupported as reason:
-                print(f"skip {name}: {reason}")
-                skipped += 1
-                continue
-            if why:
-                print(f"FAIL {name} {why}")
-            passed, failed = passed + (not why), failed + bool(why)
-    print(f"{passed} passed, {failed} failed, {skipped} skipped")
-    return 1 if failed or not passed + skipped else 0
+    counts = {"pass": 0, "FAIL": 0, "skip": 0}
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for index in sorted(args.folder.glob(f"{args.family or '*'}.json")):
+            cases = json.loads(index.read_text())
+            tensors = load_file(index.with_suffix(".safetensors"))
+            outcomes = pool.map(partial(run_case, tensors=tensors, target=args.target), cases)
+            for case, (verdict, why) in zip(cases, outcomes, strict=True):
+                counts[verdict] += 1
+                if why:
+                    print(f"{verdict} {index.stem}/{case['name']}: {why}")
+    print(f"{counts['pass']} passed, {counts['FAIL']} failed, {counts['skip']} skipped")
+    return 1 if counts["FAIL"] or not any(counts.values()) else 0
 
 
 if __name__ == "__main__":

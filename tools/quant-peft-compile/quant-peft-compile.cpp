@@ -4,13 +4,13 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "../Reporting.h"
 #include "quant-peft/Dialect/StablehloReader/StablehloReader.h"
 #include "quant-peft/Pipelines/Compiler.h"
 
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/InitLLVM.h"
 #include "llvm/Support/Signals.h"
-#include "llvm/Support/WithColor.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
@@ -39,7 +39,8 @@ struct Flags {
       cl::cat(category)};
   cl::opt<std::string> simulate{
       "simulate", cl::value_desc("scheme"),
-      cl::desc("Round the weights as --quantize would, but keep them float"),
+      cl::desc("Round the weights as --quantize would, or to sfp8, but keep "
+               "them float"),
       cl::cat(category)};
   cl::list<std::string> rules{
       "rule", cl::value_desc("pattern=scheme"),
@@ -94,24 +95,6 @@ struct Flags {
   }
 };
 } // namespace
-
-/// Prints the message of a failure, and returns whether there was none.
-template <typename T>
-static bool check(const qpf::Result<T> &result) {
-  if (!result)
-    llvm::WithColor::error() << result.getMessage() << "\n";
-  return bool(result);
-}
-
-/// A diagnostic without a place in a source file needs no "<unknown>:0".
-static LogicalResult printIfPlaceless(Diagnostic &diagnostic) {
-  if (diagnostic.getLocation()->findInstanceOf<FileLineColLoc>())
-    return failure();
-  bool isError = diagnostic.getSeverity() == DiagnosticSeverity::Error;
-  (isError ? llvm::WithColor::error() : llvm::WithColor::warning())
-      << diagnostic << "\n";
-  return success();
-}
 
 static bool run(const Flags &flags) {
   qpf::Result<CompileOptions> options = flags.getOptions();

@@ -63,6 +63,8 @@ public:
   Term clamp(Operand low, Operand high) const { return max(low).min(high); }
   Term abs() const;
   Term shiftRightLogical(Operand rhs) const;
+  /// `*this * factor + addend`, rounded once.
+  Term fma(Operand factor, Operand addend) const;
   /// For indices that are not negative.
   Term divideCeil(int64_t divisor) const {
     return (*this + (divisor - 1)) / divisor;
@@ -73,6 +75,8 @@ public:
 
   /// Converts by value. `i1` is 0 or 1; a float must fit an integer result.
   Term to(Type elementType) const;
+  /// Widens an integer that counts as unsigned.
+  Term zeroExtend(Type elementType) const;
   Term bitcast(Type elementType) const;
 
   /// Builds a unary or a binary op of any elementwise kind.
@@ -107,6 +111,19 @@ public:
   /// `value` repeated over the lanes of `shape`, if that is a vector and
   /// `value` is not.
   Term broadcastLike(Value value, Type shape);
+
+  using Terms = SmallVector<Term>;
+  Term asIndex(Term::Operand operand) {
+    return operand.value ? term(operand.value) : index(operand.integer);
+  }
+  /// Threads `state` through the iterations, and returns the last. A loop that
+  /// is known to run at most once leaves no op.
+  Terms loop(Term::Operand begin, Term::Operand end, ArrayRef<Term> state,
+             function_ref<Terms(Term, ArrayRef<Term>)> body);
+
+  /// Fails at run time with "`op` at its location needs `need`" unless
+  /// `condition` holds.
+  void require(Operation *op, Term condition, const Twine &need);
 };
 
 /// `type`, a scalar or a vector type, with other elements.

@@ -33,9 +33,16 @@ public:
   Access whole(Value tensor);
   /// Like whole(), but reading index 0 on each axis of extent 1.
   Access broadcasting(Value tensor);
+  /// A scalar, or a tensor that broadcasts to the last of `numLoops` loops.
+  Access trailing(Value value, int64_t numLoops);
+  /// `tensor` indexed by the first loops, and then at fixed positions.
+  Access selecting(Value tensor, ArrayRef<int64_t> last);
 
   Shape getShape(Value tensor);
   Shape getShape(ArrayRef<int64_t> extents);
+  Term countElements(ArrayRef<OpFoldResult> shape);
+  /// A constant if `isStatic`, which `extent` must then be.
+  OpFoldResult toExtent(Term extent, bool isStatic);
   /// The position in loop `loop`, inside a body.
   Term loopIndex(int64_t loop);
   Term extract(Value tensor, ValueRange indices);
@@ -58,6 +65,10 @@ public:
   Value transpose(Value tensor, ArrayRef<int64_t> permutation);
   /// For static shapes.
   Value reshape(Value tensor, ArrayRef<int64_t> shape);
+  /// Merges all axes into one.
+  Value flatten(Value tensor);
+  /// Replaces the last axis by `extents`, which have its number of elements.
+  Value splitLastAxis(Value tensor, ArrayRef<OpFoldResult> extents);
   /// Surrounds a tensor of static shape with `scalar`.
   Value pad(Value tensor, Value scalar, ArrayRef<int64_t> low,
             ArrayRef<int64_t> high);

@@ -18,8 +18,15 @@ namespace mlir::quant_peft {
 #define GEN_PASS_REGISTRATION
 #include "quant-peft/Conversion/Passes.h.inc"
 
-/// The plain lowering of every `quant_peft` op but `weight`.
+/// The plain lowering of every `quant_peft` op but `weight` and the stateful
+/// ones. Keys become `i64` behind casts, which lowerKeyTypes() removes.
 void populateQuantPeftToLinalgPatterns(RewritePatternSet &patterns);
+
+/// Lowers `set_seed` and the stateful samplers, whose values depend on order.
+LogicalResult lowerStatefulSamplers(Operation *root);
+
+/// Replaces every key type by `i64`, with the first word in the low half.
+void lowerKeyTypes(Operation *root);
 
 } // namespace mlir::quant_peft
 

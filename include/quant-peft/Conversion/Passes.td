@@ -13,6 +13,8 @@ defvar tensorDialects = [
   "::mlir::arith::ArithDialect", "::mlir::linalg::LinalgDialect",
   "::mlir::math::MathDialect", "::mlir::tensor::TensorDialect"];
 
+defvar loopDialects = ["::mlir::cf::ControlFlowDialect", "::mlir::scf::SCFDialect"];
+
 def ConvertStablehloPass : Pass<"quant-peft-convert-stablehlo", "ModuleOp"> {
   let summary = "Convert StableHLO and CHLO to linalg on tensors";
   let description = [{
@@ -28,13 +30,24 @@ def ConvertQuantPeftToLinalgPass : Pass<"convert-quant-peft-to-linalg", "ModuleO
   let summary = "Decompose every quant_peft op into upstream dialects";
   let description = [{
     The plain lowering, which defines what the ops mean. A `weight` becomes a
-    load of an external `ml_program.global` with its name.
+    load of an external `ml_program.global` with its name. A key becomes an `i64`
+    with its first word in the low half, in signatures too. Run-time errors
+    become `cf.assert`.
   }];
   let options = [
     Option<"keepWeights", "keep-weights", "bool", "false",
            "Leave quant_peft.weight ops as they are">
   ];
-  let dependentDialects = !listconcat(tensorDialects, ["::mlir::ml_program::MLProgramDialect"]);
+  let dependentDialects = !listconcat(tensorDialects, loopDialects,
+                                      ["::mlir::ml_program::MLProgramDialect"]);
+}
+
+def ConvertQuantPeftToExecPass : Pass<"convert-quant-peft-to-exec", "ModuleOp"> {
+  let summary = "Choose tuned kernels for quantization, scatter and pruning";
+  let description = [{
+    Ops without one are left for the plain lowering.
+  }];
+  let dependentDialects = !listconcat(tensorDialects, loopDialects, ["exec::ExecDialect"]);
 }
 
 def GenerateCpuCodePass : Pass<"quant-peft-generate-cpu-code", "ModuleOp"> {
@@ -48,9 +61,18 @@ def GenerateCpuCodePass : Pass<"quant-peft-generate-cpu-code", "ModuleOp"> {
     Option<"cpu", "cpu", "std::string", [{"host"}], "host, or LLVM's name for a CPU">
   ];
   let dependentDialects = [
-    "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect",
-    "::mlir::math::MathDialect", "::mlir::scf::SCFDialect",
+    "::mlir::arith::ArithDialect", "::mlir::cf::ControlFlowDialect",
+    "::mlir::LLVM::LLVMDialect", "::mlir::math::MathDialect",
+    "::mlir::scf::SCFDialect",
     "::mlir::vector::VectorDialect"];
+}
+
+def AssertToReturnPass : Pass<"quant-peft-assert-to-return", "ModuleOp"> {
+  let summary = "Make a failed assertion leave its function";
+  let description = [{
+    For generated code, which has already recorded the failure for the runtime.
+    Structured control flow must be gone.
+  }];
 }
 
 def ExpandMathPass : Pass<"quant-peft-expand-math", "ModuleOp"> {

@@ -20,7 +20,9 @@ namespace qpf::format {
 
 inline constexpr std::array<char, 8> magic = {'\x89', 'Q',  'P',    'F',
                                               '\r',   '\n', '\x1a', '\n'};
-inline constexpr uint64_t formatVersion = 1;
+inline constexpr uint64_t formatVersion = 2;
+/// Code of version 1 uses only the fields of a Frame up to `threadPool`.
+inline constexpr uint64_t oldestFormatVersion = 1;
 
 /// The weights section starts on a page boundary.
 inline constexpr uint64_t sectionAlignment = 4096;
@@ -63,6 +65,11 @@ struct Frame {
   /// The dynamic extents of the inputs, in order.
   const int64_t *extents;
   void *threadPool;
+  /// A kernel may split its work by this, but its result never depends on it.
+  int64_t threads;
+  /// Starts at 0. A call whose data break the function's requirement `i` ends
+  /// early, and leaves `1 + i` here.
+  int64_t *failure;
 };
 
 /// Stores the dynamic extents of the results and returns the bytes of arena

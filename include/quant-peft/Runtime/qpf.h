@@ -94,7 +94,8 @@ QPF_API int qpf_infer_results(const qpf_function *function,
 
 /// Runs a function. Give a result the same `data` as its donor to update that
 /// in place; with other `data` the donor is copied and left unchanged. No other
-/// result may overlap an input or a result.
+/// result may overlap an input or a result. If bad data, such as an index out
+/// of range, ends the call, the contents of the results are unspecified.
 QPF_API int qpf_call(qpf_context *context, const qpf_function *function,
                      const qpf_tensor *inputs, const qpf_tensor *results);
 

@@ -24,7 +24,7 @@ struct Manifest {
     std::string name;
     std::vector<Parameter> inputs;
     std::vector<Parameter> results;
-    /// What to say when each check of the dynamic extents fails.
+    /// What to say when each check of the extents, or of the data, fails.
     std::vector<std::string> requirements;
   };
 

@@ -22,25 +22,30 @@ struct TensorData {
 
 using NamedTensors = std::map<std::string, TensorData, std::less<>>;
 
+using Metadata = std::map<std::string, std::string>;
+
 /// A mapped safetensors file whose header agrees with its contents.
 class SafetensorsFile {
 public:
   static Result<SafetensorsFile> open(const std::string &path);
 
   const NamedTensors &getTensors() const { return tensors; }
+  const Metadata &getMetadata() const { return metadata; }
 
   /// The tensor with exactly this name, or null.
   const TensorData *find(std::string_view name) const;
 
 private:
-  SafetensorsFile(MappedFile file, NamedTensors tensors)
-      : file(std::move(file)), tensors(std::move(tensors)) {}
+  explicit SafetensorsFile(MappedFile file) : file(std::move(file)) {}
+  Status read();
 
   MappedFile file;
   NamedTensors tensors;
+  Metadata metadata;
 };
 
-Status writeSafetensors(const std::string &path, const NamedTensors &tensors);
+Status writeSafetensors(const std::string &path, const NamedTensors &tensors,
+                        const Metadata &metadata = {});
 
 } // namespace qpf
 

@@ -23,6 +23,8 @@ namespace mlir::quant_peft {
 struct CpuTuning {
   /// Lanes of an elementwise loop.
   int64_t lanes = 8;
+  /// Lanes of an elementwise loop that one register would leave waiting.
+  int64_t wideLanes = 32;
   /// Lanes of a reduction: several registers, to hide the latency of its op.
   int64_t reductionLanes = 32;
   /// Scalar operations that are worth handing to another thread.
@@ -36,6 +38,8 @@ struct CpuTuning {
   int64_t stagedSlots = 256;
   int64_t stagedRows = 132;
   int64_t stagedPanels = 8;
+  /// The columns that a scatter, or a map over groups of rows, takes at once.
+  int64_t stripColumns = 1024;
 };
 
 class CpuTarget {

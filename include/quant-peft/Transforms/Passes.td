@@ -35,6 +35,15 @@ def InlinePass : Pass<"quant-peft-inline", "ModuleOp"> {
   }];
 }
 
+def ExposeKeysPass : Pass<"quant-peft-expose-keys", "ModuleOp"> {
+  let summary = "Make public functions take and return keys as their words";
+  let description = [{
+    Files and arrays have no type for a key, so callers pass what
+    `jax.random.key_data` gives.
+  }];
+  let dependentDialects = ["QuantPeftDialect"];
+}
+
 def BindWeightsPass : Pass<"quant-peft-bind-weights", "ModuleOp"> {
   let summary = "Turn the arguments that a weights file has into weights";
   let description = [{
@@ -58,7 +67,8 @@ def RaisePass : Pass<"quant-peft-raise", "ModuleOp"> {
   let description = [{
     A weight is a `quant_peft.weight` or a constant, seen through transposes,
     reshapes, static slices and float conversions. A linalg contraction with a
-    weight on either side becomes a layer, with the transposes around it and its
+    weight, or its `simulate_quant`, on either side
+    becomes a layer, with the transposes around it and its
     bias. One with integer weights divided by a scale becomes an integer layer.
     A lookup of whole rows in a weight becomes `embed`.
   }];
@@ -92,14 +102,18 @@ def QuantizePass : RewritePass<"quant-peft-quantize", [
     many layers use it. A layer that contracts it along other axes than the
     first did reads it through `dequantize`, as a lookup does. A layer that is
     left alone gets a `quant_peft.float_reason`.
+
+    A selected layer whose weight is simulated takes the scheme and the axes of
+    the simulation, so that its weight values stay the same. If those values are
+    not `f32`, it too reads them through `dequantize`.
   }];
 }
 
 def SimulatePass : RewritePass<"quant-peft-simulate"> {
   let summary = "Wrap the weights of layers in fake quantization";
   let description = [{
-    The weights stay floats, and take the values that `quant-peft-quantize`
-    would give them.
+    The weights become `f32`, with the values that `quant-peft-quantize` would
+    give them.
   }];
 }
 
@@ -131,7 +145,7 @@ def NormalizePass : Pass<"quant-peft-normalize", "ModuleOp"> {
   let summary = "Reduce linalg and tensor ops to the few that kernels are made of";
   let description = [{
     Also asserts that dynamic extents agree, and computes each from the extents
-    of the function's arguments.
+    of the function's arguments. An assertion about data moves into a kernel.
   }];
   let dependentDialects = !listconcat(builderDialects, [
     "::mlir::affine::AffineDialect", "::mlir::cf::ControlFlowDialect"]);
@@ -153,9 +167,9 @@ def FormKernelsPass : Pass<"quant-peft-form-kernels", "ModuleOp"> {
 def AssignBuffersPass : Pass<"quant-peft-assign-buffers", "ModuleOp"> {
   let summary = "Turn each public function into a plan over one arena";
   let description = [{
-    Results are written where the caller wants them, slices are updated in place
-    when the old value is dead, and buffers that are never live together share
-    memory.
+    Results are written where the caller wants them. Slices and scatters update a
+    dead value in place, and so does an elementwise kernel whose result goes to
+    that donated buffer. Buffers that are never live together share memory.
   }];
   let dependentDialects = ["exec::ExecDialect", "::mlir::arith::ArithDialect"];
   let statistics = [Statistic<"numCopies", "copies", "Copies between buffers">];

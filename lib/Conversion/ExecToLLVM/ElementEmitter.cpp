@@ -5,6 +5,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "ElementEmitter.h"
+#include "quant-peft/Analysis/KernelAccess.h"
 
 #include "PanelReader.h"
 
@@ -22,7 +23,9 @@ ElementEmitter::ElementEmitter(KernelBuilder &builder, func::FuncOp kernel,
                                const KernelArguments &arguments)
     : ExtentResolver(builder), indices(builder), b(builder),
       result(kernel.front().getTerminator()->getOperand(0)),
-      output(arguments.output) {
+      frame(arguments.frame), output(arguments.output),
+      checks(exec::findChecks(kernel)),
+      flatTensors(findFlatTensors(kernel.front())) {
   const Address *input = arguments.inputs.begin();
   const Term *extent = arguments.extents.begin();
   for (Value argument : kernel.getArguments()) {
@@ -82,6 +85,30 @@ Term ElementEmitter::emitFlat(Value tensor, ArrayRef<LaneIndex> leading,
     });
   position->insert(position->begin(), leading.begin(), leading.end());
   return emit(tensor, *position);
+}
+
+void ElementEmitter::forEachVector(
+    const LaneIndex &first, Term count, ArrayRef<int64_t> widths,
+    function_ref<void(const LaneIndex &, Term)> body) {
+  LaneIndex done = indices.constant(0);
+  auto runSteps = [&](Term steps, int64_t lanes) {
+    b.forEach(0, steps, [&](Term step) {
+      LaneIndex offset = done + indices.uniform(step) * lanes;
+      withLanes(lanes, [&] {
+        body(indices.consecutive(first + offset), indices.getBase(offset));
+      });
+    });
+  };
+  Term left = count;
+  for (int64_t lanes : widths) {
+    runSteps(left / lanes, lanes);
+    done = indices.uniform(count / lanes) * lanes;
+    left = count % lanes;
+  }
+  if (std::optional<int64_t> rest = left.getConstant())
+    runSteps(b.index(*rest > 0), *rest);
+  else
+    runSteps(left, 1);
 }
 
 Term ElementEmitter::emitLaneByLane(Type element,
@@ -192,6 +219,12 @@ Term ElementEmitter::emitCollapse(tensor::CollapseShapeOp op,
                                   ArrayRef<LaneIndex> position) {
   SmallVector<Term> extents = getExtents(op.getSrc());
   Position source;
+  if (allowsFlatIndex(op.getSrc()) && !extents.empty()) {
+    std::optional<LaneIndex> flat = indices.linearize(position, getExtents(op));
+    source.assign(extents.size(), indices.constant(0));
+    source.back() = flat.value_or(LaneIndex());
+    return flat ? emit(op.getSrc(), source) : Term();
+  }
   for (auto [index, group] :
        llvm::zip(position, op.getReassociationIndices())) {
     std::optional<Position> parts = indices.delinearize(

@@ -14,6 +14,7 @@
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 
 #include "llvm/Support/SaveAndRestore.h"
 
@@ -23,6 +24,7 @@ namespace mlir::quant_peft {
 
 /// What a launch passes to a kernel.
 struct KernelArguments {
+  Address frame;
   SmallVector<Address> inputs;
   Address output;
   SmallVector<Term> extents;
@@ -44,6 +46,12 @@ public:
   Term emitFlat(Value tensor, ArrayRef<LaneIndex> leading,
                 const LaneIndex &flat);
 
+  /// The values that a region of scalar ops yields for `arguments`.
+  KernelBuilder::Terms emitRegion(Region &region, ArrayRef<Term> arguments);
+
+  /// Runs a loop of insertions on the kernel's result.
+  void emitUpdates(scf::ForOp loop);
+
   /// Stores into the kernel's result.
   void store(Term value, ArrayRef<LaneIndex> position);
 
@@ -55,6 +63,19 @@ public:
   auto withLanes(int64_t lanes, Body body) {
     llvm::SaveAndRestore saved(indices.lanes, lanes);
     return body();
+  }
+
+  /// Covers `count` indices from `first` with vectors of each of `widths` in
+  /// turn, and then the rest. `body` gets the indices, and their distance from
+  /// `first`.
+  void forEachVector(const LaneIndex &first, Term count,
+                     ArrayRef<int64_t> widths,
+                     function_ref<void(const LaneIndex &, Term)> body);
+
+  /// Whether emit() takes the number of an element of `tensor` as its last
+  /// index, when all others are 0.
+  bool allowsFlatIndex(Value tensor) const {
+    return flatTensors.contains(tensor);
   }
 
   Address getAddress(Value argument) const {
@@ -72,6 +93,7 @@ private:
   struct Scope {
     DenseMap<Value, Term> values;
     DenseMap<Value, LaneIndex> indices;
+    ArrayRef<LaneIndex> loops;
   };
 
   Term getArgumentExtent(BlockArgument tensor, int64_t axis) override;
@@ -102,14 +124,22 @@ private:
                            Term running);
   Term emitOperand(Value tensor, AffineMap map, ArrayRef<LaneIndex> loops);
   Term getLoopExtent(linalg::LinalgOp op, unsigned loop);
+
+  // In ScalarOps.cpp.
+  KernelBuilder::Terms emitBlock(Block &block, Scope &scope);
   void emitScalarOp(Operation *op, Scope &scope);
+  void emitLoop(scf::ForOp loop, Scope &scope);
+  void emitInsert(tensor::InsertOp op, Scope &scope);
+  void emitCheck(Operation *op, Term condition);
   Term emitGather(tensor::ExtractOp op, Scope &scope);
   Term lookUp(Value scalar, Scope &scope);
   std::optional<LaneIndex> lookUpIndex(Value index, Scope &scope);
 
   KernelBuilder &b;
   Value result;
-  Address output;
+  Address frame, output;
+  SmallVector<Operation *> checks;
+  DenseSet<Value> flatTensors;
   DenseMap<Value, Address> addresses;
   DenseMap<Value, SmallVector<Term>> argumentExtents;
   /// The scalars outside any body.
@@ -117,6 +147,12 @@ private:
   std::pair<Value, Term> bound;
   std::map<SmallVector<intptr_t>, Term> emitted;
 };
+
+/// Repeats an `arith` or `math` op on registers, any of which may be vectors.
+Term repeatOp(KernelBuilder &b, Operation *op, ArrayRef<Term> operands);
+
+/// Stands in for a dynamic extent when estimating costs.
+inline constexpr int64_t typicalExtent = 256;
 
 /// The loop of `op` along which most of its input lies in consecutive memory.
 std::optional<unsigned> findContiguousLoop(linalg::LinalgOp op);

@@ -48,9 +48,9 @@ private:
   LLVM::LLVMFuncOp startFunction(const Twine &name, Type result,
                                  ArrayRef<Type> arguments,
                                  LLVM::Linkage linkage);
-  std::unique_ptr<KernelGenerator> createGenerator(func::FuncOp kernel,
-                                                   ElementEmitter &elements,
-                                                   Address output);
+  std::unique_ptr<KernelGenerator>
+  createGenerator(func::FuncOp kernel, ElementEmitter &elements,
+                  const KernelArguments &arguments);
   KernelArguments splitArguments(ValueRange values);
   LLVM::LLVMFuncOp generateBody(func::FuncOp kernel, StringRef name,
                                 ArrayRef<Type> types);
@@ -58,6 +58,7 @@ private:
   LLVM::LLVMFuncOp generateLauncher(func::FuncOp kernel, StringRef name);
   void generateSizes(exec::EntryOp entry, size_t number);
   void generateRun(exec::EntryOp entry, size_t number);
+  void stopOnFailure(Address frame, int64_t numChecks);
   void lowerPlanOp(Operation *op, Address frame);
   Block *inlineRegion(Region &region, Address extents, Address bindings);
 
@@ -66,6 +67,8 @@ private:
   Type pointer, word, nothing;
   DenseMap<StringAttr, LLVM::LLVMFuncOp> launchers;
   DenseMap<StringAttr, int64_t> globalOffsets;
+  /// The requirements of the current entry that have been generated.
+  int64_t numRequirements = 0;
 };
 } // namespace
 
@@ -87,19 +90,28 @@ LLVM::LLVMFuncOp ModuleGenerator::startFunction(const Twine &name, Type result,
 
 std::unique_ptr<KernelGenerator>
 ModuleGenerator::createGenerator(func::FuncOp kernel, ElementEmitter &elements,
-                                 Address output) {
+                                 const KernelArguments &arguments) {
   Value result = kernel.front().getTerminator()->getOperand(0);
   if (auto tileRows = result.getDefiningOp<exec::TileRowsOp>())
-    return createTileRowsGenerator(b, elements, tileRows, output);
+    return createTileRowsGenerator(b, elements, tileRows, arguments.output);
+  if (auto scatter = result.getDefiningOp<exec::ScatterOp>())
+    return createScatterGenerator(b, elements, scatter, arguments);
+  if (auto histogram = result.getDefiningOp<exec::HistogramOp>())
+    return createHistogramGenerator(b, elements, histogram, arguments.output);
+  if (auto loop = result.getDefiningOp<scf::ForOp>())
+    return createSerialGenerator(b, elements, loop);
+  if (auto maps = kernel.getOps<exec::MapGroupsOp>(); !maps.empty())
+    return createGroupGenerator(b, elements, *maps.begin(), result);
   if (auto matmuls = kernel.getOps<exec::MatmulOp>(); !matmuls.empty())
     return createMatmulGenerator(b, elements, *matmuls.begin(), result);
   return createLoopGenerator(b, elements, result);
 }
 
-/// `values` has the inputs, the output, and then the extents.
+/// `values` has the frame, the inputs, the output, and then the extents.
 KernelArguments ModuleGenerator::splitArguments(ValueRange values) {
   KernelArguments arguments;
-  for (Value value : values) {
+  arguments.frame = Address(b, values.front());
+  for (Value value : values.drop_front()) {
     if (value.getType() == pointer)
       arguments.inputs.emplace_back(b, value);
     else
@@ -109,7 +121,29 @@ KernelArguments ModuleGenerator::splitArguments(ValueRange values) {
   return arguments;
 }
 
-/// Takes the kernel's arguments and a range of work items.
+static void markDisjointBuffers(LLVM::LLVMFuncOp body, func::FuncOp kernel,
+                                const KernelArguments &arguments) {
+  auto mark = [&](Value address) {
+    body.setArgAttr(cast<BlockArgument>(address).getArgNumber(),
+                    LLVM::LLVMDialect::getNoAliasAttrName(),
+                    UnitAttr::get(body.getContext()));
+  };
+  bool isInPlace = false;
+  const Address *input = arguments.inputs.begin();
+  for (auto [index, type] : llvm::enumerate(kernel.getArgumentTypes())) {
+    if (!isa<RankedTensorType>(type))
+      continue;
+    if (kernel.getArgAttr(index, exec::inPlaceAttrName))
+      isInPlace = true;
+    else
+      mark(*input);
+    ++input;
+  }
+  if (!isInPlace)
+    mark(arguments.output);
+}
+
+/// Takes the frame, the kernel's arguments and a range of work items.
 LLVM::LLVMFuncOp ModuleGenerator::generateBody(func::FuncOp kernel,
                                                StringRef name,
                                                ArrayRef<Type> types) {
@@ -117,17 +151,13 @@ LLVM::LLVMFuncOp ModuleGenerator::generateBody(func::FuncOp kernel,
   withRange.append(2, word);
   LLVM::LLVMFuncOp body = startFunction(name + ".body", nothing, withRange,
                                         LLVM::Linkage::Internal);
-  for (auto [index, type] : llvm::enumerate(types))
-    if (type == pointer)
-      body.setArgAttr(index, LLVM::LLVMDialect::getNoAliasAttrName(),
-                      b.getUnitAttr());
-
   KernelArguments arguments = splitArguments(body.getArguments());
+  markDisjointBuffers(body, kernel, arguments);
   Term end = arguments.extents.pop_back_val(),
        begin = arguments.extents.pop_back_val();
   ElementEmitter elements(b, kernel, arguments);
   std::unique_ptr<KernelGenerator> generator =
-      createGenerator(kernel, elements, arguments.output);
+      createGenerator(kernel, elements, arguments);
   // Knowing that items are not negative makes LLVM's divisions cheaper.
   if (std::optional<int64_t> count = generator->countItems().getConstant();
       count != 0)
@@ -158,17 +188,16 @@ LLVM::LLVMFuncOp ModuleGenerator::generateLauncher(func::FuncOp kernel,
   b.setLoc(kernel.getLoc());
   SmallVector<Type> types(llvm::count_if(kernel.getArgumentTypes(),
                                          llvm::IsaPred<RankedTensorType>) +
-                              1,
+                              2,
                           pointer);
   types.append(exec::countExtents(kernel.getArgumentTypes()), word);
   LLVM::LLVMFuncOp task = generateTask(generateBody(kernel, name, types), name);
 
-  types.insert(types.begin(), pointer);
   LLVM::LLVMFuncOp launcher =
       startFunction(name + ".launch", nothing, types, LLVM::Linkage::Internal);
   launcher.setNoInline(true);
   Address frame(b, launcher.getArgument(0));
-  ValueRange values = launcher.getArguments().drop_front();
+  ValueRange values = launcher.getArguments();
   Address stored = b.allocateOnStack(std::ssize(values) * wordBytes);
   for (auto [index, value] : llvm::enumerate(values))
     LLVM::StoreOp::create(b, value, stored + index * wordBytes);
@@ -176,7 +205,7 @@ LLVM::LLVMFuncOp ModuleGenerator::generateLauncher(func::FuncOp kernel,
   KernelArguments arguments = splitArguments(values);
   ElementEmitter elements(b, kernel, arguments);
   std::unique_ptr<KernelGenerator> generator =
-      createGenerator(kernel, elements, arguments.output);
+      createGenerator(kernel, elements, arguments);
   SmallVector<Value> operands = {b.loadAddress(frame + offsetof(Frame, launch)),
                                  frame,
                                  LLVM::AddressOfOp::create(b, task),
@@ -227,11 +256,23 @@ void ModuleGenerator::generateSizes(exec::EntryOp entry, size_t number) {
   // Backwards, so that the first requirement that fails is the one reported.
   Term status = b.term(sizes.front());
   auto checks = llvm::to_vector(block->getOps<cf::AssertOp>());
+  numRequirements = std::ssize(checks);
   for (int64_t index : llvm::reverse(llvm::seq<int64_t>(std::ssize(checks)))) {
     status = b.term(checks[index].getArg()).select(status, -1 - index);
     checks[index].erase();
   }
   LLVM::ReturnOp::create(b, status.to(word));
+}
+
+/// A kernel counts its checks from its own first, and the runtime from the
+/// entry's.
+void ModuleGenerator::stopOnFailure(Address frame, int64_t numChecks) {
+  Address slot = b.loadAddress(frame + offsetof(Frame, failure));
+  Term failure = b.load(word, 1, slot);
+  b.ifElse(failure > 0,
+           [&] { b.store(failure + numRequirements, word, slot); });
+  cf::AssertOp::create(b, failure.equals(0), "");
+  numRequirements += numChecks;
 }
 
 void ModuleGenerator::lowerPlanOp(Operation *op, Address frame) {
@@ -260,6 +301,8 @@ void ModuleGenerator::lowerPlanOp(Operation *op, Address frame) {
                                                          : operand);
         LLVM::CallOp::create(
             b, launchers.lookup(launch.getKernelAttr().getAttr()), operands);
+        if (ArrayAttr checks = launch.getChecksAttr())
+          stopOnFailure(frame, std::ssize(checks));
       })
       .Case([&](exec::YieldOp) { LLVM::ReturnOp::create(b, ValueRange()); });
   op->erase();

@@ -29,30 +29,6 @@ Address Address::operator+(Term::Operand bytes) const {
 // Control flow
 //===----------------------------------------------------------------------===//
 
-KernelBuilder::Terms
-KernelBuilder::loop(Term::Operand begin, Term::Operand end,
-                    ArrayRef<Term> state,
-                    function_ref<Terms(Term, ArrayRef<Term>)> body) {
-  Term first = asIndex(begin), limit = asIndex(end);
-  std::optional<int64_t> count = (limit - first).getConstant();
-  if (count && *count <= 1)
-    return *count == 1 ? body(first, state) : Terms(state);
-
-  auto toTerms = [&](ValueRange values) {
-    return llvm::map_to_vector(values,
-                               [&](Value value) { return term(value); });
-  };
-  auto op = scf::ForOp::create(*this, first, limit, index(1),
-                               llvm::to_vector_of<Value>(state));
-  InsertionGuard guard(*this);
-  op.getBody()->clear();
-  setInsertionPointToStart(op.getBody());
-  Terms next =
-      body(term(op.getInductionVar()), toTerms(op.getRegionIterArgs()));
-  scf::YieldOp::create(*this, llvm::to_vector_of<Value>(next));
-  return toTerms(op.getResults());
-}
-
 void KernelBuilder::forEach(Term::Operand begin, Term::Operand end,
                             function_ref<void(Term)> body) {
   loop(begin, end, {}, [&](Term position, ArrayRef<Term>) {
@@ -134,6 +110,12 @@ Term KernelBuilder::concatenate(ArrayRef<Term> vectors) {
                   cast<VectorType>(high.getType()).getNumElements();
   return term(Value(vector::ShuffleOp::create(
       *this, low, high, llvm::to_vector(llvm::seq(count)))));
+}
+
+Term KernelBuilder::reduceLanes(vector::CombiningKind kind, Term vector) {
+  if (!isa<VectorType>(vector.getType()))
+    return vector;
+  return term(Value(vector::ReductionOp::create(*this, kind, vector)));
 }
 
 Term KernelBuilder::reinterpret(Term vector, Type element) {

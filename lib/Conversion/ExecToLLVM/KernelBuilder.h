@@ -7,6 +7,7 @@
 #ifndef QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_KERNELBUILDER_H
 #define QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_KERNELBUILDER_H
 
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "quant-peft/Builders/ScalarBuilder.h"
 #include "quant-peft/Target/CpuTarget.h"
 
@@ -37,17 +38,15 @@ public:
   KernelBuilder(Location location, const CpuTarget &target)
       : ScalarBuilder(location, location.getContext()), target(target) {}
 
-  using Terms = SmallVector<Term>;
-
   const CpuTarget &target;
 
-  Term asIndex(Term::Operand operand) {
-    return operand.value ? term(operand.value) : index(operand.integer);
+  Term multiply(ArrayRef<Term> extents) {
+    Term product = index(1);
+    for (const Term &extent : extents)
+      product = product * extent;
+    return product;
   }
 
-  /// Threads `state` through the iterations, and returns the last.
-  Terms loop(Term::Operand begin, Term::Operand end, ArrayRef<Term> state,
-             function_ref<Terms(Term, ArrayRef<Term>)> body);
   void forEach(Term::Operand begin, Term::Operand end,
                function_ref<void(Term)> body);
   void ifElse(Term condition, function_ref<void()> thenBody,
@@ -69,6 +68,8 @@ public:
   }
   Term getLanes(Term vector, int64_t first, int64_t count, int64_t step = 1);
   Term concatenate(ArrayRef<Term> vectors);
+  /// Combines all lanes, of which there may be one.
+  Term reduceLanes(vector::CombiningKind kind, Term vector);
   /// The same bits as lanes of another width.
   Term reinterpret(Term vector, Type element);
   /// `a * b + c`, fused where the CPU can.

@@ -33,10 +33,39 @@ std::unique_ptr<KernelGenerator>
 createTileRowsGenerator(KernelBuilder &builder, ElementEmitter &elements,
                         exec::TileRowsOp op, Address output);
 
+std::unique_ptr<KernelGenerator>
+createScatterGenerator(KernelBuilder &builder, ElementEmitter &elements,
+                       exec::ScatterOp op, const KernelArguments &arguments);
+
+std::unique_ptr<KernelGenerator>
+createHistogramGenerator(KernelBuilder &builder, ElementEmitter &elements,
+                         exec::HistogramOp op, Address output);
+
+/// For a kernel whose `result` comes from `op` by elementwise ops.
+std::unique_ptr<KernelGenerator> createGroupGenerator(KernelBuilder &builder,
+                                                      ElementEmitter &elements,
+                                                      exec::MapGroupsOp op,
+                                                      Value result);
+
+/// For a loop of insertions, which one thread runs as it is written.
+std::unique_ptr<KernelGenerator> createSerialGenerator(KernelBuilder &builder,
+                                                       ElementEmitter &elements,
+                                                       scf::ForOp loop);
+
 /// For any other kernel.
 std::unique_ptr<KernelGenerator> createLoopGenerator(KernelBuilder &builder,
                                                      ElementEmitter &elements,
                                                      Value result);
+
+/// The position of a work item in a grid of `extents`.
+inline Position locateItem(IndexAlgebra &indices, Term item,
+                           ArrayRef<Term> extents) {
+  Position position = *indices.delinearize(indices.uniform(item), extents);
+  // Plain symbols keep the later index expressions small.
+  for (LaneIndex &index : position)
+    index = indices.uniform(indices.getBase(index));
+  return position;
+}
 
 /// The rows of a packed left operand, which are all of its axes but the last.
 class TiledRows {

@@ -16,9 +16,6 @@
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-/// Stands in for a dynamic extent when estimating costs.
-static constexpr int64_t typicalExtent = 256;
-
 static linalg::LinalgOp findReduction(Block &kernel) {
   for (auto op : kernel.getOps<linalg::LinalgOp>())
     if (!op.isAllParallelLoops())
@@ -41,23 +38,28 @@ static int64_t estimateCost(Block &kernel, linalg::LinalgOp reduction) {
   return cost;
 }
 
+/// Narrow results are packed a full register at a time, and the long chains of
+/// integer ops in a hash need several registers in flight.
+static bool prefersWideVectors(Block &kernel, Value computed) {
+  int64_t xors = 0;
+  kernel.walk([&](arith::XOrIOp) { ++xors; });
+  return xors >= 16 ||
+         exec::getElementBytes(getTensorType(computed).getElementType()) == 1;
+}
+
 namespace {
 class LoopGenerator : public KernelGenerator {
 public:
   LoopGenerator(KernelBuilder &builder, ElementEmitter &elements, Value result);
 
-  Term countItems() override {
-    Term count = b.index(1);
-    for (const Term &extent : itemExtents)
-      count = count * extent;
-    return count;
-  }
+  Term countItems() override { return b.multiply(itemExtents); }
   int64_t getGrain() override { return grain; }
   void emitItem(Term item) override;
 
 private:
   void chooseVectorAxis(linalg::LinalgOp reduction);
-  void emitLanes(Position position, const LaneIndex &first, int64_t count);
+  void emitLanes(const Position &position);
+  void emitParts(tensor::ConcatOp concat, Position position);
 
   KernelBuilder &b;
   ElementEmitter &elements;
@@ -66,7 +68,11 @@ private:
   Value computed;
   /// Empty for a scalar.
   std::optional<int64_t> axis;
-  int64_t lanes = 1, vectorsPerItem = 1, grain = 1;
+  /// The lanes of the main loop, and of any that takes its remainder.
+  SmallVector<int64_t> widths;
+  /// The length of `axis`, and of a work item on it.
+  Term length;
+  int64_t stretch = 1, grain = 1;
   /// The extents of `computed`, with a count of stretches on `axis`.
   SmallVector<Term> itemExtents;
 };
@@ -82,14 +88,23 @@ LoopGenerator::LoopGenerator(KernelBuilder &builder, ElementEmitter &elements,
   chooseVectorAxis(reduction);
   if (!axis)
     return;
-  int64_t taskCost = b.target.getTuning().minTaskCost;
-  int64_t cost = estimateCost(*result.getParentBlock(), reduction);
-  vectorsPerItem = std::max<int64_t>(1, taskCost / cost / lanes);
-  int64_t length =
-      std::min(vectorsPerItem * lanes,
-               itemExtents[*axis].getConstant().value_or(typicalExtent));
-  grain = std::max<int64_t>(1, taskCost / cost / std::max<int64_t>(length, 1));
-  itemExtents[*axis] = itemExtents[*axis].divideCeil(vectorsPerItem * lanes);
+  // With all axes as one, short rows still fill vectors.
+  if (!update && elements.allowsFlatIndex(computed)) {
+    axis = std::ssize(itemExtents) - 1;
+    Term count = b.multiply(itemExtents);
+    llvm::fill(itemExtents, b.index(1));
+    itemExtents.back() = count;
+    if (prefersWideVectors(*result.getParentBlock(), computed))
+      widths.insert(widths.begin(), b.target.getTuning().wideLanes);
+  }
+  length = itemExtents[*axis];
+  int64_t taskSize = b.target.getTuning().minTaskCost /
+                     estimateCost(*result.getParentBlock(), reduction);
+  stretch = std::max<int64_t>(1, taskSize / widths.front()) * widths.front();
+  int64_t itemSize =
+      std::min(stretch, length.getConstant().value_or(typicalExtent));
+  grain = std::max<int64_t>(1, taskSize / std::max<int64_t>(itemSize, 1));
+  itemExtents[*axis] = length.divideCeil(stretch);
 }
 
 void LoopGenerator::chooseVectorAxis(linalg::LinalgOp reduction) {
@@ -98,11 +113,11 @@ void LoopGenerator::chooseVectorAxis(linalg::LinalgOp reduction) {
     if (extent != 1)
       axis = index;
   const CpuTuning &tuning = b.target.getTuning();
-  lanes = tuning.lanes;
+  widths = {tuning.lanes};
   if (!reduction)
     return;
   if (reducesAcrossLanes(reduction)) {
-    lanes = 1;
+    widths = {1};
     return;
   }
   // A reduction reads far more than it writes, so its input sets the axis.
@@ -115,58 +130,98 @@ void LoopGenerator::chooseVectorAxis(linalg::LinalgOp reduction) {
           loop ? written.getResultPosition(b.getAffineDimExpr(*loop))
                : std::nullopt) {
     axis = *position;
-    lanes = tuning.reductionLanes;
+    widths = {tuning.reductionLanes};
   }
 }
 
-void LoopGenerator::emitLanes(Position position, const LaneIndex &first,
-                              int64_t count) {
-  elements.withLanes(count, [&] {
-    if (axis)
-      position[*axis] = elements.indices.consecutive(first);
-    std::optional<Position> target =
-        update
-            ? elements.locateInSlice(update, update.getDroppedDims(), position)
-            : position;
-    if (target)
-      return elements.store(elements.emit(computed, position), *target);
-    b.forEach(0, count, [&](Term lane) {
-      emitLanes(position, first + elements.indices.uniform(lane), 1);
-    });
+void LoopGenerator::emitLanes(const Position &position) {
+  std::optional<Position> target =
+      update ? elements.locateInSlice(update, update.getDroppedDims(), position)
+             : position;
+  if (target)
+    return elements.store(elements.emit(computed, position), *target);
+  b.forEach(0, elements.indices.lanes, [&](Term lane) {
+    Position one = position;
+    one[*axis] = LaneIndex{one[*axis].base} + elements.indices.uniform(lane);
+    elements.withLanes(1, [&] { emitLanes(one); });
   });
+}
+
+/// Each part gets vectors of its own, so that none straddles a boundary.
+void LoopGenerator::emitParts(tensor::ConcatOp concat, Position position) {
+  IndexAlgebra &indices = elements.indices;
+  LaneIndex start = indices.constant(0);
+  for (Value part : concat.getInputs()) {
+    Term extent = elements.getExtent(part, *axis);
+    elements.forEachVector(indices.constant(0), extent, widths,
+                           [&](const LaneIndex &index, Term) {
+                             position[*axis] = index;
+                             Term value = elements.emit(part, position);
+                             position[*axis] = index + start;
+                             elements.store(value, position);
+                           });
+    start = start + indices.uniform(extent);
+  }
 }
 
 void LoopGenerator::emitItem(Term item) {
   IndexAlgebra &indices = elements.indices;
-  Position position = indices.delinearize(indices.uniform(item), itemExtents)
-                          .value_or(Position());
+  Position position = locateItem(indices, item, itemExtents);
   if (!axis)
-    return emitLanes(position, {}, 1);
-  // Plain symbols keep the later index expressions small.
-  for (LaneIndex &index : position)
-    index = indices.uniform(indices.getBase(index));
+    return emitLanes(position);
+  if (auto concat = computed.getDefiningOp<tensor::ConcatOp>();
+      concat && !update && std::cmp_equal(concat.getDim(), *axis) &&
+      itemExtents[*axis].getConstant() == 1)
+    return emitParts(concat, position);
 
-  Term extent = elements.getExtent(computed, *axis), vectors = extent / lanes;
-  Term stretch = indices.getBase(position[*axis]),
-       begin = stretch * vectorsPerItem;
-  b.forEach(begin, (begin + vectorsPerItem).min(vectors), [&](Term vector) {
-    emitLanes(position, indices.uniform(vector) * lanes, lanes);
+  auto emitRange = [&](const LaneIndex &first, Term count,
+                       ArrayRef<int64_t> lanes) {
+    elements.forEachVector(first, count, lanes,
+                           [&](const LaneIndex &index, Term) {
+                             position[*axis] = index;
+                             emitLanes(position);
+                           });
+  };
+  // The remainder is a loop apart, whose length is known if the axis's is.
+  int64_t lanes = widths.front();
+  Term piece = indices.getBase(position[*axis]), vectors = length / lanes,
+       begin = piece * (stretch / lanes);
+  b.forEach(begin, (begin + stretch / lanes).min(vectors), [&](Term vector) {
+    emitRange(indices.uniform(vector) * lanes, b.index(lanes), lanes);
   });
-
-  std::optional<int64_t> rest = (extent % lanes).getConstant();
-  if (rest == 0)
-    return;
-  b.ifElse(stretch.equals(itemExtents[*axis] - 1), [&] {
-    if (rest)
-      return emitLanes(position, indices.uniform(vectors) * lanes, *rest);
-    b.forEach(vectors * lanes, extent, [&](Term index) {
-      emitLanes(position, indices.uniform(index), 1);
+  if ((length % lanes).getConstant() != 0)
+    b.ifElse(piece.equals(itemExtents[*axis] - 1), [&] {
+      emitRange(indices.uniform(vectors) * lanes, length % lanes,
+                ArrayRef(widths).drop_front());
     });
-  });
 }
 
 std::unique_ptr<KernelGenerator>
 quant_peft::createLoopGenerator(KernelBuilder &builder,
                                 ElementEmitter &elements, Value result) {
   return std::make_unique<LoopGenerator>(builder, elements, result);
+}
+
+namespace {
+class SerialGenerator : public KernelGenerator {
+public:
+  SerialGenerator(KernelBuilder &builder, ElementEmitter &elements,
+                  scf::ForOp loop)
+      : b(builder), elements(elements), loop(loop) {}
+
+  Term countItems() override { return b.index(1); }
+  int64_t getGrain() override { return 1; }
+  void emitItem(Term) override { elements.emitUpdates(loop); }
+
+private:
+  KernelBuilder &b;
+  ElementEmitter &elements;
+  scf::ForOp loop;
+};
+} // namespace
+
+std::unique_ptr<KernelGenerator>
+quant_peft::createSerialGenerator(KernelBuilder &builder,
+                                  ElementEmitter &elements, scf::ForOp loop) {
+  return std::make_unique<SerialGenerator>(builder, elements, loop);
 }

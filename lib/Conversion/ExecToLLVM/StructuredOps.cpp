@@ -19,8 +19,7 @@ using Terms = KernelBuilder::Terms;
 static constexpr int64_t sumBlockSize = 256;
 
 std::optional<unsigned> quant_peft::findContiguousLoop(linalg::LinalgOp op) {
-  // A dynamic extent is probably a large one.
-  constexpr double typicalExtent = 256;
+
   SmallVector<double> scores(op.getNumLoops());
   for (OpOperand *input : op.getDpsInputOperands()) {
     if (!isa<RankedTensorType>(input->get().getType()))
@@ -34,8 +33,8 @@ std::optional<unsigned> quant_peft::findContiguousLoop(linalg::LinalgOp op) {
     for (auto [index, extent] :
          llvm::zip(operand.map.getResults(),
                    getTensorType(operand.tensor).getShape())) {
-      size *= ShapedType::isDynamic(extent) ? typicalExtent
-                                            : static_cast<double>(extent);
+      size *= static_cast<double>(ShapedType::isDynamic(extent) ? typicalExtent
+                                                                : extent);
       innermost = extent == 1 ? innermost : index;
     }
     if (auto loop = dyn_cast_if_present<AffineDimExpr>(innermost))
@@ -45,6 +44,10 @@ std::optional<unsigned> quant_peft::findContiguousLoop(linalg::LinalgOp op) {
   if (scores.empty() || *best == 0)
     return std::nullopt;
   return best - scores.begin();
+}
+
+static bool hasInnerLoop(linalg::LinalgOp op) {
+  return !op.getBlock()->getOps<scf::ForOp>().empty();
 }
 
 /// The associative op that folds each value into the one result, or null.
@@ -65,111 +68,10 @@ static Operation *findCombiner(linalg::LinalgOp op) {
 
 bool quant_peft::reducesAcrossLanes(linalg::LinalgOp op) {
   std::optional<unsigned> loop = findContiguousLoop(op);
-  return loop &&
+  return loop && !hasInnerLoop(op) &&
          op.getIteratorTypesArray()[*loop] == utils::IteratorType::reduction &&
          findCombiner(op);
 }
-
-//===----------------------------------------------------------------------===//
-// Scalar ops
-//===----------------------------------------------------------------------===//
-
-/// Repeats an `arith` or `math` op on registers, any of which may be vectors.
-static Term repeatOp(KernelBuilder &b, Operation *op, ArrayRef<Term> operands) {
-  if (auto constant = dyn_cast<arith::ConstantOp>(op))
-    return b.scalarConstant(constant.getValue());
-  Type element = op->getResult(0).getType(), held = b.getRegisterType(element);
-  auto round = [&](Term value) {
-    return held == element || isa<arith::SelectOp>(op)
-               ? value
-               : b.fromBits(b.toBits(value, element), element);
-  };
-  if (isa<arith::BitcastOp>(op))
-    return b.fromBits(b.toBits(operands[0], op->getOperand(0).getType()),
-                      element);
-  if (isa<arith::ExtFOp, arith::TruncFOp>(op))
-    return round(operands[0].to(held));
-
-  if (isa<math::FPowIOp>(op))
-    return round(operands[0].apply<math::PowFOp>(operands[1].to(held)));
-
-  // Reductions start their lanes at NaN or infinity, which fast-math forbids.
-  NamedAttrList attributes(op->getAttrs());
-  attributes.erase(arith::AddFOp::getFastMathAttrName());
-  Type shape = held;
-  for (const Term &operand : operands)
-    if (isa<VectorType>(operand.getType()))
-      shape = operand.getType();
-  auto values =
-      llvm::map_to_vector(operands, [&](const Term &operand) -> Value {
-        return b.broadcastLike(operand, shape);
-      });
-  return round(b.term(Value(
-      b.OpBuilder::create(op->getLoc(), op->getName().getIdentifier(), values,
-                          withElementType(shape, held), attributes)
-          ->getResult(0))));
-}
-
-Term ElementEmitter::lookUp(Value scalar, Scope &scope) {
-  Term value = scope.values.lookup(scalar);
-  return value ? value : outer.values.lookup(scalar);
-}
-
-std::optional<LaneIndex> ElementEmitter::lookUpIndex(Value index,
-                                                     Scope &scope) {
-  if (auto known = scope.indices.find(index); known != scope.indices.end())
-    return known->second;
-  Term value = lookUp(index, scope);
-  if (!value.getType().isIndex())
-    return std::nullopt;
-  return indices.uniform(value);
-}
-
-Term ElementEmitter::emitGather(tensor::ExtractOp op, Scope &scope) {
-  Position position;
-  for (Value index : op.getIndices())
-    if (std::optional<LaneIndex> regular = lookUpIndex(index, scope))
-      position.push_back(*regular);
-  if (position.size() == op.getIndices().size())
-    return emit(op.getTensor(), position);
-
-  return emitLaneByLane(op.getType(), [&](LaneOf, Term lane) {
-    position.clear();
-    for (Value index : op.getIndices()) {
-      Term value = lookUp(index, scope);
-      if (isa<VectorType>(value.getType()))
-        value = b.term(Value(
-            vector::ExtractOp::create(b, value, OpFoldResult(Value(lane)))));
-      position.push_back(indices.uniform(value));
-    }
-    return emit(op.getTensor(), position);
-  });
-}
-
-void ElementEmitter::emitScalarOp(Operation *op, Scope &scope) {
-  Value scalar = op->getResult(0);
-  Term value;
-  if (auto gather = dyn_cast<tensor::ExtractOp>(op))
-    value = emitGather(gather, scope);
-  else
-    value = repeatOp(b, op,
-                     llvm::map_to_vector(op->getOperands(), [&](Value operand) {
-                       return lookUp(operand, scope);
-                     }));
-  scope.values[scalar] = value;
-
-  // Following sums of indices keeps the reads of a gathered slice contiguous.
-  if (!isa<arith::AddIOp>(op) || !isa<VectorType>(value.getType()))
-    return;
-  std::optional<LaneIndex> lhs = lookUpIndex(op->getOperand(0), scope),
-                           rhs = lookUpIndex(op->getOperand(1), scope);
-  if (lhs && rhs)
-    scope.indices[scalar] = *lhs + *rhs;
-}
-
-//===----------------------------------------------------------------------===//
-// Structured ops
-//===----------------------------------------------------------------------===//
 
 Term ElementEmitter::emitOperand(Value tensor, AffineMap map,
                                  ArrayRef<LaneIndex> loops) {
@@ -196,17 +98,8 @@ Terms ElementEmitter::emitBody(linalg::LinalgOp op, ArrayRef<LaneIndex> loops,
       scope.values[argument] = emitOperand(
           operand.get(), op.getMatchingIndexingMap(&operand), loops);
   }
-  for (Operation &inner : op.getBlock()->without_terminator()) {
-    if (auto loop = dyn_cast<linalg::IndexOp>(inner)) {
-      scope.indices[loop] = loops[loop.getDim()];
-      scope.values[loop] = indices.materialize(loops[loop.getDim()]);
-    } else {
-      emitScalarOp(&inner, scope);
-    }
-  }
-  return llvm::map_to_vector(
-      op.getBlock()->getTerminator()->getOperands(),
-      [&](Value yielded) { return lookUp(yielded, scope); });
+  scope.loops = loops;
+  return emitBlock(*op.getBlock(), scope);
 }
 
 Term ElementEmitter::getLoopExtent(linalg::LinalgOp op, unsigned loop) {
@@ -316,6 +209,9 @@ Terms ElementEmitter::emitReduction(linalg::LinalgOp op, Position &loops,
 
 Term ElementEmitter::emitStructured(linalg::LinalgOp op, unsigned result,
                                     ArrayRef<LaneIndex> position) {
+  // Lanes could disagree on how often an inner loop runs.
+  if (indices.lanes > 1 && hasInnerLoop(op))
+    return {};
   Position loops(op.getNumLoops(), indices.constant(0));
   for (auto [expr, index] : llvm::zip(
            op.getMatchingIndexingMap(op.getDpsInitOperand(result)).getResults(),

@@ -4,14 +4,16 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Quantization.h"
+#include "Lowerings.h"
 
 #include "quant-peft/Conversion/Passes.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
 
+#include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MLProgram/IR/MLProgram.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Transforms/WalkPatternRewriteDriver.h"
 
 namespace mlir::quant_peft {
@@ -22,78 +24,15 @@ namespace mlir::quant_peft {
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-static SmallVector<Value> lower(TensorBuilder &b, QuantizeOp op) {
-  auto [codes, scale] = PlainQuantizer(b, op.getScheme(), op.getAxes())
-                            .quantize(op.getInput(), op.getGivenScale());
-  return {codes, scale};
-}
-
-static Value lower(TensorBuilder &b, DequantizeOp op) {
-  return PlainQuantizer(b, op.getScheme(), op.getAxes())
-      .dequantize(op.getCodes(), op.getScale(), op.getType().getElementType());
-}
-
-static Value lower(TensorBuilder &b, SimulateQuantOp op) {
-  return PlainQuantizer(b, op.getScheme(), op.getAxes())
-      .simulate(op.getInput());
-}
-
-static Value lower(TensorBuilder &b, LayerOpInterface op) {
-  Contraction contraction = op.getContraction();
-  Value input = op.getInput(), kernel = op.getKernel();
-  if (auto quantized = dyn_cast<IntLayerOpInterface>(*op)) {
-    SmallVector<int64_t> axes = contraction.getContractedAxes();
-    kernel = PlainQuantizer(b, quantized.getScheme(), axes)
-                 .dequantize(kernel, quantized.getScale(), b.getF32Type());
-    if (quantized.getInt8Activations()) {
-      auto blocks =
-          SchemeAttr::get(b.getContext(), CodeFormat::Int8, Granularity::Group,
-                          activationBlockSize, b.getF32Type());
-      axes = Contraction::findAxes(contraction.getKernelLabels(axes),
-                                   contraction.input);
-      input = PlainQuantizer(b, blocks, axes).roundActivations(input);
-    }
-  }
-  Type resultType = getTensorType(op->getResult(0)).getElementType();
-  SmallVector<Type> types(op->getOperandTypes());
-  types.push_back(resultType);
-  Value sum = b.contract(contraction, input, kernel, getSumType(types));
-  return b.addBias(sum, contraction.output, op.getBias(),
-                   contraction.getBiasLabels(), resultType);
-}
-
-static Value lower(TensorBuilder &b, EmbedOp op) {
-  TensorBuilder::Shape shape = b.getShape(op.getIds()),
-                       table = b.getShape(op.getTable());
-  int64_t firstFeature = std::ssize(shape);
-  shape.append(table.begin() + 1, table.end());
-  return b.generate(shape, b.whole(op.getIds()), [&](ArrayRef<Term> id) {
-    SmallVector<Value> position = {
-        id[0].to(b.getIndexType()).clamp(0, b.term(table.front()) - 1)};
-    for (int64_t loop : llvm::seq<int64_t>(firstFeature, std::ssize(shape)))
-      position.push_back(b.loopIndex(loop));
-    return b.extract(op.getTable(), position);
-  });
-}
-
 namespace {
-template <typename Op>
-struct PlainLowering : OpRewritePattern<Op> {
-  using OpRewritePattern<Op>::OpRewritePattern;
-  LogicalResult matchAndRewrite(Op op,
-                                PatternRewriter &rewriter) const override {
-    TensorBuilder builder(op.getLoc(), rewriter);
-    rewriter.replaceOp(op, lower(builder, op));
-    return success();
-  }
-};
-
 struct ConvertQuantPeftToLinalg
     : quant_peft::impl::ConvertQuantPeftToLinalgPassBase<
           ConvertQuantPeftToLinalg> {
   using Base::Base;
 
   void runOnOperation() override {
+    if (failed(lowerStatefulSamplers(getOperation())))
+      return signalPassFailure();
     RewritePatternSet patterns(&getContext());
     populateQuantPeftToLinalgPatterns(patterns);
     FrozenRewritePatternSet frozen(std::move(patterns));
@@ -101,6 +40,7 @@ struct ConvertQuantPeftToLinalg
     for (Operation &op : *getOperation().getBody())
       if (!isa<exec::GlobalOp>(op))
         walkAndApplyPatterns(&op, frozen);
+    lowerKeyTypes(getOperation());
     if (!keepWeights)
       lowerWeights();
   }
@@ -128,11 +68,21 @@ struct ConvertQuantPeftToLinalg
 };
 } // namespace
 
+template <typename... Ops>
+static void addLowerings(RewritePatternSet &patterns) {
+  (addLowering<Ops>(patterns,
+                    [](TensorBuilder &b, Ops op) { return lower(b, op); }),
+   ...);
+}
+
 void quant_peft::populateQuantPeftToLinalgPatterns(
     RewritePatternSet &patterns) {
-  patterns.add<PlainLowering<QuantizeOp>, PlainLowering<DequantizeOp>,
-               PlainLowering<SimulateQuantOp>, PlainLowering<DenseOp>,
-               PlainLowering<EinsumOp>, PlainLowering<IntDenseOp>,
-               PlainLowering<IntEinsumOp>, PlainLowering<EmbedOp>>(
-      patterns.getContext());
+  addLowerings<DenseOp, EinsumOp, IntDenseOp, IntEinsumOp, EmbedOp>(patterns);
+  addLowerings<QuantizeOp, DequantizeOp, SimulateQuantOp, PackQ4_0Op,
+               UnpackQ4_0Op, AffineQuantizeOp, AffineDequantizeOp>(patterns);
+  addLowerings<KeyOp, WrapKeyOp, KeyDataOp, ToPallasKeyOp, SplitOp, FoldInOp,
+               Threefry2x32Op, Philox4x32Op>(patterns);
+  addLowerings<BitsOp, UniformOp, BernoulliOp, NormalOp, DropoutOp,
+               BlockedFoldInOp, SampleBlockOp>(patterns);
+  addLowerings<ScatterOp, PruneOp, ResetOptimizerOp>(patterns);
 }

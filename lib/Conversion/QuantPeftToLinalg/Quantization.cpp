@@ -10,6 +10,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Quantization.h"
+#include "Lowerings.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 
@@ -38,19 +39,38 @@ TensorBuilder::Access PlainQuantizer::accessScale(Value scale, Value values) {
   return access;
 }
 
+/// The elements along the axes.
+Term PlainQuantizer::countDepth(Value values) {
+  TensorBuilder::Shape shape = b.getShape(values);
+  return b.countElements(
+      llvm::map_to_vector(axes, [&](int64_t axis) { return shape[axis]; }));
+}
+
+void PlainQuantizer::requireScaleFits(Operation *op, Value scale,
+                                      Value values) {
+  if (!scheme.isGrouped() || !getTensorType(scale).isDynamicDim(axes.back()))
+    return;
+  Term groups = countDepth(values).divideCeil(scheme.getGroupSize());
+  b.require(op, groups.equals(b.term(b.getShape(scale)[axes.back()])),
+            "one scale for each group");
+}
+
 Value PlainQuantizer::findGroupExtremes(Value input) {
   RankedTensorType type = getTensorType(input);
   SmallVector<int64_t> scaleShape = scheme.getScaleShape(type.getShape(), axes);
   TensorBuilder::Shape shape = b.getShape(input);
-  int64_t depth = 1;
-  for (int64_t axis : axes) {
-    shape[axis] = b.getIndexAttr(scaleShape[axis]);
-    depth *= type.getDimSize(axis);
-  }
+  Term depth = countDepth(input);
+  for (int64_t axis : axes)
+    shape[axis] = b.getIndexAttr(1);
+  shape[axes.back()] =
+      b.toExtent(depth.divideCeil(scheme.getGroupSize()),
+                 ShapedType::isStatic(scaleShape[axes.back()]));
   // linalg takes the length of a loop from an operand, though none is read.
   int64_t memberLoop = type.getRank();
-  Value members = b.empty(b.getShape(std::min(scheme.getGroupSize(), depth)),
-                          b.getI1Type());
+  Value members =
+      b.empty(b.getShape(std::min(scheme.getGroupSize(),
+                                  depth.getConstant().value_or(INT64_MAX))),
+              b.getI1Type());
   Value zeros = b.fill(shape, b.constant(type.getElementType(), 0));
   return b
       .reduce(memberLoop + 1, b.along(members, memberLoop), b.whole(zeros),
@@ -64,10 +84,11 @@ Value PlainQuantizer::findGroupExtremes(Value input) {
                     (b.term(position[axes.back()]) * scheme.getGroupSize() +
                      b.loopIndex(memberLoop))
                         .min(depth - 1);
-                for (int64_t axis : llvm::reverse(axes)) {
+                for (int64_t axis : llvm::reverse(llvm::drop_begin(axes))) {
                   position[axis] = flat % type.getDimSize(axis);
                   flat = flat / type.getDimSize(axis);
                 }
+                position[axes.front()] = flat;
                 return {keepExtreme(b.extract(input, position), x[1])};
               })
       .front();
@@ -99,8 +120,14 @@ Value PlainQuantizer::findExtremes(Value input) {
                     [](ArrayRef<Term> x) { return x[0]; });
 }
 
+Type PlainQuantizer::getComputeType() {
+  return scheme.dividesByScale() ? Type(scheme.getScaleType()) : b.getF32Type();
+}
+
 /// In the type of `extreme`, so a Q4_0 scale is not yet narrowed.
 Term PlainQuantizer::findScale(Term extreme) {
+  if (!scheme.hasCodes())
+    return extreme.like(sfp8::largest) / extreme.abs().max(sfp8::floor);
   if (!scheme.dividesByScale())
     return extreme / scheme.getMinCode();
   Term size = extreme.abs(), top = size.like(scheme.getMaxCode());
@@ -112,17 +139,40 @@ Term PlainQuantizer::findScale(Term extreme) {
       .select(1, scale.min(getLargest(scale.getType())));
 }
 
-Term PlainQuantizer::encode(Term value, Term scale) {
-  Term code;
-  if (scheme.dividesByScale()) {
-    code = (value * scale).apply<math::RoundEvenOp>();
-  } else {
-    Term inverse = (scale.abs() < 0x1p-126).select(0, scale.like(1) / scale);
-    code = (value * inverse + 8.5).apply<math::FloorOp>() - 8;
-  }
-  code = code.isNaN().select(
-      0, code.clamp(scheme.getMinCode(), scheme.getMaxCode()));
-  return code.to(b.getI32Type()).to(scheme.getCodeType());
+Term PlainQuantizer::getMultiplier(Term scale) {
+  if (scheme.dividesByScale())
+    return scale;
+  return (scale.abs() < 0x1p-126).select(0, scale.like(1) / scale);
+}
+
+static Term roundToSfp8(TensorBuilder &b, Term value) {
+  Term size = value.abs();
+  Term power = (size.max(sfp8::floor).bitcast(b.getI32Type()) & 0x7f800000)
+                   .bitcast(b.getF32Type());
+  // The last place of this number is the step, so adding it rounds.
+  Term shifter =
+      power * (power < sfp8::finePower).select(power.like(0x1p21), 0x1p20);
+  Term tiny = (size < sfp8::underflow).select(size.like(0), sfp8::smallest);
+  return (size < sfp8::smallest)
+      .select(tiny, size + shifter - shifter)
+      .apply<math::CopySignOp>(value);
+}
+
+Term PlainQuantizer::round(Term scaled) {
+  if (!scheme.hasCodes())
+    return roundToSfp8(b, scaled);
+  Term code = scheme.dividesByScale()
+                  ? scaled.apply<math::RoundEvenOp>()
+                  : (scaled + 8.5).apply<math::FloorOp>() - 8;
+  return code.clamp(scheme.getMinCode(), scheme.getMaxCode());
+}
+
+Term PlainQuantizer::encode(Term value, Term multiplier) {
+  Term code = round(value * multiplier);
+  return code.isNaN()
+      .select(0, code)
+      .to(b.getI32Type())
+      .to(scheme.getCodeType());
 }
 
 Term PlainQuantizer::decode(Term code, Term scale, Type elementType) {
@@ -137,16 +187,17 @@ Term PlainQuantizer::decode(Term code, Term scale, Type elementType) {
 
 std::pair<Value, Value> PlainQuantizer::quantize(Value input,
                                                  Value givenScale) {
-  Type computeType =
-      scheme.dividesByScale() ? Type(scheme.getScaleType()) : b.getF32Type();
+  Type computeType = getComputeType();
   input = b.convert(input, computeType);
   Value scale = givenScale;
   if (!scale)
     scale = b.map(findExtremes(input),
                   [&](ArrayRef<Term> x) { return findScale(x[0]); });
-  Value codes = b.generate(
-      b.getShape(input), {b.whole(input), accessScale(scale, input)},
-      [&](ArrayRef<Term> x) { return encode(x[0], x[1].to(computeType)); });
+  Value codes =
+      b.generate(b.getShape(input), {b.whole(input), accessScale(scale, input)},
+                 [&](ArrayRef<Term> x) {
+                   return encode(x[0], getMultiplier(x[1].to(computeType)));
+                 });
   return {codes, b.convert(scale, scheme.getScaleType())};
 }
 
@@ -157,8 +208,18 @@ Value PlainQuantizer::dequantize(Value codes, Value scale, Type elementType) {
 }
 
 Value PlainQuantizer::simulate(Value input) {
-  auto [codes, scale] = quantize(input, /*givenScale=*/{});
   Type type = getTensorType(input).getElementType();
+  if (!scheme.hasCodes()) {
+    input = b.convert(input, getComputeType());
+    Value scale = b.map(findExtremes(input),
+                        [&](ArrayRef<Term> x) { return findScale(x[0]); });
+    return b.generate(b.getShape(input),
+                      {b.whole(input), accessScale(scale, input)},
+                      [&](ArrayRef<Term> x) {
+                        return decode(round(x[0] * x[1]), x[1], type) + 0.0;
+                      });
+  }
+  auto [codes, scale] = quantize(input, /*givenScale=*/{});
   return b.generate(b.getShape(input),
                     {b.whole(codes), accessScale(scale, input)},
                     [&](ArrayRef<Term> x) {
@@ -179,4 +240,29 @@ Value PlainQuantizer::roundActivations(Value input) {
                       return (x[0] * inverse).apply<math::RoundEvenOp>() *
                              (size / scheme.getMaxCode());
                     });
+}
+
+SmallVector<Value> quant_peft::lower(TensorBuilder &b, QuantizeOp op) {
+  PlainQuantizer quantizer(b, op.getScheme(), op.getAxes());
+  if (op.getGivenScale())
+    quantizer.requireScaleFits(op, op.getGivenScale(), op.getInput());
+  auto [codes, scale] = quantizer.quantize(op.getInput(), op.getGivenScale());
+  return {codes, scale};
+}
+
+Value quant_peft::lower(TensorBuilder &b, DequantizeOp op) {
+  PlainQuantizer quantizer(b, op.getScheme(), op.getAxes());
+  quantizer.requireScaleFits(op, op.getScale(), op.getCodes());
+  return quantizer.dequantize(op.getCodes(), op.getScale(),
+                              op.getType().getElementType());
+}
+
+Value quant_peft::lower(TensorBuilder &b, SimulateQuantOp op) {
+  SchemeAttr scheme = op.resolveScheme();
+  if (!scheme)
+    return op.getInput();
+  SmallVector<int64_t> axes = op.resolveAxes();
+  if (op.needsWholeBlocks())
+    requireWholeBlocks(b, op, op.getInput(), axes.front());
+  return PlainQuantizer(b, scheme, axes).simulate(op.getInput());
 }

@@ -26,14 +26,25 @@ public:
   /// What `int8_activations` does to `input`. Only the grouping of the scheme
   /// counts, and the axes may be in any order.
   Value roundActivations(Value input);
+  /// Checks what no verifier can: the scales of a dynamic number of groups.
+  void requireScaleFits(Operation *op, Value scale, Value values);
+
+  // The arithmetic on single values, all in the compute type.
+  Type getComputeType();
+  Term findScale(Term extreme);
+  /// What a value is multiplied by before it is rounded.
+  Term getMultiplier(Term scale);
+  /// Rounds a value that has been multiplied to a code or, for `sfp8`, to a
+  /// short float. NaN stays.
+  Term round(Term scaled);
+  Term encode(Term value, Term multiplier);
+  Term decode(Term code, Term scale, Type elementType);
 
 private:
   Value findExtremes(Value input);
   Value findGroupExtremes(Value input);
   TensorBuilder::Access accessScale(Value scale, Value values);
-  Term findScale(Term extreme);
-  Term encode(Term value, Term multiplier);
-  Term decode(Term code, Term scale, Type elementType);
+  Term countDepth(Value values);
 
   TensorBuilder &b;
   SchemeAttr scheme;

@@ -6,6 +6,7 @@
 
 #include "quant-peft/Dialect/Exec/Exec.h"
 
+#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/DialectImplementation.h"
@@ -34,6 +35,12 @@ void ExecDialect::initialize() {
 #define GET_OP_LIST
 #include "quant-peft/Dialect/Exec/ExecOps.cpp.inc"
       >();
+}
+
+SmallVector<Operation *> exec::findChecks(Operation *op) {
+  SmallVector<Operation *> checks;
+  op->walk([&](cf::AssertOp check) { checks.push_back(check); });
+  return checks;
 }
 
 int64_t exec::countExtents(TypeRange types) {
@@ -126,6 +133,73 @@ LogicalResult MatmulOp::verify() {
 }
 
 //===----------------------------------------------------------------------===//
+// Ops with kernels of their own
+//===----------------------------------------------------------------------===//
+
+/// Checks the arguments of `region`, and returns the types that it yields.
+static FailureOr<TypeRange> verifyScalarRegion(Region &region,
+                                               TypeRange arguments) {
+  auto yield = dyn_cast<YieldOp>(region.front().back());
+  if (!yield || !llvm::equal(region.getArgumentTypes(), arguments))
+    return region.getParentOp()->emitOpError("needs region ")
+           << region.getRegionNumber() << " to take " << arguments
+           << " and end in exec.yield";
+  return TypeRange(yield.getValues());
+}
+
+static LogicalResult verifyYieldsElement(Operation *op,
+                                         FailureOr<TypeRange> yielded) {
+  Type element = getTensorType(op->getResult(0)).getElementType();
+  if (succeeded(yielded) && !llvm::equal(*yielded, ArrayRef(element)))
+    return op->emitOpError("yields ") << *yielded << ", expected " << element;
+  return yielded;
+}
+
+LogicalResult exec::ScatterOp::verifyRegions() {
+  if (getAxis() < 0 || getAxis() >= getType().getRank())
+    return emitOpError("has axis ") << getAxis() << " outside its rank";
+  Type element = getType().getElementType();
+  return verifyYieldsElement(
+      *this, verifyScalarRegion(getCombiner(), {element, element}));
+}
+
+LogicalResult HistogramOp::verify() {
+  int64_t pieces = getInput().getType().getDimSize(0);
+  if (ShapedType::isStatic(pieces))
+    pieces = static_cast<int64_t>(llvm::divideCeil(pieces, getPieceSize()));
+  if (getType().getDimSize(0) != pieces || getType().isDynamicDim(1))
+    return emitOpError(
+        "needs a row for each piece, and a static count of bins");
+  return success();
+}
+
+LogicalResult MapGroupsOp::verifyRegions() {
+  RankedTensorType input = getInput().getType();
+  ArrayRef<int64_t> axes = getAxes();
+  if (axes.empty() || !llvm::is_sorted(axes, std::less_equal()) ||
+      axes.front() < 0 || axes.back() >= input.getRank() ||
+      ((getGroupSize() || getIsSigned()) && axes.size() > 1))
+    return emitOpError("needs ascending axes within its rank, and only one for "
+                       "sized or signed groups");
+  SmallVector<int64_t> shape(input.getShape());
+  for (int64_t axis : getApply().empty() ? axes : ArrayRef<int64_t>())
+    if (!getGroupSize() || ShapedType::isStatic(shape[axis]))
+      shape[axis] = getGroupSize() ? static_cast<int64_t>(llvm::divideCeil(
+                                         shape[axis], *getGroupSize()))
+                                   : 1;
+  if (getType().getShape() != ArrayRef(shape))
+    return emitOpError("must return ") << getType().clone(shape);
+
+  SmallVector<Type> arguments = {input.getElementType()};
+  FailureOr<TypeRange> yielded = verifyScalarRegion(getPrepare(), arguments);
+  if (succeeded(yielded) && !getApply().empty()) {
+    llvm::append_range(arguments, *yielded);
+    yielded = verifyScalarRegion(getApply(), arguments);
+  }
+  return verifyYieldsElement(*this, yielded);
+}
+
+//===----------------------------------------------------------------------===//
 // The plan
 //===----------------------------------------------------------------------===//
 
@@ -143,6 +217,17 @@ LogicalResult ConstantOp::verifySymbolUses(SymbolTableCollection &symbols) {
     return emitOpError("refers to ")
            << getGlobalAttr() << ", which is no global";
   return success();
+}
+
+SmallVector<StringRef> EntryOp::getRequirements() {
+  SmallVector<StringRef> messages;
+  for (auto check : getSizes().getOps<cf::AssertOp>())
+    messages.push_back(check.getMsg());
+  getBody().walk([&](LaunchOp launch) {
+    if (ArrayAttr checks = launch.getChecksAttr())
+      llvm::append_range(messages, checks.getAsValueRange<StringAttr>());
+  });
+  return messages;
 }
 
 LogicalResult EntryOp::verifyRegions() {
@@ -177,5 +262,8 @@ LogicalResult LaunchOp::verifySymbolUses(SymbolTableCollection &symbols) {
   if (std::ssize(getInputs()) != tensors || std::ssize(getExtents()) != extents)
     return emitOpError("must pass ")
            << tensors << " inputs and " << extents << " extents";
+  size_t checks = findChecks(kernel).size();
+  if (checks != (getChecks() ? getChecks()->size() : 0))
+    return emitOpError("must have messages for ") << checks << " checks";
   return success();
 }

@@ -4,6 +4,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "OpSyntax.h"
 #include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
 
 #include "mlir/IR/Builders.h"
@@ -20,6 +21,9 @@ using namespace mlir::quant_peft;
 
 #define GET_ATTRDEF_CLASSES
 #include "quant-peft/Dialect/QuantPeft/QuantPeftAttrs.cpp.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "quant-peft/Dialect/QuantPeft/QuantPeftTypes.cpp.inc"
 
 #define GET_OP_CLASSES
 #include "quant-peft/Dialect/QuantPeft/QuantPeftOps.cpp.inc"
@@ -38,9 +42,28 @@ void QuantPeftDialect::initialize() {
 #define GET_ATTRDEF_LIST
 #include "quant-peft/Dialect/QuantPeft/QuantPeftAttrs.cpp.inc"
       >();
+  addTypes<KeyType>();
   addOperations<
 #define GET_OP_LIST
 #include "quant-peft/Dialect/QuantPeft/QuantPeftOps.cpp.inc"
       >();
   addInterfaces<AlwaysInlinable>();
+}
+
+LogicalResult quant_peft::verifyAxis(Operation *op, int64_t axis,
+                                     int64_t rank) {
+  if (axis < -rank || axis >= rank)
+    return op->emitOpError("has axis ")
+           << axis << ", expected one in [" << -rank << ", " << rank << ")";
+  return success();
+}
+
+LogicalResult quant_peft::verifySizes(Operation *op, ArrayRef<int64_t> shape,
+                                      ValueRange sizes) {
+  int64_t expected = llvm::count_if(shape, ShapedType::isDynamic);
+  if (std::ssize(sizes) != expected)
+    return op->emitOpError("has ")
+           << sizes.size() << " sizes, expected " << expected
+           << ": one for each dynamic extent that it creates";
+  return success();
 }

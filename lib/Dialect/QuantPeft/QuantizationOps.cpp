@@ -24,13 +24,32 @@ static LogicalResult verifyAxes(std::optional<Location> location,
     if (type.getDimSize(axis) == 0)
       return emitOptionalError(location,
                                "cannot quantize along the empty axis ", axis);
-    if (scheme.isGrouped() && type.isDynamicDim(axis))
+    if (scheme.isGrouped() && type.isDynamicDim(axis) && axis != axes.front())
       return emitOptionalError(
-          location, "cannot form groups along the dynamic axis ", axis);
+          location, "cannot form groups along the dynamic axis ", axis,
+          "; only the first of several may be dynamic");
   }
   if (scheme.isGrouped() && axes.empty())
     return emitOptionalError(location, "scheme '", scheme.str(),
                              "' needs an axis to form groups along");
+  return success();
+}
+
+static LogicalResult verifyWholeBlocks(std::optional<Location> location,
+                                       RankedTensorType type, int64_t axis) {
+  if (!type.isDynamicDim(axis) && type.getDimSize(axis) % ggmlBlockSize)
+    return emitOptionalError(location, "axis ", axis, " has extent ",
+                             type.getDimSize(axis), ", expected a multiple of ",
+                             ggmlBlockSize);
+  return success();
+}
+
+static LogicalResult verifyHasCodes(std::optional<Location> location,
+                                    SchemeAttr scheme) {
+  if (!scheme.hasCodes())
+    return emitOptionalError(
+        location, "scheme '", scheme.str(),
+        "' has no integer codes, and can only be simulated");
   return success();
 }
 
@@ -39,7 +58,8 @@ LogicalResult quant_peft::verifyCodesAndScale(std::optional<Location> location,
                                               RankedTensorType codes,
                                               RankedTensorType scale,
                                               ArrayRef<int64_t> axes) {
-  if (failed(verifyAxes(location, scheme, codes, axes)))
+  if (failed(verifyHasCodes(location, scheme)) ||
+      failed(verifyAxes(location, scheme, codes, axes)))
     return failure();
   if (codes.getElementType() != scheme.getCodeType())
     return emitOptionalError(location, "scheme '", scheme.str(),
@@ -77,7 +97,8 @@ LogicalResult QuantizeOp::inferReturnTypes(MLIRContext *,
     return verifyCodesAndScale(location, scheme, codes, getTensorType(given),
                                adaptor.getAxes());
   }
-  if (failed(verifyAxes(location, scheme, codes, adaptor.getAxes())))
+  if (failed(verifyHasCodes(location, scheme)) ||
+      failed(verifyAxes(location, scheme, codes, adaptor.getAxes())))
     return failure();
   types.append({codes, codes.clone(scheme.getScaleShape(codes.getShape(),
                                                         adaptor.getAxes()),
@@ -111,14 +132,93 @@ bool DequantizeOp::isCompatibleReturnTypes(TypeRange inferred,
          cast<ShapedType>(actual.front()).getShape();
 }
 
-LogicalResult SimulateQuantOp::verify() {
-  return verifyAxes(getLoc(), getScheme(), getType(), getAxes());
+SchemeAttr SimulateQuantOp::resolveScheme() {
+  if (!getMethod() || getMethod() == SimulationMethod::None)
+    return getScheme();
+  MLIRContext *context = getContext();
+  if (needsWholeBlocks())
+    return SchemeAttr::get(context, CodeFormat::Q4_0, Granularity::Group,
+                           ggmlBlockSize, Float16Type::get(context));
+  CodeFormat format = getMethod() == SimulationMethod::Int4 ? CodeFormat::Int4
+                      : getMethod() == SimulationMethod::Int8
+                          ? CodeFormat::Int8
+                          : CodeFormat::Sfp8;
+  auto scaleType = cast<FloatType>(getType().getElementType());
+  if (format == CodeFormat::Sfp8 || scaleType.isF64())
+    scaleType = Float32Type::get(context);
+  return SchemeAttr::get(context, format, Granularity::LastAxis, 0, scaleType);
 }
 
-/// Only zeros fold. In particular the op is not idempotent: a second pass finds
-/// scales that may differ in the last place.
+SmallVector<int64_t> SimulateQuantOp::resolveAxes() {
+  int64_t last = getType().getRank() - 1;
+  if (needsWholeBlocks())
+    return {getMethod() == SimulationMethod::Q4_0 ? last : last - 1};
+  if (getMethod() && getAxes().empty())
+    return llvm::to_vector(llvm::seq(std::max<int64_t>(last, 0)));
+  return llvm::to_vector(getAxes());
+}
+
+LogicalResult SimulateQuantOp::verify() {
+  if (!getScheme() == !getMethod())
+    return emitOpError("needs either a scheme or a method");
+  SchemeAttr scheme = resolveScheme();
+  SmallVector<int64_t> axes = resolveAxes();
+  if ((needsWholeBlocks() || !scheme) && !getAxes().empty())
+    return emitOpError("has axes [")
+           << getAxes() << "], but method '" << stringifyEnum(*getMethod())
+           << "' takes none";
+  if (needsWholeBlocks()) {
+    int64_t rank = getType().getRank();
+    if (axes[0] < 0)
+      return emitOpError("has an input of rank ")
+             << rank << ", but its method needs at least " << rank - axes[0];
+    if (failed(verifyWholeBlocks(getLoc(), getType(), axes[0])))
+      return failure();
+  }
+  return scheme ? verifyAxes(getLoc(), scheme, getType(), axes) : success();
+}
+
+/// Only `none` and zeros fold. In particular the op is not idempotent: a second
+/// pass finds scales that may differ in the last place.
 OpFoldResult SimulateQuantOp::fold(FoldAdaptor adaptor) {
-  if (matchPattern(adaptor.getInput(), m_PosZeroFloat()))
+  if (!resolveScheme() || matchPattern(adaptor.getInput(), m_PosZeroFloat()))
     return getInput();
   return {};
+}
+
+LogicalResult PackQ4_0Op::inferReturnTypes(MLIRContext *context,
+                                           std::optional<Location> location,
+                                           Adaptor adaptor,
+                                           SmallVectorImpl<Type> &types) {
+  RankedTensorType codes = getTensorType(adaptor.getCodes()),
+                   scale = getTensorType(adaptor.getScale());
+  if (failed(verifyWholeBlocks(location, codes, codes.getRank() - 1)))
+    return failure();
+  SmallVector<int64_t> shape(codes.getShape());
+  if (ShapedType::isStatic(shape.back()))
+    shape.back() /= ggmlBlockSize;
+  if (scale.getShape() != ArrayRef(shape))
+    return emitOptionalError(location, "has scales of type ", scale,
+                             ", expected ", scale.clone(shape));
+  shape.push_back(ggmlBlockBytes);
+  types.push_back(RankedTensorType::get(shape, IntegerType::get(context, 8)));
+  return success();
+}
+
+LogicalResult UnpackQ4_0Op::inferReturnTypes(MLIRContext *context,
+                                             std::optional<Location> location,
+                                             Adaptor adaptor,
+                                             SmallVectorImpl<Type> &types) {
+  RankedTensorType blocks = getTensorType(adaptor.getBlocks());
+  SmallVector<int64_t> shape(blocks.getShape());
+  if (shape.size() < 2 || shape.pop_back_val() != ggmlBlockBytes)
+    return emitOptionalError(location, "has blocks of type ", blocks,
+                             ", expected a shape [..., blocks, ",
+                             ggmlBlockBytes, "]");
+  auto scale = RankedTensorType::get(shape, Float16Type::get(context));
+  if (ShapedType::isStatic(shape.back()))
+    shape.back() *= ggmlBlockSize;
+  types.append(
+      {RankedTensorType::get(shape, IntegerType::get(context, 4)), scale});
+  return success();
 }

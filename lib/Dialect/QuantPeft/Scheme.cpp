@@ -13,8 +13,6 @@
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-static constexpr int64_t ggmlBlockSize = 32;
-
 SchemeAttr SchemeAttr::fromString(function_ref<InFlightDiagnostic()> emitError,
                                   MLIRContext *context, StringRef text) {
   auto reject = [&](const Twine &why) {
@@ -26,7 +24,7 @@ SchemeAttr SchemeAttr::fromString(function_ref<InFlightDiagnostic()> emitError,
   StringRef(lowerCase).split(parts, ':');
   std::optional<CodeFormat> format = symbolizeCodeFormat(parts.front().trim());
   if (!format)
-    return reject("expected int4, int8 or q4_0");
+    return reject("expected int4, int8, q4_0 or sfp8");
 
   Builder builder(context);
   if (format == CodeFormat::Q4_0) {
@@ -43,6 +41,8 @@ SchemeAttr SchemeAttr::fromString(function_ref<InFlightDiagnostic()> emitError,
     StringRef key = option.split('=').first.trim();
     StringRef value = option.split('=').second.trim();
     if (key == "scale") {
+      if (format == CodeFormat::Sfp8)
+        return reject("sfp8 always has f32 scales");
       FloatType named = llvm::StringSwitch<FloatType>(value)
                             .Case("f32", builder.getF32Type())
                             .Case("bf16", builder.getBF16Type())
@@ -115,10 +115,13 @@ SmallVector<int64_t> SchemeAttr::getScaleShape(ArrayRef<int64_t> shape,
   for (int64_t axis : axes)
     scaleShape[axis] = 1;
   if (isGrouped()) {
-    int64_t depth = 1;
-    for (int64_t axis : axes)
-      depth *= shape[axis];
-    scaleShape[axes.back()] = llvm::divideCeilSigned(depth, getGroupSize());
+    SmallVector<int64_t> extents =
+        llvm::map_to_vector(axes, [&](int64_t axis) { return shape[axis]; });
+    scaleShape[axes.back()] =
+        ShapedType::isDynamicShape(extents)
+            ? ShapedType::kDynamic
+            : llvm::divideCeilSigned(ShapedType::getNumElements(extents),
+                                     getGroupSize());
   }
   return scaleShape;
 }

@@ -8,6 +8,7 @@
 #include "SliceCloner.h"
 
 #include "quant-peft/Analysis/Extents.h"
+#include "quant-peft/Analysis/KernelAccess.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
 #include "quant-peft/Transforms/Passes.h"
 
@@ -47,6 +48,7 @@ struct Action {
   SmallVector<Buffer *> inputs;
   Buffer *output;
   SmallVector<Value> extents = {};
+  ArrayAttr checks = {};
 };
 
 /// Plans one function. Sizes are first built as ops in that function, and then
@@ -66,6 +68,8 @@ public:
 private:
   void findLastUses();
   LogicalResult bindArguments();
+  Buffer *chooseOutput(func::CallOp call, ArrayRef<Buffer *> inputs,
+                       int64_t step);
   void planCall(func::CallOp call, int64_t step);
   void planResults(int64_t step);
   Term placeInArena();
@@ -88,8 +92,10 @@ private:
   std::deque<Buffer> buffers;
   DenseMap<Value, Buffer *> bufferOf;
   DenseMap<Value, int64_t> lastUse;
-  /// The donated argument's buffer for each result that has one.
+  /// The donated argument's buffer for each result that has one, and for the
+  /// tensor that is returned there.
   DenseMap<unsigned, Buffer *> donors;
+  DenseMap<Value, Buffer *> finalPlaces;
   std::vector<Action> actions;
   bool dependsOnData = false;
 };
@@ -136,6 +142,7 @@ LogicalResult Planner::bindArguments() {
       return emitError(argument.getLoc())
              << "argument " << index << " is donated to result " << result
              << ", which must exist, have its type and have no other donor";
+    finalPlaces[getViewedTensor(results[result])] = buffer;
     for (auto [before, after] :
          llvm::zip(extents.getDynamicExtents(argument),
                    extents.getDynamicExtents(results[result])))
@@ -143,6 +150,48 @@ LogicalResult Planner::bindArguments() {
                            "a donated input needs the shape of its result");
   }
   return success();
+}
+
+Buffer *Planner::chooseOutput(func::CallOp call, ArrayRef<Buffer *> inputs,
+                              int64_t step) {
+  auto kernel = symbols.lookup<func::FuncOp>(call.getCallee());
+  Value computed = kernel.front().getTerminator()->getOperand(0),
+        result = call.getResult(0);
+  auto getOperand = [&](Value argument) {
+    return call.getOperand(cast<BlockArgument>(argument).getArgNumber());
+  };
+  auto isFree = [&](Value operand) {
+    return getBuffer(operand)->isWritable &&
+           lastUse.lookup(getViewedTensor(operand)) == step &&
+           llvm::count(inputs, getBuffer(operand)) == 1;
+  };
+
+  if (OpOperand *updated = getUpdatedOperand(computed)) {
+    Value old = getOperand(updated->get());
+    if (isFree(old))
+      return getBuffer(old);
+    Buffer *output = createBuffer(result, step);
+    copy(getBuffer(old), output);
+    return output;
+  }
+
+  // Overwriting an input pays if it saves a copy: that into a donated buffer,
+  // or that of what a scatter leaves unchanged.
+  auto scatter = computed.getDefiningOp<exec::ScatterOp>();
+  for (auto [argument, operand] :
+       llvm::zip(kernel.getArguments(), call.getOperands())) {
+    if (operand.getType().isIndex())
+      continue;
+    bool savesCopy =
+        finalPlaces.lookup(result) == getBuffer(operand) ||
+        (scatter && getViewedTensor(scatter.getData()) == argument);
+    if (savesCopy && isFree(operand) && canOverwrite(argument)) {
+      kernel.setArgAttr(argument.getArgNumber(), exec::inPlaceAttrName,
+                        b.getUnitAttr());
+      return getBuffer(operand);
+    }
+  }
+  return createBuffer(result, step);
 }
 
 void Planner::planCall(func::CallOp call, int64_t step) {
@@ -157,26 +206,10 @@ void Planner::planCall(func::CallOp call, int64_t step) {
   }
 
   Value result = call.getResult(0);
-  Operation *kernelReturn =
-      symbols.lookup<func::FuncOp>(call.getCallee()).front().getTerminator();
-  if (auto update =
-          kernelReturn->getOperand(0).getDefiningOp<tensor::InsertSliceOp>()) {
-    Value old =
-        call.getOperand(cast<BlockArgument>(update.getDest()).getArgNumber());
-    Buffer *destination = getBuffer(old);
-    if (destination->isWritable &&
-        lastUse.lookup(getViewedTensor(old)) == step &&
-        llvm::count(launch.inputs, destination) == 1) {
-      launch.output = destination;
-      destination->last = std::max(step, lastUse.lookup(result));
-    } else {
-      launch.output = createBuffer(result, step);
-      copy(destination, launch.output);
-    }
-  } else {
-    launch.output = createBuffer(result, step);
-  }
-  bufferOf[result] = launch.output;
+  launch.checks = call->getAttrOfType<ArrayAttr>(exec::checksAttrName);
+  launch.output = bufferOf[result] = chooseOutput(call, launch.inputs, step);
+  launch.output->last =
+      std::max({launch.output->last, step, lastUse.lookup(result)});
   actions.push_back(std::move(launch));
 }
 
@@ -270,11 +303,13 @@ void Planner::buildBody(Region &region) {
     SmallVector<Value> inputs = llvm::map_to_vector(action.inputs, getAddress);
     Value output = getAddress(action.output);
     if (action.kernel)
-      exec::LaunchOp::create(
-          builder, action.location, action.kernel, inputs, output,
-          llvm::map_to_vector(action.extents, [&](Value extent) {
-            return cloner.clone(extent);
-          }));
+      exec::LaunchOp::create(builder, action.location, action.kernel, inputs,
+                             output,
+                             llvm::map_to_vector(action.extents,
+                                                 [&](Value extent) {
+                                                   return cloner.clone(extent);
+                                                 }),
+                             action.checks);
     else
       exec::CopyOp::create(builder, action.location, inputs.front(), output,
                            cloner.clone(action.output->size));
@@ -333,8 +368,7 @@ FailureOr<exec::EntryOp> Planner::plan() {
   entry.erase();
   return emitError(function.getLoc())
          << "'" << function.getName()
-         << "' has a shape or an assertion that depends on data, which is not "
-            "supported";
+         << "' has a shape that depends on data, which is not supported";
 }
 
 namespace {

@@ -9,6 +9,7 @@
 #include "../DeadOps.h"
 
 #include "quant-peft/Analysis/Extents.h"
+#include "quant-peft/Builders/TensorBuilder.h"
 #include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
 
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
@@ -109,15 +110,8 @@ public:
 
 private:
   void require(Term condition, StringRef need) {
-    if (condition.getConstant().value_or(0) != 0 || dependsOnData(condition))
-      return;
-    std::string message;
-    llvm::raw_string_ostream stream(message);
-    stream << "'" << op->getName() << "'";
-    if (auto place = op->getLoc()->findInstanceOf<FileLineColLoc>())
-      stream << " at " << place.getFilename().getValue() << ":"
-             << place.getLine();
-    cf::AssertOp::create(b, condition, message + " needs " + need.str());
+    if (!dependsOnData(condition))
+      b.require(op, condition, need);
   }
 
   void checkLoops(linalg::LinalgOp structured) {
@@ -186,6 +180,16 @@ private:
 };
 } // namespace
 
+/// Only a kernel can read data.
+static void moveIntoKernel(cf::AssertOp check) {
+  TensorBuilder b(check.getLoc(), check);
+  b.generate({}, {}, [&](ArrayRef<Term>) {
+    b.clone(*check);
+    return check.getArg();
+  });
+  check.erase();
+}
+
 LogicalResult quant_peft::resolveExtents(func::FuncOp function) {
   WalkResult walked = function.walk([](tensor::DimOp dim) -> WalkResult {
     std::optional<int64_t> axis = dim.getConstantIndex();
@@ -212,6 +216,9 @@ LogicalResult quant_peft::resolveExtents(func::FuncOp function) {
         llvm::any_of(op.getResultTypes(), isDynamic) ||
         isa<OffsetSizeAndStrideOpInterface>(op))
       ExtentChecker(&op).check();
+  for (auto check : llvm::make_early_inc_range(function.getOps<cf::AssertOp>()))
+    if (dependsOnData(check.getArg()))
+      moveIntoKernel(check);
   eraseDeadOps(function);
   return success();
 }

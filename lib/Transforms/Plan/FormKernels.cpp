@@ -4,14 +4,15 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "../DeadOps.h"
 #include "Fusion.h"
 #include "SliceCloner.h"
 
 #include "quant-peft/Analysis/Extents.h"
+#include "quant-peft/Analysis/KernelAccess.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
 #include "quant-peft/Transforms/Passes.h"
 
+#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
@@ -50,14 +51,31 @@ static func::FuncOp outline(OpResult root, SmallVectorImpl<Value> &operands) {
       cloner.cloneOp(root.getOwner())->getResult(root.getResultNumber());
   // The destination gets an argument to itself, so that the plan sees whether
   // the kernel also reads it.
-  if (auto update = result.getDefiningOp<tensor::InsertSliceOp>();
-      update && !update.getDest().hasOneUse())
-    update.getDestMutable().assign(
-        addInput(cast<tensor::InsertSliceOp>(root.getOwner()).getDest()));
+  if (OpOperand *updated = getUpdatedOperand(result);
+      updated && !updated->get().hasOneUse())
+    updated->assign(addInput(getUpdatedOperand(root)->get()));
   func::ReturnOp::create(cloner.getBuilder(), root.getLoc(), result);
   kernel.setType(
       FunctionType::get(context, body->getArgumentTypes(), result.getType()));
   return kernel;
+}
+
+/// The messages go with the call, so that they do not make kernels differ.
+static SmallVector<Attribute> takeMessages(func::FuncOp kernel) {
+  return llvm::map_to_vector(exec::findChecks(kernel),
+                             [](Operation *op) -> Attribute {
+                               auto check = cast<cf::AssertOp>(op);
+                               StringAttr message = check.getMsgAttr();
+                               check.setMsg("");
+                               return message;
+                             });
+}
+
+/// Unlike eraseDeadOps(), also erases ops whose checks are now in kernels.
+static void eraseOutlinedOps(Block &block) {
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
+    if (op.getNumResults() && op.use_empty() && !isa<func::CallOp>(op))
+      op.erase();
 }
 
 static size_t hashKernel(func::FuncOp kernel) {
@@ -97,11 +115,15 @@ struct FormKernels : quant_peft::impl::FormKernelsPassBase<FormKernels> {
         ++numCalls;
         ScalarBuilder b(root.getLoc(), root.getDefiningOp());
         SmallVector<Value> operands = ExtentResolver(b).getDynamicExtents(root);
-        func::FuncOp kernel = share(outline(cast<OpResult>(root), operands));
-        root.replaceAllUsesWith(
-            func::CallOp::create(b, kernel, operands).getResult(0));
+        func::FuncOp kernel = outline(cast<OpResult>(root), operands);
+        SmallVector<Attribute> messages = takeMessages(kernel);
+        auto call = func::CallOp::create(b, share(kernel), operands);
+        if (!messages.empty())
+          call->setDiscardableAttr(exec::checksAttrName,
+                                   b.getArrayAttr(messages));
+        root.replaceAllUsesWith(call.getResult(0));
       }
-      eraseDeadOps(function);
+      eraseOutlinedOps(function.front());
     }
   }
 };

@@ -7,11 +7,14 @@
 // Walks backwards, passing from each op to its operands the ways in which
 // kernels read them. A value that costs something joins its reader only if that
 // computes each element once. A reduction or a matmul joins only a reader that
-// is elementwise all the way, which becomes its epilogue.
+// is elementwise all the way, which becomes its epilogue. So does a map over
+// groups, whose own operand is fused although it is read twice.
 //
 //===----------------------------------------------------------------------===//
 
 #include "Fusion.h"
+#include "SliceCloner.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 
 #include "SliceCloner.h"
 
@@ -68,7 +71,7 @@ static bool isTensor(Value value) {
 static bool isFree(Operation *op) {
   auto structured = dyn_cast<linalg::LinalgOp>(op);
   if (!structured)
-    return !isa<exec::MatmulOp>(op);
+    return !isa<exec::MatmulOp, exec::MapGroupsOp>(op);
   return isMapLike(structured) &&
          llvm::all_of(*structured.getBlock(), [](Operation &inner) {
            return isa<CastOpInterface, linalg::IndexOp, arith::ConstantOp,
@@ -78,7 +81,8 @@ static bool isFree(Operation *op) {
 
 static bool isAnchor(Operation *op) {
   auto structured = dyn_cast<linalg::LinalgOp>(op);
-  return structured ? !isMapLike(structured) : isa<exec::MatmulOp>(op);
+  return structured ? !isMapLike(structured)
+                    : isa<exec::MatmulOp, exec::MapGroupsOp>(op);
 }
 
 void FusionAnalysis::addRead(Value value, const Read &read) {
@@ -121,6 +125,8 @@ void FusionAnalysis::passToOperands(linalg::LinalgOp op, const Read &read) {
                            isLargerThan(operand.get(), !map.isPermutation())));
   }
   op->walk([&](tensor::ExtractOp gather) {
+    if (gather->getParentOp() != op)
+      stored.insert(gather.getTensor());
     addRead(
         gather.getTensor(),
         read.through(llvm::hash_value(gather.getOperation()),
@@ -132,6 +138,10 @@ void FusionAnalysis::passToOperands(Operation *op, Read read) {
   ++read.depth;
   if (auto structured = dyn_cast<linalg::LinalgOp>(op))
     return passToOperands(structured, read);
+  if (auto loop = dyn_cast<scf::ForOp>(op)) {
+    stored.insert_range(getUsedValues(loop));
+    return;
+  }
   auto update = dyn_cast<tensor::InsertSliceOp>(op);
   for (OpOperand &operand : op->getOpOperands()) {
     if (isa<exec::MatmulOp, exec::UnpackOp>(op) ||
@@ -146,7 +156,8 @@ bool FusionAnalysis::needsKernel(Value value) {
   Operation *op = value.getDefiningOp();
   ArrayRef<Read> ways = reads[value];
   if (stored.contains(value) ||
-      isa<exec::TileRowsOp, tensor::InsertSliceOp>(op) ||
+      isa<exec::TileRowsOp, exec::ScatterOp, exec::HistogramOp,
+          tensor::InsertSliceOp, scf::ForOp>(op) ||
       op->getNumResults() > 1)
     return true;
   if (isa<arith::ConstantOp, tensor::EmptyOp, linalg::FillOp>(op))
@@ -172,7 +183,10 @@ SmallVector<Value> FusionAnalysis::run(Block &block) {
     if (op.hasTrait<OpTrait::IsTerminator>() || isa<tensor::ExtractOp>(op))
       stored.insert_range(op.getOperands());
     for (Value result : llvm::reverse(op.getResults())) {
-      if (!isTensor(result) || result.use_empty() || isa<exec::ConstantOp>(op))
+      // An op whose results are all unused is here for its checks.
+      if (!isTensor(result) || isa<exec::ConstantOp>(op) ||
+          (result.use_empty() &&
+           (!op.use_empty() || exec::findChecks(&op).empty())))
         continue;
       if (!needsKernel(result)) {
         for (const Read &read : SmallVector<Read>(std::move(reads[result])))

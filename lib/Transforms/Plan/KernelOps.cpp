@@ -12,6 +12,7 @@
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
@@ -55,17 +56,39 @@ static bool writesEachElementOnce(linalg::LinalgOp op) {
          });
 }
 
+/// Inside another op a loop carries scalars. In the function it carries one
+/// tensor, and inserts one element at the end of each iteration.
+static bool isSupported(scf::ForOp loop) {
+  if (!loop.getInductionVar().getType().isIndex() ||
+      getConstantIntValue(loop.getStep()) != 1 || loop.getUnsignedCmp())
+    return false;
+  if (!isa<func::FuncOp>(loop->getParentOp()))
+    return llvm::none_of(loop.getResultTypes(), llvm::IsaPred<ShapedType>);
+  Operation *yield = loop.getBody()->getTerminator();
+  auto insert = dyn_cast_if_present<tensor::InsertOp>(yield->getPrevNode());
+  return insert && loop.getNumResults() == 1 &&
+         yield->getOperand(0) == insert &&
+         insert.getDest() == loop.getRegionIterArg(0);
+}
+
 static bool isSupported(Operation *op) {
+  if (auto loop = dyn_cast<scf::ForOp>(op))
+    return isSupported(loop);
+  if (isa<tensor::InsertOp>(op))
+    return isa<scf::YieldOp>(op->getNextNode()) &&
+           isa<func::FuncOp>(op->getParentOp()->getParentOp());
   if (!isa<func::FuncOp>(op->getParentOp()))
-    return isScalarOp(op) || isa<linalg::YieldOp>(op);
+    return isScalarOp(op) ||
+           isa<cf::AssertOp, linalg::YieldOp, scf::YieldOp, exec::YieldOp>(op);
   if (auto linalgOp = dyn_cast<linalg::LinalgOp>(op))
     return writesEachElementOnce(linalgOp);
   return isScalarOp(op) ||
          isa<tensor::EmptyOp, tensor::CastOp, tensor::CollapseShapeOp,
              tensor::ExpandShapeOp, tensor::ConcatOp, tensor::ExtractSliceOp,
              tensor::InsertSliceOp, exec::ConstantOp, exec::UnpackOp,
-             exec::TileRowsOp, exec::MatmulOp, cf::AssertOp, func::ReturnOp>(
-             op);
+             exec::TileRowsOp, exec::MatmulOp, exec::ScatterOp,
+             exec::HistogramOp, exec::MapGroupsOp, cf::AssertOp,
+             func::ReturnOp>(op);
 }
 
 LogicalResult quant_peft::checkKernelOps(Operation *function) {

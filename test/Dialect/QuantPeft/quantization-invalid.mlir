@@ -33,9 +33,9 @@ func.func @empty_axis(%w: tensor<0x2xf32>) {
 
 // -----
 
-func.func @dynamic_groups(%w: tensor<?x2xf32>) {
-  // expected-error @+1 {{cannot form groups along the dynamic axis 0}}
-  %0 = quant_peft.simulate_quant <q4_0> %w along [0] : tensor<?x2xf32>
+func.func @dynamic_groups(%w: tensor<2x?xf32>) {
+  // expected-error @+1 {{cannot form groups along the dynamic axis 1; only the first of several may be dynamic}}
+  %0 = quant_peft.simulate_quant <q4_0> %w along [0, 1] : tensor<2x?xf32>
   return
 }
 

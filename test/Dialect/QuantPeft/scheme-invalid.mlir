@@ -1,6 +1,6 @@
 // RUN: quant-peft-opt %s --split-input-file --verify-diagnostics
 
-// expected-error @+1 {{invalid scheme 'int3': expected int4, int8 or q4_0}}
+// expected-error @+1 {{invalid scheme 'int3': expected int4, int8, q4_0 or sfp8}}
 #scheme = #quant_peft.scheme<int3>
 
 // -----

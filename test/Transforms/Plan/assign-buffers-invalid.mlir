@@ -21,11 +21,16 @@ func.func @two_donors(%x: tensor<f32> {quant_peft.donated_to = 0}, %y: tensor<f3
 
 // -----
 
-// expected-error @+1 {{'checks_data' has a shape or an assertion that depends on data, which is not supported}}
-func.func @checks_data(%flag: tensor<i1>) {
-  %0 = tensor.extract %flag[] : tensor<i1>
-  cf.assert %0, "the flag must be set"
-  return
+// expected-error @+1 {{'sized_by_data' has a shape that depends on data, which is not supported}}
+func.func @sized_by_data(%count: tensor<index>) -> tensor<?xf32> {
+  %0 = tensor.extract %count[] : tensor<index>
+  %1 = call @blank(%0) : (index) -> tensor<?xf32>
+  return %1 : tensor<?xf32>
+}
+
+func.func private @blank(%size: index) -> tensor<?xf32> {
+  %0 = tensor.empty(%size) : tensor<?xf32>
+  return %0 : tensor<?xf32>
 }
 
 // -----

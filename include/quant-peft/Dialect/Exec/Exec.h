@@ -25,6 +25,15 @@
 
 namespace mlir::quant_peft::exec {
 
+/// On an argument of a kernel: its buffer may be that of the result.
+inline constexpr StringLiteral inPlaceAttrName = "exec.in_place";
+
+/// On a call of a kernel: what will be the `checks` of its launch.
+inline constexpr StringLiteral checksAttrName = "exec.checks";
+
+/// The assertions in `op`, in the order in which messages are listed.
+SmallVector<Operation *> findChecks(Operation *op);
+
 /// The bytes that an element takes in a buffer. Integers narrower than a byte
 /// take a whole one: 0 or 1 for `i1`, sign-extended otherwise.
 int64_t getElementBytes(Type elementType);

@@ -60,12 +60,69 @@ def Exec_MatmulOp : Exec_PackedOp<"matmul"> {
 }
 
 //===----------------------------------------------------------------------===//
+// Ops with kernels of their own
+//===----------------------------------------------------------------------===//
+
+def Exec_ScatterOp : Exec_Op<"scatter", [NoMemoryEffect, AllTypesMatch<["data", "result"]>,
+    AllElementTypesMatch<["data", "updates"]>, AllRanksMatch<["data", "indices", "updates"]>]> {
+  let summary = "A scatter whose indices are known to be in range";
+  let description = [{
+    The region combines an old value and an update. Extents are as for
+    `quant_peft.scatter`.
+  }];
+  let arguments = (ins AnyRankedTensor:$data, RankedTensorOf<[Index]>:$indices,
+                       AnyRankedTensor:$updates, SI64Attr:$axis);
+  let results = (outs AnyRankedTensor:$result);
+  let regions = (region SizedRegion<1>:$combiner);
+  let assemblyFormat = [{
+    $updates `into` $data `at` $indices `axis` $axis $combiner attr-dict
+    `:` type($updates) `,` type($data) `,` type($indices)
+  }];
+  let hasRegionVerifier = 1;
+}
+
+def Exec_HistogramOp : Exec_Op<"histogram", [Pure]> {
+  let summary = "Counts values, in pieces that threads can share out";
+  let description = [{
+    Row `i` of the result counts how often each bin's number occurs in piece `i`
+    of the input. Other values are not counted.
+  }];
+  let arguments = (ins RankedTensorOf<[I32], [HasAnyRankOfPred<[1]>], "1D tensor">:$input, ConfinedAttr<I64Attr, [IntPositive]>:$piece_size);
+  let results = (outs 2DTensorOf<[I32]>:$result);
+  let assemblyFormat = "$input `by` $piece_size attr-dict `:` type($input) `->` type($result)";
+  let hasVerifier = 1;
+}
+
+def Exec_MapGroupsOp : Exec_Op<"map_groups", [Pure]> {
+  let summary = "Maps each element by the extreme of its group, while that is in cache";
+  let description = [{
+    Groups are those of `quant_peft.quantize`: whole `axes`, or stretches of
+    `group_size` along a single one. `prepare` takes the largest magnitude in a
+    group, or NaN, and yields what `apply` takes after an element. If `signed`,
+    it takes the first value that has that magnitude.
+
+    Without `apply`, the result holds what `prepare` yields for each group.
+  }];
+  let arguments = (ins RankedTensorOf<[F16, BF16, F32]>:$input, DenseI64ArrayAttr:$axes,
+                       OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$group_size,
+                       UnitAttr:$is_signed);
+  let results = (outs AnyRankedTensor:$result);
+  let regions = (region SizedRegion<1>:$prepare, MaxSizedRegion<1>:$apply);
+  let assemblyFormat = [{
+    $input `along` $axes (`by` $group_size^)? (`signed` $is_signed^)? attr-dict
+    `:` type($input) `->` type($result) `prepare` $prepare (`apply` $apply^)?
+  }];
+  let hasRegionVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
 // The plan
 //===----------------------------------------------------------------------===//
 
 def Exec_YieldOp : Exec_Op<"yield",
-    [Pure, Terminator, ReturnLike, ParentOneOf<["GlobalOp", "EntryOp"]>]> {
-  let summary = "Ends a region of a global or an entry";
+    [Pure, Terminator, ReturnLike,
+     ParentOneOf<["GlobalOp", "EntryOp", "ScatterOp", "MapGroupsOp"]>]> {
+  let summary = "Ends a region";
   let arguments = (ins Variadic<AnyType>:$values);
   let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
 }
@@ -108,6 +165,10 @@ def Exec_EntryOp : Exec_Op<"entry", [Symbol, IsolatedFromAbove]> {
   let assemblyFormat = [{
     $sym_name $signature attr-dict-with-keyword `sizes` $sizes `body` $body
   }];
+  let extraClassDeclaration = [{
+    /// The messages of the checks in `sizes`, then of those in each launch.
+    SmallVector<StringRef> getRequirements();
+  }];
   let hasRegionVerifier = 1;
 }
 
@@ -130,14 +191,21 @@ def Exec_LaunchOp : Exec_Op<"launch",
   let description = [{
     A kernel is a private function from tensors and indices to one tensor.
     `inputs` has a buffer for each of its tensors. `extents` follows its
-    arguments too, with each index and each dynamic extent of each tensor. If
-    the kernel ends in `tensor.insert_slice`, it writes only the slice, and
-    `output` must already hold the destination.
+    arguments too, with each index and each dynamic extent of each tensor.
+
+    If the kernel ends in `tensor.insert_slice` or in a loop of insertions, it
+    writes only those elements, and `output` must already hold the destination.
+    An input may be `output` itself if its argument has `exec.in_place`.
+
+    `checks` has a message for each `cf.assert` in the kernel. If one fails, the
+    entry ends there and reports it.
   }];
   let arguments = (ins FlatSymbolRefAttr:$kernel, Variadic<Exec_BufferType>:$inputs,
-                       Exec_BufferType:$output, Variadic<Index>:$extents);
+                       Exec_BufferType:$output, Variadic<Index>:$extents,
+                       OptionalAttr<StrArrayAttr>:$checks);
   let assemblyFormat = [{
-    $kernel `(` $inputs `)` `->` $output (`extents` `[` $extents^ `]`)? attr-dict
+    $kernel `(` $inputs `)` `->` $output (`extents` `[` $extents^ `]`)?
+    (`checks` $checks^)? attr-dict
   }];
 }
 

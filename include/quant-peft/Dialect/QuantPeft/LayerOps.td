@@ -7,8 +7,8 @@
 #ifndef QUANT_PEFT_DIALECT_QUANTPEFT_LAYEROPS_TD
 #define QUANT_PEFT_DIALECT_QUANTPEFT_LAYEROPS_TD
 
-include "quant-peft/Dialect/QuantPeft/LayerInterface.td"
 include "quant-peft/Dialect/QuantPeft/QuantPeftBase.td"
+include "quant-peft/Dialect/QuantPeft/QuantPeftInterfaces.td"
 
 def QuantPeft_WeightOp : QuantPeft_Op<"weight"> {
   let summary = "A named constant whose data stays in the weights file";

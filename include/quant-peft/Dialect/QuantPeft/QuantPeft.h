@@ -17,6 +17,7 @@
 #include "mlir/IR/PatternMatch.h"
 #include "mlir/Interfaces/InferTypeOpInterface.h"
 #include "mlir/Interfaces/SideEffectInterfaces.h"
+#include "mlir/Interfaces/ViewLikeInterface.h"
 
 #include "quant-peft/Dialect/QuantPeft/QuantPeftDialect.h.inc"
 #include "quant-peft/Dialect/QuantPeft/QuantPeftEnums.h.inc"
@@ -24,7 +25,24 @@
 #define GET_ATTRDEF_CLASSES
 #include "quant-peft/Dialect/QuantPeft/QuantPeftAttrs.h.inc"
 
+#define GET_TYPEDEF_CLASSES
+#include "quant-peft/Dialect/QuantPeft/QuantPeftTypes.h.inc"
+
 #include "quant-peft/Dialect/QuantPeft/QuantPeftInterfaces.h.inc"
+
+namespace mlir::quant_peft {
+/// What `set_seed` sets and the stateful samplers advance.
+struct GeneratorState : SideEffects::Resource::Base<GeneratorState> {
+  StringRef getName() final { return "GeneratorState"; }
+};
+
+/// A tensor that `reset_optimizer` prunes.
+struct SelectedState {
+  unsigned operand;
+  /// The entry of `keys` that selects it.
+  unsigned key;
+};
+} // namespace mlir::quant_peft
 
 #define GET_OP_CLASSES
 #include "quant-peft/Dialect/QuantPeft/QuantPeftOps.h.inc"
@@ -43,9 +61,50 @@ inline constexpr StringLiteral floatReasonAttrName = "quant_peft.float_reason";
 /// How many activations share a step under `int8_activations`.
 inline constexpr int64_t activationBlockSize = 32;
 
+/// The values in a block of ggml's Q4_0, and the bytes that it takes.
+inline constexpr int64_t ggmlBlockSize = 32;
+inline constexpr int64_t ggmlBlockBytes = 18;
+
+/// gemma.peft's 8-bit floats.
+namespace sfp8 {
+inline constexpr float largest = 1.875;
+/// Below this a group's extreme, and a value's exponent, count as this.
+inline constexpr float floor = 1e-6;
+/// From here up values have three bits of mantissa, and below it two.
+inline constexpr float finePower = 0x1p-7;
+inline constexpr float smallest = 5 * 0x1p-25;
+/// Smaller values round to zero.
+inline constexpr float underflow = 15 * 0x1p-27;
+} // namespace sfp8
+
 inline RankedTensorType getTensorType(Value value) {
   return cast<RankedTensorType>(value.getType());
 }
+
+/// The type of the keys in a tensor.
+inline KeyType getKeyType(Value keys) {
+  return cast<KeyType>(getTensorType(keys).getElementType());
+}
+
+/// Whether two extents can be equal at run time.
+inline bool mayBeEqual(int64_t lhs, int64_t rhs) {
+  return lhs == rhs || ShapedType::isDynamic(lhs) || ShapedType::isDynamic(rhs);
+}
+
+/// Checks that `axis`, which counts from the end if negative, is within `rank`.
+LogicalResult verifyAxis(Operation *op, int64_t axis, int64_t rank);
+
+/// Checks that `sizes` has one value for each dynamic extent in `shape`.
+LogicalResult verifySizes(Operation *op, ArrayRef<int64_t> shape,
+                          ValueRange sizes);
+
+/// Reports an unknown name with the valid ones.
+FailureOr<PruneMethod>
+parsePruneMethodName(StringRef name,
+                     function_ref<InFlightDiagnostic()> emitError);
+
+/// The ratio of a pruning op that states none.
+double getDefaultRatio(PruneMethod method);
 
 bool allowsInt8Activations(IntLayerOpInterface layer);
 

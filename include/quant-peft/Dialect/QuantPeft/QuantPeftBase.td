@@ -16,18 +16,33 @@ include "mlir/Interfaces/SideEffectInterfaces.td"
 def QuantPeft_Dialect : Dialect {
   let name = "quant_peft";
   let cppNamespace = "::mlir::quant_peft";
-  let summary = "Layers and their low-bit forms";
+  let summary = "Layers, their low-bit forms, and what fine-tuning them needs";
   let description = [{
     Dense, Einsum and embedding layers on tensors, and the ops that quantize
     their weights. Scales are operands, not parts of a type, so they can be
-    computed, stored and trained like any other tensor.
+    computed, stored and trained like any other tensor. There are also ops for
+    scatter, reproducible random numbers and the pruning of optimizer state.
   }];
   let useDefaultAttributePrinterParser = 1;
+  let useDefaultTypePrinterParser = 1;
 }
 
 class QuantPeft_Op<string mnemonic, list<Trait> traits = []>
     : Op<QuantPeft_Dialect, mnemonic, !listconcat([Pure], traits)>;
 
+// An op that fails at run time on bad data, and so must not be speculated.
+class QuantPeft_CheckedOp<string mnemonic, list<Trait> traits = []>
+    : Op<QuantPeft_Dialect, mnemonic, !listconcat([NoMemoryEffect], traits)>;
+
+class QuantPeft_EnumAttr<string name, string summary, list<I32EnumAttrCase> cases>
+    : I32EnumAttr<name, summary, cases> {
+  let cppNamespace = "::mlir::quant_peft";
+}
+
+def QuantPeft_NarrowFloat : AnyTypeOf<[F16, BF16, F32]>;
+def QuantPeft_NarrowFloatTensor : RankedTensorOf<[F16, BF16, F32]>;
+def QuantPeft_Coefficient : AnyTypeOf<[QuantPeft_NarrowFloat, QuantPeft_NarrowFloatTensor],
+    "an f16, bf16 or f32 scalar or tensor">;
 def QuantPeft_FloatTensor : RankedTensorOf<[F16, BF16, F32, F64]>;
 def QuantPeft_CodeTensor : RankedTensorOf<[I<4>, I8]>;
 def QuantPeft_IdTensor : RankedTensorOf<[AnySignlessInteger, Index]>;
@@ -35,7 +50,8 @@ def QuantPeft_IdTensor : RankedTensorOf<[AnySignlessInteger, Index]>;
 def QuantPeft_CodeFormat : I32Enum<"CodeFormat", "how values become codes", [
     I32EnumCase<"Int4", 0, "int4">,
     I32EnumCase<"Int8", 1, "int8">,
-    I32EnumCase<"Q4_0", 2, "q4_0">]> {
+    I32EnumCase<"Q4_0", 2, "q4_0">,
+    I32EnumCase<"Sfp8", 3, "sfp8">]> {
   let cppNamespace = "::mlir::quant_peft";
 }
 
@@ -57,6 +73,7 @@ def QuantPeft_SchemeAttr : AttrDef<QuantPeft_Dialect, "Scheme"> {
     |---|---|---|---|
     | `int4`, `int8` | -8..7, -128..127 | nearest, ties to even | `code / scale` |
     | `q4_0` | -8..7, in groups of 32 | nearest, ties up | `code * scale` |
+    | `sfp8` | none: it is only simulated | to gemma.peft's 8-bit floats | `float / scale` |
 
     | Option of `int4` and `int8` | Meaning |
     |---|---|
@@ -65,7 +82,7 @@ def QuantPeft_SchemeAttr : AttrDef<QuantPeft_Dialect, "Scheme"> {
     | `:group=N` | One scale per N values along the contraction |
     | `:scale=T` | Scales have, and codes are computed in, `f32`, `bf16` or `f16` |
 
-    No format has a zero point.
+    `sfp8` takes `:channel` and `:group=N`. No format has a zero point.
 
     ```mlir
     #quant_peft.scheme<int4:group=128>
@@ -80,7 +97,10 @@ def QuantPeft_SchemeAttr : AttrDef<QuantPeft_Dialect, "Scheme"> {
                                  MLIRContext *context, StringRef text);
     std::string str() const;
 
-    unsigned getBits() const { return getFormat() == CodeFormat::Int8 ? 8 : 4; }
+    bool hasCodes() const { return getFormat() != CodeFormat::Sfp8; }
+    unsigned getBits() const {
+      return getFormat() == CodeFormat::Int8 || !hasCodes() ? 8 : 4;
+    }
     IntegerType getCodeType() const {
       return IntegerType::get(getContext(), getBits());
     }
@@ -97,5 +117,78 @@ def QuantPeft_SchemeAttr : AttrDef<QuantPeft_Dialect, "Scheme"> {
                                        ArrayRef<int64_t> axes) const;
   }];
 }
+
+def QuantPeft_GeneratorAttr : QuantPeft_EnumAttr<"Generator", "a random number generator", [
+    I32EnumAttrCase<"Threefry", 0, "threefry">,
+    I32EnumAttrCase<"Philox", 1, "philox">,
+    I32EnumAttrCase<"Pallas", 2, "pallas">,
+    I32EnumAttrCase<"Pallas2024", 3, "pallas_2024">]>;
+
+def QuantPeft_KeyType : TypeDef<QuantPeft_Dialect, "Key"> {
+  let mnemonic = "key";
+  let summary = "a key of a random number generator";
+  let description = [{
+    Keys are the elements of tensors, so `tensor` ops slice and reshape them.
+
+    | Generator | Words | Stream |
+    |---|---|---|
+    | `threefry` | `[2]` | That of `jax.random` |
+    | `philox` | `[2]` | That of JAX's `philox4x32` |
+    | `pallas` | `[1, 2]` | A TPU's; elsewhere Threefry's under the same words |
+    | `pallas_2024` | `[1, 1]` | A TPU's; elsewhere Threefry's under 0 and the word |
+
+    A compiled function takes and returns keys as their unsigned 32-bit words.
+
+    ```mlir
+    tensor<4x!quant_peft.key<threefry>>
+    ```
+  }];
+  let parameters = (ins EnumParameter<QuantPeft_GeneratorAttr>:$generator);
+  let assemblyFormat = "`<` $generator `>`";
+  let extraClassDeclaration = [{
+    bool isPallas() const {
+      return getGenerator() == Generator::Pallas ||
+             getGenerator() == Generator::Pallas2024;
+    }
+    /// The axes that the words of one key take.
+    SmallVector<int64_t> getDataShape() const;
+    /// The type of the words of a tensor of keys.
+    static RankedTensorType getDataType(RankedTensorType keys);
+  }];
+}
+def QuantPeft_KeyTensor : RankedTensorOf<[QuantPeft_KeyType]>;
+def QuantPeft_OneKey : 0DTensorOf<[QuantPeft_KeyType]>;
+
+def QuantPeft_DistributionAttr : QuantPeft_EnumAttr<"Distribution", "what a sampler draws", [
+    I32EnumAttrCase<"Bits", 0, "bits">,
+    I32EnumAttrCase<"Uniform", 1, "uniform">,
+    I32EnumAttrCase<"Bernoulli", 2, "bernoulli">,
+    I32EnumAttrCase<"Normal", 3, "normal">]>;
+
+def QuantPeft_SimulationMethodAttr : QuantPeft_EnumAttr<"SimulationMethod", "a method of gemma.peft", [
+    I32EnumAttrCase<"None", 0, "none">,
+    I32EnumAttrCase<"Int4", 1, "int4">,
+    I32EnumAttrCase<"Int8", 2, "int8">,
+    I32EnumAttrCase<"Q4_0", 3, "q4_0">,
+    I32EnumAttrCase<"Q4_0Transpose", 4, "q4_0_transpose">,
+    I32EnumAttrCase<"Sfp8", 5, "sfp8">]>;
+
+def QuantPeft_ScatterKindAttr : QuantPeft_EnumAttr<"ScatterKind", "how an update meets a value", [
+    I32EnumAttrCase<"Replace", 0, "replace">,
+    I32EnumAttrCase<"Add", 1, "add">,
+    I32EnumAttrCase<"Mul", 2, "mul">,
+    I32EnumAttrCase<"Min", 3, "min">,
+    I32EnumAttrCase<"Max", 4, "max">,
+    I32EnumAttrCase<"UMin", 5, "umin">,
+    I32EnumAttrCase<"UMax", 6, "umax">]>;
+
+def QuantPeft_PruneMethodAttr : QuantPeft_EnumAttr<"PruneMethod", "how state is pruned", [
+    I32EnumAttrCase<"Magnitude", 0, "magnitude">,
+    I32EnumAttrCase<"Random", 1, "random">,
+    I32EnumAttrCase<"Reset", 2, "reset">]>;
+
+def QuantPeft_SignednessAttr : QuantPeft_EnumAttr<"Signedness", "how 8-bit state is read", [
+    I32EnumAttrCase<"Signed", 0, "signed">,
+    I32EnumAttrCase<"Unsigned", 1, "unsigned">]>;
 
 #endif // QUANT_PEFT_DIALECT_QUANTPEFT_QUANTPEFTBASE_TD

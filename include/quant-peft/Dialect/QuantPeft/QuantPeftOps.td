@@ -7,7 +7,12 @@
 #ifndef QUANT_PEFT_DIALECT_QUANTPEFT_QUANTPEFTOPS_TD
 #define QUANT_PEFT_DIALECT_QUANTPEFT_QUANTPEFTOPS_TD
 
+include "quant-peft/Dialect/QuantPeft/AffineOps.td"
+include "quant-peft/Dialect/QuantPeft/KeyOps.td"
 include "quant-peft/Dialect/QuantPeft/LayerOps.td"
+include "quant-peft/Dialect/QuantPeft/PruningOps.td"
 include "quant-peft/Dialect/QuantPeft/QuantizationOps.td"
+include "quant-peft/Dialect/QuantPeft/SamplerOps.td"
+include "quant-peft/Dialect/QuantPeft/ScatterOps.td"
 
 #endif // QUANT_PEFT_DIALECT_QUANTPEFT_QUANTPEFTOPS_TD

@@ -1,11 +1,11 @@
-//===- LayerInterface.td - Common view of layers -----------*- tablegen -*-===//
+//===- QuantPeftInterfaces.td - Layers and samplers --------*- tablegen -*-===//
 //
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef QUANT_PEFT_DIALECT_QUANTPEFT_LAYERINTERFACE_TD
-#define QUANT_PEFT_DIALECT_QUANTPEFT_LAYERINTERFACE_TD
+#ifndef QUANT_PEFT_DIALECT_QUANTPEFT_QUANTPEFTINTERFACES_TD
+#define QUANT_PEFT_DIALECT_QUANTPEFT_QUANTPEFTINTERFACES_TD
 
 include "mlir/IR/OpBase.td"
 
@@ -35,4 +35,22 @@ def QuantPeft_IntLayerOpInterface
   ];
 }
 
-#endif // QUANT_PEFT_DIALECT_QUANTPEFT_LAYERINTERFACE_TD
+def QuantPeft_SamplerOpInterface : OpInterface<"SamplerOpInterface"> {
+  let cppNamespace = "::mlir::quant_peft";
+  let description = "An op whose one result is drawn from a distribution.";
+  let methods = [
+    InterfaceMethod<"What is drawn", "Distribution", "getDistribution">,
+    InterfaceMethod<"The bounds or the probability", "OperandRange", "getParameters">,
+    InterfaceMethod<"The dynamic extents of the sample", "OperandRange", "getSizes">,
+    InterfaceMethod<"Null for a stateful sampler", "Value", "getKeyOrNull">
+  ];
+  let extraClassDeclaration = [{
+    /// Checks that keys of this type can give the result.
+    LogicalResult verifyGenerator(KeyType key);
+    LogicalResult verifySample();
+  }];
+  let verifyWithRegions = 1;
+  let verify = "return ::llvm::cast<SamplerOpInterface>($_op).verifySample();";
+}
+
+#endif // QUANT_PEFT_DIALECT_QUANTPEFT_QUANTPEFTINTERFACES_TD

@@ -4,8 +4,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef QUANT_PEFT_LIB_TRANSFORMS_NAMEPATTERN_H
-#define QUANT_PEFT_LIB_TRANSFORMS_NAMEPATTERN_H
+#ifndef QUANT_PEFT_ANALYSIS_NAMEPATTERN_H
+#define QUANT_PEFT_ANALYSIS_NAMEPATTERN_H
 
 #include "mlir/IR/Diagnostics.h"
 #include "llvm/Support/Regex.h"
@@ -29,4 +29,4 @@ private:
 
 } // namespace mlir::quant_peft
 
-#endif // QUANT_PEFT_LIB_TRANSFORMS_NAMEPATTERN_H
+#endif // QUANT_PEFT_ANALYSIS_NAMEPATTERN_H

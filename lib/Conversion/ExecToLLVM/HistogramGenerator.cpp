@@ -1,0 +1,101 @@
+//===- HistogramGenerator.cpp - Counting values ---------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+//
+// A work item is one piece of the input, with counters of its own.
+//
+//===----------------------------------------------------------------------===//
+
+#include "KernelGenerator.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+static constexpr int64_t wordBytes = 4;
+
+namespace {
+class HistogramGenerator : public KernelGenerator {
+public:
+  HistogramGenerator(KernelBuilder &builder, ElementEmitter &elements,
+                     exec::HistogramOp op, Address output)
+      : b(builder), elements(elements), op(op), output(output),
+        word(b.getI32Type()), numBins(op.getType().getDimSize(1)) {}
+
+  Term countItems() override { return elements.getExtent(op, 0); }
+  int64_t getGrain() override { return 1; }
+  void emitItem(Term item) override;
+
+private:
+  void countLanes(Term bins, Address counters);
+
+  KernelBuilder &b;
+  ElementEmitter &elements;
+  exec::HistogramOp op;
+  Address output;
+  Type word;
+  int64_t numBins;
+};
+} // namespace
+
+/// Selection counts either every value or very few, so there is a path for
+/// each.
+void HistogramGenerator::countLanes(Term bins, Address counters) {
+  int64_t lanes = elements.indices.lanes;
+  bins = b.broadcastLike(bins, VectorType::get(lanes, word));
+  Address spilled = b.allocateOnStack(lanes * wordBytes);
+  auto increment = [&](Term lane) {
+    Term bin = b.load(word, 1, spilled + lane * wordBytes);
+    Address counter = counters + bin.to(b.getIndexType()) * wordBytes;
+    b.store(b.load(word, 1, counter) + 1, word, counter);
+  };
+
+  Term isCounted = (bins >= 0) & (bins < numBins);
+  Term mask =
+      b.getLanes(b.reinterpret(isCounted, b.getIntegerType(lanes)), 0, 1);
+  b.store(bins, word, spilled);
+  b.ifElse(
+      mask.equals(-1),
+      [&] {
+        for (int64_t lane : llvm::seq(lanes))
+          increment(b.index(lane));
+      },
+      [&] {
+        Term count = mask.apply<math::CtPopOp>().zeroExtend(b.getI64Type());
+        b.loop(0, count.to(b.getIndexType()), mask,
+               [&](Term, ArrayRef<Term> left) -> KernelBuilder::Terms {
+                 increment(left[0].apply<math::CountTrailingZerosOp>().to(
+                     b.getIndexType()));
+                 return {left[0] & (left[0] - 1)};
+               });
+      });
+}
+
+void HistogramGenerator::emitItem(Term item) {
+  IndexAlgebra &indices = elements.indices;
+  const CpuTuning &tuning = b.target.getTuning();
+  Address counters = output + item * (numBins * wordBytes);
+  elements.forEachVector(indices.constant(0), b.index(numBins), tuning.lanes,
+                         [&](const LaneIndex &, Term bin) {
+                           b.store(b.zeros(word, indices.lanes), word,
+                                   counters + bin * wordBytes);
+                         });
+
+  auto size = static_cast<int64_t>(op.getPieceSize());
+  Term count = (elements.getExtent(op.getInput(), 0) - item * size).min(size);
+  elements.forEachVector(indices.uniform(item) * size, count, tuning.wideLanes,
+                         [&](const LaneIndex &index, Term) {
+                           countLanes(elements.emit(op.getInput(), index),
+                                      counters);
+                         });
+}
+
+std::unique_ptr<KernelGenerator>
+quant_peft::createHistogramGenerator(KernelBuilder &builder,
+                                     ElementEmitter &elements,
+                                     exec::HistogramOp op, Address output) {
+  return std::make_unique<HistogramGenerator>(builder, elements, op, output);
+}

@@ -1,0 +1,192 @@
+//===- ScalarOps.cpp - The ops inside bodies, on lanes --------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "ElementEmitter.h"
+#include "quant-peft/Runtime/Format.h"
+
+#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+using Terms = KernelBuilder::Terms;
+
+Term quant_peft::repeatOp(KernelBuilder &b, Operation *op,
+                          ArrayRef<Term> operands) {
+  if (auto constant = dyn_cast<arith::ConstantOp>(op))
+    return b.scalarConstant(constant.getValue());
+  Type element = op->getResult(0).getType(), held = b.getRegisterType(element);
+  auto round = [&](Term value) {
+    return held == element || isa<arith::SelectOp>(op)
+               ? value
+               : b.fromBits(b.toBits(value, element), element);
+  };
+  if (isa<arith::BitcastOp>(op))
+    return b.fromBits(b.toBits(operands[0], op->getOperand(0).getType()),
+                      element);
+  if (isa<arith::ExtFOp, arith::TruncFOp>(op))
+    return round(operands[0].to(held));
+
+  if (isa<math::FPowIOp>(op))
+    return round(operands[0].apply<math::PowFOp>(operands[1].to(held)));
+
+  // Reductions start their lanes at NaN or infinity, which fast-math forbids.
+  NamedAttrList attributes(op->getAttrs());
+  attributes.erase(arith::AddFOp::getFastMathAttrName());
+  Type shape = held;
+  for (const Term &operand : operands)
+    if (isa<VectorType>(operand.getType()))
+      shape = operand.getType();
+  auto values =
+      llvm::map_to_vector(operands, [&](const Term &operand) -> Value {
+        return b.broadcastLike(operand, shape);
+      });
+  return round(b.term(Value(
+      b.OpBuilder::create(op->getLoc(), op->getName().getIdentifier(), values,
+                          withElementType(shape, held), attributes)
+          ->getResult(0))));
+}
+
+Term ElementEmitter::lookUp(Value scalar, Scope &scope) {
+  Term value = scope.values.lookup(scalar);
+  return value ? value : outer.values.lookup(scalar);
+}
+
+std::optional<LaneIndex> ElementEmitter::lookUpIndex(Value index,
+                                                     Scope &scope) {
+  if (auto known = scope.indices.find(index); known != scope.indices.end())
+    return known->second;
+  Term value = lookUp(index, scope);
+  if (!value.getType().isIndex())
+    return std::nullopt;
+  return indices.uniform(value);
+}
+
+Term ElementEmitter::emitGather(tensor::ExtractOp op, Scope &scope) {
+  Position position;
+  for (Value index : op.getIndices())
+    if (std::optional<LaneIndex> regular = lookUpIndex(index, scope))
+      position.push_back(*regular);
+  if (position.size() == op.getIndices().size())
+    return emit(op.getTensor(), position);
+
+  return emitLaneByLane(op.getType(), [&](LaneOf, Term lane) {
+    position.clear();
+    for (Value index : op.getIndices()) {
+      Term value = lookUp(index, scope);
+      if (isa<VectorType>(value.getType()))
+        value = b.term(Value(
+            vector::ExtractOp::create(b, value, OpFoldResult(Value(lane)))));
+      position.push_back(indices.uniform(value));
+    }
+    return emit(op.getTensor(), position);
+  });
+}
+
+void ElementEmitter::emitScalarOp(Operation *op, Scope &scope) {
+  if (auto check = dyn_cast<cf::AssertOp>(op))
+    return emitCheck(check, lookUp(check.getArg(), scope));
+  if (auto loop = dyn_cast<scf::ForOp>(op))
+    return emitLoop(loop, scope);
+  if (auto insert = dyn_cast<tensor::InsertOp>(op))
+    return emitInsert(insert, scope);
+  Value scalar = op->getResult(0);
+  if (auto loop = dyn_cast<linalg::IndexOp>(op)) {
+    scope.indices[loop] = scope.loops[loop.getDim()];
+    scope.values[loop] = indices.materialize(scope.loops[loop.getDim()]);
+    return;
+  }
+  Term value;
+  if (auto gather = dyn_cast<tensor::ExtractOp>(op))
+    value = emitGather(gather, scope);
+  else
+    value = repeatOp(b, op,
+                     llvm::map_to_vector(op->getOperands(), [&](Value operand) {
+                       return lookUp(operand, scope);
+                     }));
+  scope.values[scalar] = value;
+
+  // Following sums of indices keeps the reads of a gathered slice contiguous.
+  if (!isa<arith::AddIOp>(op) || !isa<VectorType>(value.getType()))
+    return;
+  std::optional<LaneIndex> lhs = lookUpIndex(op->getOperand(0), scope),
+                           rhs = lookUpIndex(op->getOperand(1), scope);
+  if (lhs && rhs)
+    scope.indices[scalar] = *lhs + *rhs;
+}
+
+/// Records a failure, and leaves an assertion that will end the kernel.
+void ElementEmitter::emitCheck(Operation *op, Term condition) {
+  condition = b.reduceLanes(vector::CombiningKind::AND, condition);
+  b.ifElse(condition ^ 1, [&] {
+    // Several threads may fail at once.
+    LLVM::StoreOp::create(
+        b,
+        b.constant(b.getI64Type(),
+                   1 + (llvm::find(checks, op) - checks.begin())),
+        b.loadAddress(frame + offsetof(qpf::format::Frame, failure)),
+        alignof(int64_t))
+        .setOrdering(LLVM::AtomicOrdering::monotonic);
+  });
+  cf::AssertOp::create(b, condition, "");
+}
+
+void ElementEmitter::emitLoop(scf::ForOp loop, Scope &scope) {
+  Terms first = llvm::map_to_vector(
+      loop.getInitArgs(), [&](Value value) { return lookUp(value, scope); });
+  Terms last = b.loop(lookUp(loop.getLowerBound(), scope),
+                      lookUp(loop.getUpperBound(), scope), first,
+                      [&](Term step, ArrayRef<Term> state) {
+                        scope.values[loop.getInductionVar()] = step;
+                        for (auto [argument, value] :
+                             llvm::zip(loop.getRegionIterArgs(), state))
+                          scope.values[argument] = value;
+                        return emitBlock(*loop.getBody(), scope);
+                      });
+  for (auto [result, value] : llvm::zip(loop.getResults(), last))
+    scope.values[result] = value;
+}
+
+/// An element outside the tensor is dropped.
+void ElementEmitter::emitInsert(tensor::InsertOp op, Scope &scope) {
+  Position position;
+  Term isInside = b.constant(b.getI1Type(), 1);
+  for (auto [index, extent] : llvm::zip(op.getIndices(), getExtents(result))) {
+    Term value = lookUp(index, scope);
+    isInside = isInside & (value >= 0) & (value < extent);
+    position.push_back(indices.uniform(value));
+  }
+  b.ifElse(isInside, [&] { store(lookUp(op.getScalar(), scope), position); });
+}
+
+Terms ElementEmitter::emitBlock(Block &block, Scope &scope) {
+  for (Operation &op : block.without_terminator())
+    emitScalarOp(&op, scope);
+  return llvm::map_to_vector(
+      block.getTerminator()->getOperands(),
+      [&](Value yielded) { return lookUp(yielded, scope); });
+}
+
+Terms ElementEmitter::emitRegion(Region &region, ArrayRef<Term> arguments) {
+  Scope scope;
+  for (auto [argument, value] :
+       llvm::zip_equal(region.getArguments(), arguments))
+    scope.values[argument] = value;
+  return emitBlock(region.front(), scope);
+}
+
+void ElementEmitter::emitUpdates(scf::ForOp loop) {
+  addresses[loop.getRegionIterArg(0)] = output;
+  Scope scope;
+  b.forEach(getIndex(loop.getLowerBound()), getIndex(loop.getUpperBound()),
+            [&](Term step) {
+              scope.values[loop.getInductionVar()] = step;
+              emitBlock(*loop.getBody(), scope);
+            });
+}

@@ -1,0 +1,101 @@
+//===- GroupMaps.cpp - Quantizing in one kernel ---------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "../QuantPeftToLinalg/Lowerings.h"
+#include "../QuantPeftToLinalg/Quantization.h"
+#include "TunedLowerings.h"
+#include "quant-peft/Dialect/Exec/Exec.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+using Values = SmallVector<Value>;
+
+static LogicalResult matchGroups(PatternRewriter &rewriter, Operation *op,
+                                 SchemeAttr scheme, ArrayRef<int64_t> axes) {
+  if (!scheme || axes.empty())
+    return rewriter.notifyMatchFailure(op, "no elements share a scale");
+  if (scheme.isGrouped() && axes.size() > 1)
+    return rewriter.notifyMatchFailure(op, "groups run over several axes");
+  return success();
+}
+
+/// `apply` may be null.
+static Value mapGroups(TensorBuilder &b, Type resultType, Value input,
+                       SchemeAttr scheme, ArrayRef<int64_t> axes,
+                       TensorBuilder::MultiBody prepare,
+                       TensorBuilder::MultiBody apply) {
+  auto op = exec::MapGroupsOp::create(
+      b, resultType, input, axes,
+      scheme.isGrouped() ? b.getI64IntegerAttr(scheme.getGroupSize()) : nullptr,
+      /*is_signed=*/!scheme.dividesByScale());
+  SmallVector<Type> arguments = {getTensorType(input).getElementType()};
+  arguments.append(buildScalarRegion(b, op.getPrepare(), arguments, prepare));
+  if (apply)
+    buildScalarRegion(b, op.getApply(), arguments, apply);
+  return op;
+}
+
+static LogicalResult lowerQuantize(QuantizeOp op, PatternRewriter &rewriter) {
+  SchemeAttr scheme = op.getScheme();
+  if (op.getGivenScale())
+    return rewriter.notifyMatchFailure(op, "it is elementwise");
+  if (failed(matchGroups(rewriter, op, scheme, op.getAxes())))
+    return failure();
+  TensorBuilder b(op.getLoc(), rewriter);
+  PlainQuantizer quantizer(b, scheme, op.getAxes());
+  Value input = b.convert(op.getInput(), quantizer.getComputeType());
+  Value scale = mapGroups(
+      b, op.getScale().getType(), input, scheme, op.getAxes(),
+      [&](ArrayRef<Term> extreme) -> Values {
+        return {quantizer.findScale(extreme[0]).to(scheme.getScaleType())};
+      },
+      nullptr);
+  Value codes = mapGroups(
+      b, op.getCodes().getType(), input, scheme, op.getAxes(),
+      [&](ArrayRef<Term> extreme) -> Values {
+        return {quantizer.getMultiplier(quantizer.findScale(extreme[0]))};
+      },
+      [&](ArrayRef<Term> x) -> Values {
+        return {quantizer.encode(x[0], x[1])};
+      });
+  rewriter.replaceOp(op, {codes, scale});
+  return success();
+}
+
+/// Codes stay floats, so NaN needs no care: it spreads from the scale.
+static LogicalResult lowerSimulation(SimulateQuantOp op,
+                                     PatternRewriter &rewriter) {
+  SchemeAttr scheme = op.resolveScheme();
+  SmallVector<int64_t> axes = op.resolveAxes();
+  if (failed(matchGroups(rewriter, op, scheme, axes)))
+    return failure();
+  TensorBuilder b(op.getLoc(), rewriter);
+  if (op.needsWholeBlocks())
+    requireWholeBlocks(b, op, op.getInput(), axes.front());
+  PlainQuantizer quantizer(b, scheme, axes);
+  auto prepare = [&](ArrayRef<Term> extreme) -> Values {
+    Term scale = quantizer.findScale(extreme[0]);
+    if (scheme.dividesByScale())
+      return {scale};
+    Term stored = scale.to(scheme.getScaleType()).to(scale.getType());
+    // An infinite scale becomes NaN.
+    return {quantizer.getMultiplier(scale), stored + (stored + -stored)};
+  };
+  auto apply = [&](ArrayRef<Term> x) -> Values {
+    Term code = quantizer.round(x[0] * x[1]);
+    return {quantizer.decode(code, x.back(), op.getType().getElementType()) +
+            0.0};
+  };
+  Value input = b.convert(op.getInput(), quantizer.getComputeType());
+  rewriter.replaceOp(
+      op, mapGroups(b, op.getType(), input, scheme, axes, prepare, apply));
+  return success();
+}
+
+void quant_peft::populateGroupMapPatterns(RewritePatternSet &patterns) {
+  patterns.add(lowerQuantize).add(lowerSimulation);
+}

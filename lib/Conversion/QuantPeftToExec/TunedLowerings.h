@@ -1,0 +1,28 @@
+//===- TunedLowerings.h - Lowerings to tuned kernels ------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_LIB_CONVERSION_QUANTPEFTTOEXEC_TUNEDLOWERINGS_H
+#define QUANT_PEFT_LIB_CONVERSION_QUANTPEFTTOEXEC_TUNEDLOWERINGS_H
+
+#include "../QuantPeftToLinalg/Pruning.h"
+
+namespace mlir::quant_peft {
+
+/// Lowers `quantize` and `simulate_quant` to `exec.map_groups`.
+void populateGroupMapPatterns(RewritePatternSet &patterns);
+
+/// A Selector that makes one histogram for each digit of the keys.
+std::array<Term, 2> selectByRadix(TensorBuilder &b, const PrunedTensor &tensor,
+                                  std::array<Term, 2> positions);
+
+/// Fills a region of an `exec` op, and returns the types that it yields.
+SmallVector<Type> buildScalarRegion(TensorBuilder &b, Region &region,
+                                    TypeRange arguments,
+                                    TensorBuilder::MultiBody body);
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_LIB_CONVERSION_QUANTPEFTTOEXEC_TUNEDLOWERINGS_H

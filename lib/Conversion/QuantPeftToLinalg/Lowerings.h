@@ -1,0 +1,63 @@
+//===- Lowerings.h - The plain lowering of each op --------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_LIB_CONVERSION_QUANTPEFTTOLINALG_LOWERINGS_H
+#define QUANT_PEFT_LIB_CONVERSION_QUANTPEFTTOLINALG_LOWERINGS_H
+
+#include "quant-peft/Builders/TensorBuilder.h"
+#include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
+
+#include "mlir/IR/PatternMatch.h"
+
+namespace mlir::quant_peft {
+
+Value lower(TensorBuilder &b, LayerOpInterface op);
+Value lower(TensorBuilder &b, EmbedOp op);
+
+SmallVector<Value> lower(TensorBuilder &b, QuantizeOp op);
+Value lower(TensorBuilder &b, DequantizeOp op);
+Value lower(TensorBuilder &b, SimulateQuantOp op);
+Value lower(TensorBuilder &b, PackQ4_0Op op);
+SmallVector<Value> lower(TensorBuilder &b, UnpackQ4_0Op op);
+Value lower(TensorBuilder &b, AffineQuantizeOp op);
+Value lower(TensorBuilder &b, AffineDequantizeOp op);
+
+Value lower(TensorBuilder &b, KeyOp op);
+Value lower(TensorBuilder &b, WrapKeyOp op);
+Value lower(TensorBuilder &b, KeyDataOp op);
+Value lower(TensorBuilder &b, ToPallasKeyOp op);
+Value lower(TensorBuilder &b, SplitOp op);
+Value lower(TensorBuilder &b, FoldInOp op);
+Value lower(TensorBuilder &b, Threefry2x32Op op);
+Value lower(TensorBuilder &b, Philox4x32Op op);
+
+/// For `bits`, `uniform`, `bernoulli` and `normal`.
+Value lower(TensorBuilder &b, SamplerOpInterface op);
+Value lower(TensorBuilder &b, DropoutOp op);
+Value lower(TensorBuilder &b, BlockedFoldInOp op);
+Value lower(TensorBuilder &b, SampleBlockOp op);
+
+Value lower(TensorBuilder &b, ScatterOp op);
+SmallVector<Value> lower(TensorBuilder &b, PruneOp op);
+SmallVector<Value> lower(TensorBuilder &b, ResetOptimizerOp op);
+
+/// Checks that a dynamic `axis` holds whole blocks of ggml's Q4_0.
+void requireWholeBlocks(TensorBuilder &b, Operation *op, Value tensor,
+                        int64_t axis);
+
+/// Adds a pattern that replaces each `Op` by what `build` returns for it.
+template <typename Op, typename Build>
+void addLowering(RewritePatternSet &patterns, Build) {
+  patterns.add(+[](Op op, PatternRewriter &rewriter) {
+    TensorBuilder builder(op.getLoc(), rewriter);
+    rewriter.replaceOp(op, Build()(builder, op));
+    return success();
+  });
+}
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_LIB_CONVERSION_QUANTPEFTTOLINALG_LOWERINGS_H

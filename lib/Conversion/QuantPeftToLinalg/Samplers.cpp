@@ -1,0 +1,274 @@
+//===- Samplers.cpp - Lowering of samplers --------------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+//
+// A sampler is two steps, which fusion joins: random words for the whole shape,
+// and a map from a word to the distribution.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Generators.h"
+#include "Lowerings.h"
+#include "quant-peft/Conversion/Passes.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "mlir/Interfaces/CallInterfaces.h"
+
+#include <numbers>
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+using Shape = TensorBuilder::Shape;
+
+//===----------------------------------------------------------------------===//
+// Distributions
+//===----------------------------------------------------------------------===//
+
+static int getMantissaBits(Type type) {
+  return static_cast<int>(cast<FloatType>(type).getFPMantissaWidth()) - 1;
+}
+
+/// Fills the mantissa from the top of the low 32, 16 or 8 bits of `word`.
+static Term toUnitInterval(TensorBuilder &b, Term word, Type type) {
+  int bits = getMantissaBits(type);
+  int width = type.isF32() ? 32 : type.isF16() ? 16 : 8;
+  Term mantissa = word.shiftRightLogical(width - bits) & ((1 << bits) - 1);
+  return (mantissa.to(b.getF32Type()) * std::ldexp(1.0, -bits)).to(type);
+}
+
+/// XLA fuses the multiplication and the addition only in f32.
+static Term stretch(Term unit, Term low, Term high) {
+  Term range = high - low;
+  return low.max(unit.getType().isF32() ? unit.fma(range, low)
+                                        : unit * range + low);
+}
+
+/// The single-precision form in Giles, "Approximating the erfinv function".
+static Term invertErf(Term x) {
+  auto evaluate = [](Term at, ArrayRef<double> coefficients) {
+    Term sum = at.like(coefficients.front());
+    for (double coefficient : coefficients.drop_front())
+      sum = sum.fma(at, coefficient);
+    return sum;
+  };
+  Term w = -(-x * x).apply<math::Log1pOp>();
+  Term central =
+      evaluate(w - 2.5, {2.81022636e-08, 3.43273939e-07, -3.5233877e-06,
+                         -4.39150654e-06, 0.00021858087, -0.00125372503,
+                         -0.00417768164, 0.246640727, 1.50140941});
+  Term tail = evaluate(w.apply<math::SqrtOp>() - 3,
+                       {-0.000200214257, 0.000100950558, 0.00134934322,
+                        -0.00367342844, 0.00573950773, -0.0076224613,
+                        0.00943887047, 1.00167406, 2.83297682});
+  return (w < 5).select(central, tail) * x;
+}
+
+static Term toSample(TensorBuilder &b, Distribution distribution, Term word,
+                     ArrayRef<Term> parameters, Type type) {
+  Type f32 = b.getF32Type();
+  if (distribution == Distribution::Bits)
+    return word.to(type);
+  if (distribution == Distribution::Bernoulli)
+    return toUnitInterval(b, word, f32) < parameters[0].to(f32);
+  Term unit = toUnitInterval(b, word, type);
+  if (distribution == Distribution::Uniform)
+    return parameters.empty()
+               ? unit
+               : stretch(unit, parameters[0].to(type), parameters[1].to(type));
+  Term aboveMinusOne = unit.like(std::ldexp(0.5, -getMantissaBits(type)) - 1);
+  Term open = stretch(unit, aboveMinusOne, unit.like(1));
+  return invertErf(open.to(f32)).to(type) * std::numbers::sqrt2;
+}
+
+//===----------------------------------------------------------------------===//
+// Samplers
+//===----------------------------------------------------------------------===//
+
+/// The words that samples of `type` are made from.
+static Value drawWords(TensorBuilder &b, Value keys,
+                       ArrayRef<OpFoldResult> sample, Type type, Term first) {
+  RandomGenerator generator(b, getKeyType(keys));
+  Type word = type.isInteger(64) ? type : b.getI32Type();
+  return generator.enumerate(keys, sample, first, [&](Term key, Term number) {
+    return generator.drawBits(key, number, word);
+  });
+}
+
+static Type getSampleType(Operation *op) {
+  return getElementTypeOrSelf(op->getResult(0));
+}
+
+static Value toSamples(TensorBuilder &b, SamplerOpInterface op, Value words) {
+  SmallVector<TensorBuilder::Access> inputs = {b.whole(words)};
+  for (Value parameter : op.getParameters())
+    inputs.push_back(b.trailing(parameter, getTensorType(words).getRank()));
+  return b.generate(b.getShape(words), inputs, [&](ArrayRef<Term> x) {
+    return toSample(b, op.getDistribution(), x[0], x.drop_front(),
+                    getSampleType(op));
+  });
+}
+
+static Shape getSampleShape(TensorBuilder &b, SamplerOpInterface op,
+                            Value keys) {
+  ArrayRef<int64_t> shape = getTensorType(op->getResult(0)).getShape();
+  return getMixedValues(shape.drop_front(getTensorType(keys).getRank()),
+                        op.getSizes(), b);
+}
+
+static Value sample(TensorBuilder &b, SamplerOpInterface op, Value keys,
+                    Term first) {
+  return toSamples(b, op,
+                   drawWords(b, keys, getSampleShape(b, op, keys),
+                             getSampleType(op), first));
+}
+
+Value quant_peft::lower(TensorBuilder &b, SamplerOpInterface op) {
+  return sample(b, op, op.getKeyOrNull(), b.index(0));
+}
+
+Value quant_peft::drawUniform(TensorBuilder &b, Value key,
+                              ArrayRef<OpFoldResult> shape) {
+  Type f32 = b.getF32Type();
+  return b.map(
+      drawWords(b, key, shape, f32, b.index(0)),
+      [&](ArrayRef<Term> word) { return toUnitInterval(b, word[0], f32); });
+}
+
+Value quant_peft::lower(TensorBuilder &b, DropoutOp op) {
+  double keep = 1 - op.getRate().convertToDouble();
+  Value draws = drawUniform(b, op.getKey(), b.getShape(op.getInput()));
+  return b.map({op.getInput(), draws}, [&](ArrayRef<Term> x) {
+    return (x[1] < keep).select(x[0] / keep, 0);
+  });
+}
+
+//===----------------------------------------------------------------------===//
+// Stateful samplers
+//===----------------------------------------------------------------------===//
+
+static bool isStatefulSampler(Operation *op) {
+  auto sampler = dyn_cast<SamplerOpInterface>(op);
+  return sampler && !sampler.getKeyOrNull();
+}
+
+/// Whether the place in the stream is unknown after `op`.
+static bool mayUseStream(Operation *op) {
+  return op
+      ->walk([](Operation *inner) {
+        return isa<SetSeedOp, CallOpInterface>(inner) ||
+                       isStatefulSampler(inner)
+                   ? WalkResult::interrupt()
+                   : WalkResult::advance();
+      })
+      .wasInterrupted();
+}
+
+static LogicalResult lowerStatefulOps(Block &block) {
+  Value key, drawn;
+  for (Operation &op : llvm::make_early_inc_range(block)) {
+    TensorBuilder b(op.getLoc(), &op);
+    if (auto seed = dyn_cast<SetSeedOp>(op)) {
+      key = seed.getKey();
+      drawn = b.index(0);
+      op.erase();
+    } else if (isStatefulSampler(&op)) {
+      auto sampler = cast<SamplerOpInterface>(op);
+      if (!key)
+        return op.emitOpError(
+            "needs a set_seed before it in its block, with no call and no "
+            "region that draws or seeds in between");
+      if (failed(sampler.verifyGenerator(getKeyType(key))))
+        return failure();
+      op.getResult(0).replaceAllUsesWith(
+          sample(b, sampler, key, b.term(drawn)));
+      drawn = b.countElements(getSampleShape(b, sampler, key)) + drawn;
+      op.erase();
+    } else if (key && mayUseStream(&op)) {
+      key = {};
+    }
+  }
+  return success();
+}
+
+LogicalResult quant_peft::lowerStatefulSamplers(Operation *root) {
+  // Outer blocks first, while the ops in their regions still show.
+  return failure(
+      root->walk<WalkOrder::PreOrder>([](Block *block) -> WalkResult {
+            return lowerStatefulOps(*block);
+          })
+          .wasInterrupted());
+}
+
+//===----------------------------------------------------------------------===//
+// Blocked samplers
+//===----------------------------------------------------------------------===//
+
+template <typename Op>
+static Value buildTileKeys(TensorBuilder &b, Op op) {
+  Shape shape;
+  SmallVector<Term> origin, rowLengths;
+  // In floats, which do not overflow.
+  Term lastNumber = b.constant(b.getF64Type(), 0),
+       isEmpty = b.constant(b.getI1Type(), 0);
+  for (auto [axis, total, block, tile] :
+       llvm::enumerate(getMixedValues(op.getTotal(), op.getSizes(), b),
+                       op.getBlock(), op.getTile())) {
+    Term extent = b.term(total), tiles = extent.divideCeil(tile);
+    b.require(op, extent >= 0, "a total that is not negative");
+    rowLengths.push_back(op.getNumbering_2024() ? extent : tiles);
+    lastNumber = lastNumber * rowLengths.back().to(lastNumber.getType()) +
+                 (tiles - 1).to(lastNumber.getType());
+    isEmpty = isEmpty | extent.equals(0);
+    if (op.getBlockIndex().empty()) {
+      origin.push_back(b.index(0));
+      shape.push_back(b.toExtent(tiles, isa<Attribute>(total)));
+      continue;
+    }
+    Term index = b.term(Value(op.getBlockIndex()[axis]));
+    b.require(op, (index >= 0) & (index < extent.divideCeil(block)),
+              "a block index within the grid on axis " + Twine(axis));
+    origin.push_back(index * (block / tile));
+    shape.push_back(b.getIndexAttr(block / tile));
+  }
+  if (!op.getSizes().empty())
+    b.require(op, isEmpty | (lastNumber < 0x1p32), "tile numbers below 2^32");
+
+  RandomGenerator generator(b, getKeyType(op.getKey()));
+  return generator.wrap(b.generate(
+      shape, b.whole(generator.unwrap(op.getKey())), [&](ArrayRef<Term> key) {
+        Term number = b.index(0);
+        for (int64_t axis : llvm::seq<int64_t>(std::ssize(shape)))
+          number =
+              number * rowLengths[axis] + (b.loopIndex(axis) + origin[axis]);
+        return generator.foldIn(key[0], number.to(b.getI32Type()));
+      }));
+}
+
+Value quant_peft::lower(TensorBuilder &b, BlockedFoldInOp op) {
+  return buildTileKeys(b, op);
+}
+
+Value quant_peft::lower(TensorBuilder &b, SampleBlockOp op) {
+  // Draw every tile, and then merge each axis of tiles with that of a tile.
+  int64_t rank = op.getType().getRank();
+  Value words = drawWords(b, buildTileKeys(b, op), b.getShape(op.getTile()),
+                          getSampleType(op), b.index(0));
+  SmallVector<int64_t> order;
+  SmallVector<ReassociationIndices> pairs;
+  for (int64_t axis : llvm::seq(rank)) {
+    order.append({axis, rank + axis});
+    pairs.push_back({2 * axis, 2 * axis + 1});
+  }
+  words = tensor::CollapseShapeOp::create(b, b.transpose(words, order), pairs);
+  if (op.getBlockIndex().empty())
+    words = tensor::ExtractSliceOp::create(
+        b, words, Shape(rank, b.getIndexAttr(0)),
+        getMixedValues(op.getTotal(), op.getSizes(), b),
+        Shape(rank, b.getIndexAttr(1)));
+  return toSamples(b, op, words);
+}

@@ -1,0 +1,37 @@
+//===- Reporting.h - How the tools print errors -----------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_TOOLS_REPORTING_H
+#define QUANT_PEFT_TOOLS_REPORTING_H
+
+#include "quant-peft/Support/Result.h"
+
+#include "mlir/IR/Diagnostics.h"
+#include "llvm/Support/WithColor.h"
+
+namespace mlir::quant_peft {
+
+/// Prints the message of a failure, and returns whether there was none.
+template <typename T>
+bool check(const qpf::Result<T> &result) {
+  if (!result)
+    llvm::WithColor::error() << result.getMessage() << "\n";
+  return bool(result);
+}
+
+/// A diagnostic without a place in a source file needs no "<unknown>:0".
+inline LogicalResult printIfPlaceless(Diagnostic &diagnostic) {
+  if (diagnostic.getLocation()->findInstanceOf<FileLineColLoc>())
+    return failure();
+  bool isError = diagnostic.getSeverity() == DiagnosticSeverity::Error;
+  (isError ? llvm::WithColor::error() : llvm::WithColor::warning())
+      << diagnostic << "\n";
+  return success();
+}
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_TOOLS_REPORTING_H

@@ -1,0 +1,216 @@
+//===- ResetOptimizer.cpp - Pruning stored state --------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "../Reporting.h"
+#include "Commands.h"
+#include "quant-peft/Analysis/NamePattern.h"
+#include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
+#include "quant-peft/Pipelines/Compiler.h"
+#include "quant-peft/Runtime/qpf.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/IR/Verifier.h"
+#include "llvm/ADT/SetVector.h"
+#include "llvm/Support/FileUtilities.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+namespace {
+class OptimizerReset {
+public:
+  OptimizerReset(MLIRContext &context, const Checkpoint &checkpoint,
+                 const ResetOptions &options)
+      : checkpoint(checkpoint), options(options),
+        b(UnknownLoc::get(&context), &context),
+        keys(options.keys.begin(), options.keys.end()) {
+    // Those of Adam, and of 8-bit Adam.
+    if (keys.empty())
+      keys = {"exp_avg", "exp_avg_sq", "state1", "state2"};
+  }
+
+  LogicalResult run();
+
+private:
+  StringRef getParameter(StringRef name) const;
+  LogicalResult selectState();
+  FailureOr<SmallVector<int64_t>> parseZeroCodes();
+  LogicalResult buildFunction(PruneMethod method);
+  LogicalResult execute(const char *compiledPath);
+
+  const Checkpoint &checkpoint;
+  const ResetOptions &options;
+  ImplicitLocOpBuilder b;
+  SmallVector<StringRef> keys;
+  SetVector<StringRef> params;
+  /// The tensors to prune.
+  SmallVector<StringRef> names;
+};
+} // namespace
+
+/// Empty unless `name` ends in one of the keys.
+StringRef OptimizerReset::getParameter(StringRef name) const {
+  for (StringRef key : keys)
+    if (StringRef rest = name;
+        rest.consume_back(key) &&
+        (rest.consume_back("/") || rest.consume_back(".")))
+      return rest;
+  return "";
+}
+
+LogicalResult OptimizerReset::selectState() {
+  if (options.params.empty() && options.patterns.empty())
+    return b.emitError("no parameter is listed; give --param or --match");
+  params.insert_range(options.params);
+  auto stored = llvm::make_first_range(checkpoint.file.getTensors());
+  for (const std::string &text : options.patterns) {
+    FailureOr<NamePattern> pattern = NamePattern::parse(text, b.getLoc());
+    if (failed(pattern))
+      return failure();
+    bool isUsed = false;
+    for (StringRef name : stored)
+      if (StringRef param = getParameter(name);
+          !param.empty() && pattern->matches(param, "/.")) {
+        params.insert(param);
+        isUsed = true;
+      }
+    if (!isUsed)
+      return b.emitError("pattern '")
+             << text << "' matches no parameter that has any of the state keys";
+  }
+  for (StringRef name : stored)
+    if (StringRef param = getParameter(name);
+        !param.empty() && params.contains(param))
+      names.push_back(name);
+  return success();
+}
+
+FailureOr<SmallVector<int64_t>> OptimizerReset::parseZeroCodes() {
+  SmallVector<int64_t> codes(keys.size());
+  for (StringRef text : options.zeroCodes) {
+    auto [key, code] = text.rsplit('=');
+    const StringRef *found = llvm::find(keys, key.trim());
+    if (found == keys.end() ||
+        code.trim().getAsInteger(10, codes[found - keys.begin()]))
+      return b.emitError("zero code '")
+             << text
+             << "' must be one of the state keys, then '=' and an integer";
+  }
+  return codes;
+}
+
+LogicalResult OptimizerReset::buildFunction(PruneMethod method) {
+  FailureOr<SmallVector<int64_t>> zeroCodes = parseZeroCodes();
+  if (failed(zeroCodes))
+    return failure();
+  SmallVector<Type> types;
+  SmallVector<DictionaryAttr> attributes;
+  SignednessAttr signedness;
+  for (StringRef name : names) {
+    const qpf::TensorSpec &spec = checkpoint.file.find(name)->spec;
+    RankedTensorType type = getStoredType(b, spec);
+    if (!type)
+      return b.emitError("state '") << name << "' is " << spec.str()
+                                    << ", expected floats or 8-bit integers";
+    types.push_back(type);
+    NamedAttrList marks;
+    if (spec.dtype == "U8")
+      marks.set(unsignedAttrName, b.getUnitAttr());
+    attributes.push_back(marks.getDictionary(b.getContext()));
+    if (!type.getElementType().isInteger())
+      continue;
+    auto own = b.getAttr<SignednessAttr>(marks.empty() ? Signedness::Signed
+                                                       : Signedness::Unsigned);
+    if (SignednessAttr before = std::exchange(signedness, own);
+        before && before != own)
+      return b.emitError("state '")
+             << name << "' is " << spec.dtype
+             << ", but other 8-bit state is not; prune them in separate runs";
+  }
+
+  auto function = func::FuncOp::create(b, "reset-optimizer",
+                                       b.getFunctionType(types, types));
+  function.setAllArgAttrs(attributes);
+  function.setAllResultAttrs(attributes);
+  b.setInsertionPointToStart(function.addEntryBlock());
+  SmallVector<Value> key;
+  if (method != PruneMethod::Magnitude) {
+    auto scalar = RankedTensorType::get({}, b.getI64Type());
+    Value seed = arith::ConstantOp::create(
+        b, DenseElementsAttr::get(scalar, *options.seed));
+    key.push_back(KeyOp::create(
+        b, scalar.clone(b.getType<KeyType>(Generator::Threefry)), seed));
+  }
+  auto reset = ResetOptimizerOp::create(
+      b, types, b.getAttr<PruneMethodAttr>(method), function.getArguments(),
+      key, b.getStrArrayAttr(names), b.getStrArrayAttr(params.getArrayRef()),
+      b.getStrArrayAttr(keys),
+      options.ratio ? b.getF64FloatAttr(*options.ratio) : nullptr, signedness,
+      b.getDenseI64ArrayAttr(*zeroCodes),
+      options.sharedMask ? b.getUnitAttr() : nullptr);
+  func::ReturnOp::create(b, reset.getResults());
+  return verify(function);
+}
+
+LogicalResult OptimizerReset::execute(const char *compiledPath) {
+  qpf::NamedTensors state = checkpoint.file.getTensors();
+  std::vector<std::vector<char>> pruned;
+  std::vector<qpf_tensor> inputs, results;
+  for (StringRef name : names) {
+    auto &[spec, bytes] = state.find(std::string_view(name))->second;
+    // The runtime only reads an input that is not donated.
+    inputs.push_back({spec.dtype.c_str(), std::ssize(spec.shape),
+                      spec.shape.data(), const_cast<char *>(bytes.data())});
+    results.push_back(inputs.back());
+    bytes = pruned.emplace_back(bytes.size());
+    results.back().data = pruned.back().data();
+  }
+
+  std::unique_ptr<qpf_module, decltype(&qpf_module_close)> module(
+      qpf_module_open(compiledPath), qpf_module_close);
+  std::unique_ptr<qpf_context, decltype(&qpf_context_destroy)> context(
+      module ? qpf_context_create(module.get(), 0) : nullptr,
+      qpf_context_destroy);
+  if (!context || qpf_call(context.get(), qpf_module_function(module.get(), 0),
+                           inputs.data(), results.data()))
+    return b.emitError("in '") << checkpoint.path << "', " << qpf_last_error();
+  return checkpoint.write(state);
+}
+
+LogicalResult OptimizerReset::run() {
+  FailureOr<PruneMethod> method =
+      parsePruneMethodName(options.method, [&] { return b.emitError(); });
+  if (failed(method) || failed(selectState()))
+    return failure();
+  if (*method != PruneMethod::Magnitude && !options.seed)
+    return b.emitError("method '")
+           << options.method << "' needs a --seed, and another at each restart";
+  OwningOpRef<ModuleOp> module = ModuleOp::create(b.getLoc());
+  b.setInsertionPointToStart(module->getBody());
+  if (failed(buildFunction(*method)))
+    return failure();
+  if (names.empty())
+    b.emitWarning("none of the listed parameters has any of the state keys");
+
+  SmallString<128> path;
+  if (std::error_code error =
+          llvm::sys::fs::createTemporaryFile("quant-peft", "qpf", path))
+    return b.emitError("cannot create a temporary file: ") << error.message();
+  llvm::FileRemover remover(path);
+  qpf::OutputFile compiled(path.str().str());
+  if (failed(compile(*module, {}, compiled)) || !check(compiled.commit()) ||
+      failed(execute(path.c_str())))
+    return failure();
+  llvm::outs() << "Tensors pruned: " << names.size() << "\n";
+  return success();
+}
+
+LogicalResult quant_peft::resetOptimizer(MLIRContext &context,
+                                         const Checkpoint &checkpoint,
+                                         const ResetOptions &options) {
+  return OptimizerReset(context, checkpoint, options).run();
+}

@@ -31,6 +31,8 @@ struct CpuTuning {
   int64_t minTaskCost = 1 << 15;
   /// How far a matmul fetches ahead of the weights that it reads.
   int64_t prefetchBytes = 2048;
+  /// The same for an elementwise loop over a large tensor.
+  int64_t prefetchElements = 512;
   /// The activations that stay in L2 while panels stream past.
   int64_t rowBlockBytes = 192 << 10;
   /// Many rows of floats: slots expanded at once, which stay in L1, and the
@@ -38,8 +40,14 @@ struct CpuTuning {
   int64_t stagedSlots = 256;
   int64_t stagedRows = 132;
   int64_t stagedPanels = 8;
-  /// The columns that a scatter, or a map over groups of rows, takes at once.
+  /// The columns that a map over groups of rows, and a scatter, take at once.
   int64_t stripColumns = 1024;
+  int64_t scatterColumns = 256;
+  /// The most that a kernel counts on finding in L2 again.
+  int64_t cachedBytes = 512 << 10;
+  /// A result this large, in runs this long, is written past the caches.
+  int64_t minStreamedBytes = 16 << 20;
+  int64_t minStreamedRunBytes = 2048;
 };
 
 class CpuTarget {

@@ -6,11 +6,14 @@
 
 #include "ElementEmitter.h"
 #include "quant-peft/Analysis/KernelAccess.h"
+#include "quant-peft/Runtime/Format.h"
 
 #include "PanelReader.h"
 
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "llvm/ADT/TypeSwitch.h"
+
+#include <numeric>
 
 using namespace mlir;
 using namespace mlir::quant_peft;
@@ -35,6 +38,8 @@ ElementEmitter::ElementEmitter(KernelBuilder &builder, func::FuncOp kernel,
       continue;
     }
     addresses[argument] = *input++;
+    isInPlace |= kernel.getArgAttr(cast<BlockArgument>(argument).getArgNumber(),
+                                   exec::inPlaceAttrName) != nullptr;
     for (int64_t size : type.getShape())
       argumentExtents[argument].push_back(
           ShapedType::isDynamic(size) ? *extent++ : b.index(size));
@@ -169,6 +174,13 @@ Term ElementEmitter::emitLoad(Value argument, ArrayRef<LaneIndex> position) {
   Type element = getElementType(argument);
   int64_t size = exec::getElementBytes(element);
   Address first = getAddress(argument) + indices.getBase(*flat * size);
+  RankedTensorType type = getTensorType(argument);
+  if (prefetchDistance && flat->stride == 1 &&
+      (!type.hasStaticShape() ||
+       exec::getByteSize(type) >= b.target.getTuning().minStreamedBytes))
+    for (int64_t line = 0; line < indices.lanes * size;
+         line += qpf::format::bufferAlignment)
+      b.prefetch(first + (prefetchDistance * size + line));
   if (flat->stride == 0 || flat->stride == 1)
     return b.load(element, flat->isUniform() ? 1 : indices.lanes, first);
   SmallVector<Value> scalars;
@@ -178,12 +190,60 @@ Term ElementEmitter::emitLoad(Value argument, ArrayRef<LaneIndex> position) {
       b, VectorType::get(indices.lanes, scalars[0].getType()), scalars)));
 }
 
+SmallVector<int64_t> ElementEmitter::getWidths(int64_t lanes) {
+  auto fit = [&](int64_t extent) {
+    lanes = ShapedType::isDynamic(extent) ? 1 : std::gcd(lanes, extent);
+  };
+  for (Operation &op : *result.getParentBlock()) {
+    if (isa<tensor::ConcatOp, exec::UnpackOp>(op))
+      fit(1);
+    if (auto collapse = dyn_cast<tensor::CollapseShapeOp>(op);
+        collapse && !allowsFlatIndex(collapse.getSrc()))
+      fit(collapse.getSrcType().getShape().back());
+    if (auto structured = dyn_cast<linalg::LinalgOp>(op))
+      for (AffineMap map : structured.getIndexingMapsArray())
+        for (AffineExpr index : map.getResults())
+          if (index.getKind() == AffineExprKind::FloorDiv)
+            fit(cast<AffineBinaryOpExpr>(index)
+                    .getRHS()
+                    .getLargestKnownDivisor());
+  }
+  int64_t usual = b.target.getTuning().lanes;
+  if (lanes <= usual)
+    return {usual};
+  return {lanes, usual};
+}
+
+Term ElementEmitter::loadThreadCount() {
+  return b.load(b.getIndexType(), 1,
+                frame + offsetof(qpf::format::Frame, threads));
+}
+
+void ElementEmitter::streamResult(Term runLength) {
+  // Lines that are written in part are slow to stream.
+  const CpuTuning &tuning = b.target.getTuning();
+  int64_t bytes = exec::getElementBytes(getElementType(result));
+  Term isWorthIt =
+      (b.multiply(getExtents(result)) * bytes >= tuning.minStreamedBytes) &
+      (runLength * bytes >= tuning.minStreamedRunBytes);
+  if (!isInPlace && isWorthIt.getConstant() != 0)
+    isStreamed = isWorthIt;
+}
+
+void ElementEmitter::finish() {
+  if (isStreamed)
+    b.ifElse(isStreamed, [&] { b.fenceStreams(); });
+}
+
 void ElementEmitter::store(Term value, ArrayRef<LaneIndex> position) {
   Type element = getElementType(result);
   SmallVector<Term> extents = getExtents(result);
   auto storeAt = [&](Term lanes, const LaneIndex &flat) {
-    b.store(lanes, element,
-            output + indices.getBase(flat * exec::getElementBytes(element)));
+    Address address =
+        output + indices.getBase(flat * exec::getElementBytes(element));
+    if (isStreamed)
+      return b.stream(lanes, element, address, isStreamed);
+    b.store(lanes, element, address);
   };
   std::optional<LaneIndex> flat = indices.linearize(position, extents);
   if (flat && (flat->stride == 1 || indices.lanes == 1))

@@ -55,6 +55,20 @@ public:
   /// Stores into the kernel's result.
   void store(Term value, ArrayRef<LaneIndex> position);
 
+  /// Widths for forEachVector() that start as close to `lanes` as they can
+  /// without a vector straddling a boundary in one of the kernel's tensors.
+  SmallVector<int64_t> getWidths(int64_t lanes);
+
+  Term loadThreadCount();
+
+  /// Lets store() bypass the caches if the result is too large for them. The
+  /// kernel must write all of it, in runs of `runLength` elements.
+  void streamResult(Term runLength);
+  /// Makes each vector load of a large input fetch so many elements ahead.
+  void prefetchInputs(Term distance) { prefetchDistance = distance; }
+  /// Ends a thread's share of the kernel.
+  void finish();
+
   /// Makes `value` stand for `tensor`, wherever that is read next.
   void bind(Value tensor, Term value) { bound = {tensor, value}; }
 
@@ -138,6 +152,10 @@ private:
   KernelBuilder &b;
   Value result;
   Address frame, output;
+  bool isInPlace = false;
+  /// Null if the result is never streamed.
+  Term isStreamed;
+  Term prefetchDistance;
   SmallVector<Operation *> checks;
   DenseSet<Value> flatTensors;
   DenseMap<Value, Address> addresses;

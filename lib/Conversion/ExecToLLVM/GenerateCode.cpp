@@ -95,7 +95,7 @@ ModuleGenerator::createGenerator(func::FuncOp kernel, ElementEmitter &elements,
   if (auto tileRows = result.getDefiningOp<exec::TileRowsOp>())
     return createTileRowsGenerator(b, elements, tileRows, arguments.output);
   if (auto scatter = result.getDefiningOp<exec::ScatterOp>())
-    return createScatterGenerator(b, elements, scatter, arguments);
+    return createScatterGenerator(b, elements, scatter, arguments.output);
   if (auto histogram = result.getDefiningOp<exec::HistogramOp>())
     return createHistogramGenerator(b, elements, histogram, arguments.output);
   if (auto loop = result.getDefiningOp<scf::ForOp>())
@@ -162,6 +162,7 @@ LLVM::LLVMFuncOp ModuleGenerator::generateBody(func::FuncOp kernel,
   if (std::optional<int64_t> count = generator->countItems().getConstant();
       count != 0)
     b.forEach(begin.max(0), end, [&](Term item) { generator->emitItem(item); });
+  elements.finish();
   LLVM::ReturnOp::create(b, ValueRange());
   return body;
 }

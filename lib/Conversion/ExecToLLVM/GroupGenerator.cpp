@@ -40,6 +40,7 @@ public:
 private:
   using RowBody = function_ref<Terms(Position, ArrayRef<Term>)>;
 
+  void chooseSlots(double members, Term threads);
   Terms loopOverRows(Position position, ArrayRef<int64_t> axes,
                      ArrayRef<Term> state, RowBody body);
   void withMembers(int64_t axis, const LaneIndex &group,
@@ -60,6 +61,7 @@ private:
   exec::MapGroupsOp op;
   Value result;
   Type word;
+  SmallVector<int64_t> widths;
   int64_t groupSize, last, grain = 1;
   /// Whether `last` is a grouped axis, and the others that are.
   bool lanesShareGroup;
@@ -67,7 +69,9 @@ private:
   SmallVector<Term> extents;
   /// The groups on each axis, and the same with items of groups on `last`.
   SmallVector<Term> groupExtents, itemExtents;
-  int64_t slotsPerItem;
+  /// An item has `runs` runs of `runSlots` slots, and at most `maxSlots`.
+  Term runs;
+  int64_t runSlots, maxSlots;
 
   // For the current item.
   LaneIndex firstSlot;
@@ -81,36 +85,67 @@ GroupGenerator::GroupGenerator(KernelBuilder &builder, ElementEmitter &elements,
                                exec::MapGroupsOp op, Value result)
     : b(builder), elements(elements), indices(elements.indices), op(op),
       result(result), word(b.getI32Type()),
+      widths(elements.getWidths(b.target.getTuning().wideLanes / 2)),
       groupSize(static_cast<int64_t>(op.getGroupSize().value_or(0))),
       rowAxes(op.getAxes()), extents(elements.getExtents(op.getInput())),
       groupExtents(extents) {
   last = std::ssize(extents) - 1;
   while (last > 0 && extents[last].getConstant() == 1)
     --last;
-  double cost = 8;
+  double members = 1;
   for (int64_t axis : rowAxes) {
     groupExtents[axis] =
         groupSize ? extents[axis].divideCeil(groupSize) : b.index(1);
-    cost *= static_cast<double>(
+    members *= static_cast<double>(
         groupSize ? groupSize
                   : extents[axis].getConstant().value_or(typicalExtent));
   }
   lanesShareGroup = llvm::is_contained(rowAxes, last);
   llvm::erase(rowAxes, last);
 
-  const CpuTuning &tuning = b.target.getTuning();
-  slotsPerItem = tuning.stripColumns;
-  if (lanesShareGroup)
-    slotsPerItem = groupSize ? std::clamp<int64_t>(rowElements / groupSize, 1,
-                                                   slotsPerItem)
-                             : 1;
+  chooseSlots(members, elements.loadThreadCount());
   itemExtents = groupExtents;
-  itemExtents[last] = groupExtents[last].divideCeil(slotsPerItem);
-  cost *= static_cast<double>(std::min(
-      slotsPerItem, groupExtents[last].getConstant().value_or(slotsPerItem)));
+  itemExtents[last] =
+      (groupExtents[last].divideCeil(runSlots) + runs - 1) / runs;
+  double cost =
+      8 * members *
+      static_cast<double>(std::min(
+          runSlots, groupExtents[last].getConstant().value_or(runSlots)));
   grain = std::max<int64_t>(
-      1, static_cast<int64_t>(static_cast<double>(tuning.minTaskCost) /
-                              std::max(cost, 1.0)));
+      1, static_cast<int64_t>(
+             static_cast<double>(b.target.getTuning().minTaskCost) /
+             std::max(cost, 1.0)));
+  // The hardware follows a row, but not the step to the next.
+  elements.prefetchInputs(
+      lanesShareGroup
+          ? b.index(rowElements)
+          : extents[last].max(b.target.getTuning().prefetchElements));
+  if (!op.getApply().empty())
+    elements.streamResult(extents[last]);
+}
+
+void GroupGenerator::chooseSlots(double members, Term threads) {
+  const CpuTuning &tuning = b.target.getTuning();
+  runs = b.index(1);
+  runSlots = maxSlots = tuning.stripColumns;
+  if (lanesShareGroup) {
+    runSlots = maxSlots =
+        groupSize ? std::clamp<int64_t>(rowElements / groupSize, 1, maxSlots)
+                  : 1;
+  } else if (!groupSize || members * slotBytes * static_cast<double>(maxSlots) >
+                               static_cast<double>(tuning.cachedBytes)) {
+    // A strip that no cache holds is read twice anyway, and streams best if it
+    // is as wide as the threads allow.
+    runSlots = tuning.stripColumns / 8;
+    maxSlots = rowElements;
+    Term strips =
+        (threads / (b.multiply(groupExtents) / extents[last].max(1)).max(1))
+            .max(1);
+    strips =
+        (extents[last].divideCeil(maxSlots) + strips - 1) / strips * strips;
+    runs = ((extents[last].divideCeil(runSlots) + strips - 1) / strips.max(1))
+               .max(1);
+  }
 }
 
 /// Calls `body` with the first member of `group` on `axis` and their number.
@@ -226,14 +261,16 @@ void GroupGenerator::findExtremesAcrossLanes(const Position &position) {
                          });
   loopOverRows(position, rowAxes, {}, [&](const Position &row, ArrayRef<Term>) {
     elements.forEachVector(
-        firstSlot, numSlots, lanes, [&](const LaneIndex &index, Term slot) {
+        firstSlot, numSlots, widths, [&](const LaneIndex &index, Term slot) {
           Address address = extremes + slot * slotBytes;
           Term bits = loadBits(row, index), size = bits & magnitudeMask,
                best = b.load(word, indices.lanes, address);
-          b.store(op.getIsSigned()
-                      ? (size > (best & magnitudeMask)).select(bits, best)
-                      : size.max(best),
-                  word, address);
+          if (!op.getIsSigned())
+            return b.store(size.max(best), word, address);
+          // Storing the select itself would become a slow masked store.
+          Term bestSize = best & magnitudeMask,
+               sign = (size > bestSize).select(bits, best) & ~magnitudeMask;
+          b.store(size.max(bestSize) | sign, word, address);
         });
     return Terms();
   });
@@ -277,16 +314,15 @@ void GroupGenerator::apply(Position position, const LaneIndex &index, Term slot,
 
 void GroupGenerator::emitItem(Term item) {
   Position position = locateItem(indices, item, itemExtents);
-  firstSlot = position[last] * slotsPerItem;
-  numSlots =
-      (groupExtents[last] % slotsPerItem).getConstant() == 0
-          ? b.index(slotsPerItem)
-          : (groupExtents[last] - indices.getBase(firstSlot)).min(slotsPerItem);
-  extremes = b.allocateOnStack(slotsPerItem * slotBytes);
+  firstSlot = *indices.multiply(position[last], runs) * runSlots;
+  numSlots = runs * runSlots;
+  if ((groupExtents[last] % numSlots).getConstant() != 0)
+    numSlots = numSlots.min(groupExtents[last] - indices.getBase(firstSlot));
+  extremes = b.allocateOnStack(maxSlots * slotBytes);
   for (Type type : op.getPrepare().front().back().getOperandTypes()) {
     type = b.getRegisterType(type);
     parameters.emplace_back(
-        b.allocateOnStack(slotsPerItem * exec::getElementBytes(type)), type);
+        b.allocateOnStack(maxSlots * exec::getElementBytes(type)), type);
   }
 
   if (lanesShareGroup)
@@ -297,10 +333,9 @@ void GroupGenerator::emitItem(Term item) {
   if (op.getApply().empty())
     return;
 
-  const CpuTuning &tuning = b.target.getTuning();
   loopOverRows(position, rowAxes, {}, [&](const Position &row, ArrayRef<Term>) {
     if (!lanesShareGroup) {
-      elements.forEachVector(firstSlot, numSlots, tuning.lanes,
+      elements.forEachVector(firstSlot, numSlots, widths,
                              [&](const LaneIndex &index, Term slot) {
                                apply(row, index, slot, indices.lanes);
                              });
@@ -309,7 +344,7 @@ void GroupGenerator::emitItem(Term item) {
     b.forEach(0, numSlots, [&](Term slot) {
       withMembers(last, firstSlot + indices.uniform(slot),
                   [&](const LaneIndex &first, Term count) {
-                    elements.forEachVector(first, count, tuning.lanes,
+                    elements.forEachVector(first, count, widths,
                                            [&](const LaneIndex &index, Term) {
                                              apply(row, index, slot, 1);
                                            });

@@ -151,10 +151,20 @@ Address KernelBuilder::loadAddress(Address from) {
   return {*this, LLVM::LoadOp::create(*this, from.getType(), from)};
 }
 
+/// After this, the high half of the bits of an f32 is the nearest bf16.
+static Term addRoundingBias(Term bits) {
+  return bits + ((bits >> 16) & 1) + 0x7fff;
+}
+
+Term KernelBuilder::roundArithmeticToBF16(Term value) {
+  return (addRoundingBias(value.bitcast(getI32Type())) & 0xffff0000)
+      .bitcast(getF32Type());
+}
+
 Term KernelBuilder::toBits(Term value, Type element) {
   if (element.isBF16()) {
     Term bits = value.bitcast(getI32Type());
-    Term nearest = bits + ((bits >> 16) & 1) + 0x7fff;
+    Term nearest = addRoundingBias(bits);
     return (value.isNaN().select(bits | 0x400000, nearest) >> 16)
         .to(getI16Type());
   }
@@ -184,11 +194,41 @@ Term KernelBuilder::load(Type element, int64_t lanes, Address from) {
                                              : fromBits(stored, element);
 }
 
+static Term toStorage(KernelBuilder &b, Term value, Type element) {
+  return element == b.getRegisterType(element)
+             ? value.to(getStorageType(b, element))
+             : b.toBits(value, element);
+}
+
 void KernelBuilder::store(Term value, Type element, Address to) {
-  value = element == getRegisterType(element)
-              ? value.to(getStorageType(*this, element))
-              : toBits(value, element);
-  LLVM::StoreOp::create(*this, value, to, /*alignment=*/1);
+  LLVM::StoreOp::create(*this, toStorage(*this, value, element), to,
+                        /*alignment=*/1);
+}
+
+void KernelBuilder::stream(Term value, Type element, Address to, Term bypass) {
+  // The most that malloc, and so NumPy, promises.
+  constexpr int64_t alignment = 16;
+  auto type = dyn_cast<VectorType>(value.getType());
+  if (!target.getTriple().isX86() || !type ||
+      type.getNumElements() * exec::getElementBytes(element) % alignment)
+    return store(value, element, to);
+  value = toStorage(*this, value, element);
+  Term address = term(Value(LLVM::PtrToIntOp::create(*this, getI64Type(), to)));
+  ifElse(
+      bypass & (address & (alignment - 1)).equals(0),
+      [&] {
+        LLVM::StoreOp::create(*this, value, to, alignment).setNontemporal(true);
+        // Keeps LLVM from merging the two stores into an ordinary one.
+        LLVM::FenceOp::create(*this, LLVM::AtomicOrdering::release,
+                              "singlethread");
+      },
+      [&] { LLVM::StoreOp::create(*this, value, to, /*alignment=*/1); });
+}
+
+void KernelBuilder::fenceStreams() {
+  if (target.getTriple().isX86())
+    LLVM::CallIntrinsicOp::create(*this, getStringAttr("llvm.x86.sse.sfence"),
+                                  ValueRange());
 }
 
 void KernelBuilder::prefetch(Address address) {

@@ -80,11 +80,17 @@ public:
   /// Loads and stores consecutive elements, at any alignment.
   Term load(Type element, int64_t lanes, Address from);
   void store(Term value, Type element, Address to);
+  /// Like store(), but past the caches if `bypass` holds and the CPU can. Such
+  /// stores reach other threads only after fenceStreams().
+  void stream(Term value, Type element, Address to, Term bypass);
+  void fenceStreams();
   void prefetch(Address address);
 
   /// Between an element in a register and its integer bit pattern.
   Term toBits(Term value, Type element);
   Term fromBits(Term bits, Type element);
+  /// For a result of arithmetic on bf16, whose NaNs have no low bits to lose.
+  Term roundArithmeticToBF16(Term value);
 };
 
 } // namespace mlir::quant_peft

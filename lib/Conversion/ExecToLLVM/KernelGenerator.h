@@ -35,7 +35,7 @@ createTileRowsGenerator(KernelBuilder &builder, ElementEmitter &elements,
 
 std::unique_ptr<KernelGenerator>
 createScatterGenerator(KernelBuilder &builder, ElementEmitter &elements,
-                       exec::ScatterOp op, const KernelArguments &arguments);
+                       exec::ScatterOp op, Address output);
 
 std::unique_ptr<KernelGenerator>
 createHistogramGenerator(KernelBuilder &builder, ElementEmitter &elements,

@@ -38,13 +38,23 @@ static int64_t estimateCost(Block &kernel, linalg::LinalgOp reduction) {
   return cost;
 }
 
-/// Narrow results are packed a full register at a time, and the long chains of
-/// integer ops in a hash need several registers in flight.
-static bool prefersWideVectors(Block &kernel, Value computed) {
-  int64_t xors = 0;
-  kernel.walk([&](arith::XOrIOp) { ++xors; });
-  return xors >= 16 ||
-         exec::getElementBytes(getTensorType(computed).getElementType()) == 1;
+/// The lanes that would serve an elementwise kernel best. Bytes are packed from
+/// several registers at once. The long chains of a hash need several in flight,
+/// but no more than fit.
+static int64_t getPreferredLanes(Block &kernel, Value computed,
+                                 const CpuTuning &tuning) {
+  constexpr int64_t minHashXors = 16;
+  int64_t xors = 0, wideXors = 0;
+  kernel.walk([&](arith::XOrIOp op) {
+    ++(op.getType().isInteger(64) ? wideXors : xors);
+  });
+  if (wideXors >= minHashXors)
+    return tuning.wideLanes / 2;
+  if (xors >= minHashXors)
+    return tuning.wideLanes;
+  return exec::getElementBytes(getTensorType(computed).getElementType()) == 1
+             ? 2 * tuning.wideLanes
+             : tuning.lanes;
 }
 
 namespace {
@@ -94,10 +104,15 @@ LoopGenerator::LoopGenerator(KernelBuilder &builder, ElementEmitter &elements,
     Term count = b.multiply(itemExtents);
     llvm::fill(itemExtents, b.index(1));
     itemExtents.back() = count;
-    if (prefersWideVectors(*result.getParentBlock(), computed))
-      widths.insert(widths.begin(), b.target.getTuning().wideLanes);
   }
   length = itemExtents[*axis];
+  if (!reduction) {
+    widths = elements.getWidths(getPreferredLanes(
+        *result.getParentBlock(), computed, b.target.getTuning()));
+    elements.prefetchInputs(b.index(b.target.getTuning().prefetchElements));
+    if (!update)
+      elements.streamResult(length);
+  }
   int64_t taskSize = b.target.getTuning().minTaskCost /
                      estimateCost(*result.getParentBlock(), reduction);
   stretch = std::max<int64_t>(1, taskSize / widths.front()) * widths.front();

@@ -23,6 +23,9 @@ Term quant_peft::repeatOp(KernelBuilder &b, Operation *op,
     return b.scalarConstant(constant.getValue());
   Type element = op->getResult(0).getType(), held = b.getRegisterType(element);
   auto round = [&](Term value) {
+    if (element.isBF16() &&
+        isa<arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::DivFOp>(op))
+      return b.roundArithmeticToBF16(value);
     return held == element || isa<arith::SelectOp>(op)
                ? value
                : b.fromBits(b.toBits(value, element), element);

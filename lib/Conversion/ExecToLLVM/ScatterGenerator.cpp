@@ -15,18 +15,19 @@
 //===----------------------------------------------------------------------===//
 
 #include "KernelGenerator.h"
-#include "quant-peft/Runtime/Format.h"
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
 
+static constexpr int64_t queueSize = 512;
+
 namespace {
 class ScatterGenerator : public KernelGenerator {
 public:
   ScatterGenerator(KernelBuilder &builder, ElementEmitter &elements,
-                   exec::ScatterOp op, const KernelArguments &arguments);
+                   exec::ScatterOp op, Address output);
 
   Term countItems() override { return b.multiply(itemExtents); }
   int64_t getGrain() override;
@@ -39,16 +40,22 @@ private:
     Term count;
   };
 
-  void forEachVector(Position position, const Range &along, const Range &strip,
-                     function_ref<void(const Position &)> body);
+  void forEachRow(Position position, const Range &along, const Range &strip,
+                  function_ref<void(const Position &, const Range &)> body);
   Term isAlreadyFilled();
-  void applyUpdates(const Position &position, const Range *owned);
+  void forEachUpdate(Position position, const Range &row,
+                     function_ref<void(Term, Term, Term)> visit);
+  void combine(Term offset, Term update);
+  void applyThroughQueue(const Position &position, const Range &row,
+                         const Range &owned);
 
   KernelBuilder &b;
   ElementEmitter &elements;
   IndexAlgebra &indices;
   exec::ScatterOp op;
   Address output;
+  Type element;
+  int64_t elementBytes;
   /// `last` is the last axis that is longer than 1.
   int64_t axis, last;
   SmallVector<Term> extents, indexExtents;
@@ -59,19 +66,18 @@ private:
 
 ScatterGenerator::ScatterGenerator(KernelBuilder &builder,
                                    ElementEmitter &elements, exec::ScatterOp op,
-                                   const KernelArguments &arguments)
+                                   Address output)
     : b(builder), elements(elements), indices(elements.indices), op(op),
-      output(arguments.output), axis(op.getAxis()),
+      output(output), element(op.getType().getElementType()),
+      elementBytes(exec::getElementBytes(element)), axis(op.getAxis()),
       last(op.getType().getRank() - 1), extents(elements.getExtents(op)),
       indexExtents(elements.getExtents(op.getIndices())), itemExtents(extents) {
   const CpuTuning &tuning = b.target.getTuning();
   while (last > axis && extents[last].getConstant() == 1)
     --last;
-  itemExtents[last] = extents[last].divideCeil(tuning.stripColumns);
+  itemExtents[last] = extents[last].divideCeil(tuning.scatterColumns);
   itemExtents[axis] = b.index(1);
-  Term threads =
-      b.load(b.getIndexType(), 1,
-             arguments.frame + offsetof(qpf::format::Frame, threads));
+  Term threads = elements.loadThreadCount();
   Term isLarge =
       b.multiply(extents) + b.multiply(indexExtents) > 2 * tuning.minTaskCost;
   itemExtents[axis] =
@@ -85,30 +91,23 @@ int64_t ScatterGenerator::getGrain() {
   const CpuTuning &tuning = b.target.getTuning();
   int64_t cost = estimate(extents[axis]) + 4 * estimate(indexExtents[axis]);
   if (axis != last)
-    cost *= std::min(estimate(extents[last]), tuning.stripColumns);
+    cost *= std::min(estimate(extents[last]), tuning.scatterColumns);
   // A large scatter may have as few items as threads.
   if (!b.multiply(extents).getConstant() && axis == 0)
     return 1;
   return std::max<int64_t>(1, tuning.minTaskCost / cost);
 }
 
-/// Visits `along` on the scatter's axis, and `strip` on the last if that is
-/// another.
-void ScatterGenerator::forEachVector(
+/// Visits the rows, along the last axis, of `along` on the scatter's axis and
+/// `strip` on the last, if that is another.
+void ScatterGenerator::forEachRow(
     Position position, const Range &along, const Range &strip,
-    function_ref<void(const Position &)> body) {
-  auto visitRow = [&](const Range &row) {
-    elements.forEachVector(row.first, row.count, b.target.getTuning().lanes,
-                           [&](const LaneIndex &index, Term) {
-                             position[last] = index;
-                             body(position);
-                           });
-  };
+    function_ref<void(const Position &, const Range &)> body) {
   if (axis == last)
-    return visitRow(along);
+    return body(position, along);
   b.forEach(0, along.count, [&](Term step) {
     position[axis] = along.first + indices.uniform(step);
-    visitRow(strip);
+    body(position, strip);
   });
 }
 
@@ -120,40 +119,71 @@ Term ScatterGenerator::isAlreadyFilled() {
       Value(LLVM::ICmpOp::create(b, LLVM::ICmpPredicate::eq, data, output)));
 }
 
-/// Updates outside `owned` go to a dummy, since a branch on them would be
-/// mispredicted. Null stands for the whole axis.
-void ScatterGenerator::applyUpdates(const Position &position,
-                                    const Range *owned) {
-  Term targets = elements.emit(op.getIndices(), position),
-       updates = elements.emit(op.getUpdates(), position);
-  Type element = op.getType().getElementType();
-  int64_t bytes = exec::getElementBytes(element), lanes = indices.lanes;
-  Address dummy = b.allocateOnStack(bytes);
-  for (int64_t lane : llvm::seq(lanes)) {
-    Term target = b.getLanes(targets, lane, 1);
-    Position place = position;
-    place[last] = {place[last].base + lane * place[last].stride};
-    place[axis] = indices.uniform(target);
-    Address address =
-        output + indices.getBase(*indices.linearize(place, extents) * bytes);
-    if (owned) {
-      Term offset = target - indices.getBase(owned->first);
-      address = Address(
-          b, LLVM::SelectOp::create(b, (offset >= 0) & (offset < owned->count),
-                                    address, dummy));
-    }
-    Term old = b.load(element, 1, address);
-    b.store(
-        elements
-            .emitRegion(op.getCombiner(), {old, b.getLanes(updates, lane, 1)})
-            .front(),
-        element, address);
-  }
+/// Calls `visit` with the target on the axis, the byte offset in the result and
+/// the value of each update in a row.
+void ScatterGenerator::forEachUpdate(
+    Position position, const Range &row,
+    function_ref<void(Term, Term, Term)> visit) {
+  elements.forEachVector(
+      row.first, row.count, b.target.getTuning().lanes,
+      [&](const LaneIndex &index, Term) {
+        position[last] = index;
+        Term targets = elements.emit(op.getIndices(), position),
+             updates = elements.emit(op.getUpdates(), position);
+        for (int64_t lane : llvm::seq(indices.lanes)) {
+          Term target = b.getLanes(targets, lane, 1);
+          Position place = position;
+          place[last] = {index.base + lane};
+          place[axis] = indices.uniform(target);
+          visit(target,
+                indices.getBase(*indices.linearize(place, extents) *
+                                elementBytes),
+                b.getLanes(updates, lane, 1));
+        }
+      });
+}
+
+void ScatterGenerator::combine(Term offset, Term update) {
+  Term old = b.load(element, 1, output + offset);
+  b.store(elements.emitRegion(op.getCombiner(), {old, update}).front(), element,
+          output + offset);
+}
+
+/// For targets that are not in cache, or not all owned. Queueing the updates
+/// filters them without a branch, and lets their cache misses overlap.
+void ScatterGenerator::applyThroughQueue(const Position &position,
+                                         const Range &row, const Range &owned) {
+  Type index = b.getIndexType(), held = b.getRegisterType(element);
+  int64_t indexBytes = exec::getElementBytes(index),
+          heldBytes = exec::getElementBytes(held);
+  Address offsets = b.allocateOnStack(queueSize * indexBytes),
+          values = b.allocateOnStack(queueSize * heldBytes),
+          length = b.allocateOnStack(indexBytes);
+  b.forEach(0, row.count.divideCeil(queueSize), [&](Term batch) {
+    b.store(b.index(0), index, length);
+    Range part = {row.first + indices.uniform(batch) * queueSize,
+                  (row.count - batch * queueSize).min(queueSize)};
+    forEachUpdate(position, part, [&](Term target, Term offset, Term update) {
+      Term end = b.load(index, 1, length),
+           distance = target - indices.getBase(owned.first);
+      b.store(offset, index, offsets + end * indexBytes);
+      b.store(update, held, values + end * heldBytes);
+      Term isOwned = b.term(Value(arith::CmpIOp::create(
+          b, arith::CmpIPredicate::ult, distance, owned.count)));
+      b.store(end + isOwned.to(index), index, length);
+      b.prefetch(output + (offset & -isOwned.to(index)));
+    });
+    b.forEach(0, b.load(index, 1, length), [&](Term entry) {
+      combine(b.load(index, 1, offsets + entry * indexBytes),
+              b.load(held, 1, values + entry * heldBytes));
+    });
+  });
 }
 
 void ScatterGenerator::emitItem(Term item) {
   Position position = locateItem(indices, item, itemExtents);
-  int64_t columns = b.target.getTuning().stripColumns;
+  const CpuTuning &tuning = b.target.getTuning();
+  int64_t columns = tuning.scatterColumns;
   auto getStrip = [&](Term extent) -> Range {
     LaneIndex first = position[last] * columns;
     return {first, (extent - indices.getBase(first)).clamp(0, columns)};
@@ -164,10 +194,15 @@ void ScatterGenerator::emitItem(Term item) {
                  (extents[axis] - begin).clamp(0, share)};
 
   b.ifElse(isAlreadyFilled() ^ 1, [&] {
-    forEachVector(position, owned, getStrip(extents[last]),
-                  [&](const Position &at) {
-                    elements.store(elements.emit(op.getData(), at), at);
-                  });
+    forEachRow(position, owned, getStrip(extents[last]),
+               [&](Position at, const Range &row) {
+                 elements.forEachVector(
+                     row.first, row.count, tuning.lanes,
+                     [&](const LaneIndex &index, Term) {
+                       at[last] = index;
+                       elements.store(elements.emit(op.getData(), at), at);
+                     });
+               });
   });
 
   Term hasUpdates = b.constant(b.getI1Type(), 1);
@@ -175,19 +210,29 @@ void ScatterGenerator::emitItem(Term item) {
     if (other != axis && other != last)
       hasUpdates =
           hasUpdates & (indices.getBase(position[other]) < indexExtents[other]);
-  auto scan = [&](const Range *filter) {
-    forEachVector(position, {indices.constant(0), indexExtents[axis]},
-                  getStrip(indexExtents[last]),
-                  [&](const Position &at) { applyUpdates(at, filter); });
-  };
+  // Strips are narrow enough to stay in the last cache.
+  Term lineBytes = axis == last ? extents[axis] * elementBytes : b.index(0);
+  Term isCached = parts.equals(1) & (lineBytes <= tuning.cachedBytes);
   b.ifElse(hasUpdates, [&] {
-    b.ifElse(parts.equals(1), [&] { scan(nullptr); }, [&] { scan(&owned); });
+    forEachRow(position, {indices.constant(0), indexExtents[axis]},
+               getStrip(indexExtents[last]),
+               [&](const Position &at, const Range &row) {
+                 b.ifElse(
+                     isCached,
+                     [&] {
+                       forEachUpdate(at, row,
+                                     [&](Term, Term offset, Term update) {
+                                       combine(offset, update);
+                                     });
+                     },
+                     [&] { applyThroughQueue(at, row, owned); });
+               });
   });
 }
 
 std::unique_ptr<KernelGenerator>
 quant_peft::createScatterGenerator(KernelBuilder &builder,
                                    ElementEmitter &elements, exec::ScatterOp op,
-                                   const KernelArguments &arguments) {
-  return std::make_unique<ScatterGenerator>(builder, elements, op, arguments);
+                                   Address output) {
+  return std::make_unique<ScatterGenerator>(builder, elements, op, output);
 }

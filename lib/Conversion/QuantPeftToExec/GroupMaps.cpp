@@ -48,20 +48,14 @@ static LogicalResult lowerQuantize(QuantizeOp op, PatternRewriter &rewriter) {
   TensorBuilder b(op.getLoc(), rewriter);
   PlainQuantizer quantizer(b, scheme, op.getAxes());
   Value input = b.convert(op.getInput(), quantizer.getComputeType());
-  Value scale = mapGroups(
-      b, op.getScale().getType(), input, scheme, op.getAxes(),
+  Value found = mapGroups(
+      b, op.getScale().getType().clone(quantizer.getComputeType()), input,
+      scheme, op.getAxes(),
       [&](ArrayRef<Term> extreme) -> Values {
-        return {quantizer.findScale(extreme[0]).to(scheme.getScaleType())};
+        return {quantizer.findScale(extreme[0])};
       },
       nullptr);
-  Value codes = mapGroups(
-      b, op.getCodes().getType(), input, scheme, op.getAxes(),
-      [&](ArrayRef<Term> extreme) -> Values {
-        return {quantizer.getMultiplier(quantizer.findScale(extreme[0]))};
-      },
-      [&](ArrayRef<Term> x) -> Values {
-        return {quantizer.encode(x[0], x[1])};
-      });
+  auto [codes, scale] = quantizer.quantizeBy(input, found);
   rewriter.replaceOp(op, {codes, scale});
   return success();
 }

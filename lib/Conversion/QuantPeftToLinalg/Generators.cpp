@@ -53,15 +53,18 @@ static Term join(ScalarBuilder &b, Term high, Term low) {
 
 Words quant_peft::philox(ScalarBuilder &b, ArrayRef<Term> key,
                          ArrayRef<Term> counter) {
-  Words k(key), c(counter);
+  // Words stay in the low half of 64 bits, so that vectors need no shuffles.
+  auto widen = [&](Term word) { return word.zeroExtend(b.getI64Type()); };
+  Words k = llvm::map_to_vector<4>(key, widen),
+        c = llvm::map_to_vector<4>(counter, widen);
   for (int round = 0; round < 10; ++round) {
-    Term p = c[0].zeroExtend(b.getI64Type()) * 0xD2511F53;
-    Term q = c[2].zeroExtend(b.getI64Type()) * 0xCD9E8D57;
-    c = {getHigh(b, q) ^ c[1] ^ k[0], getLow(b, q), getHigh(b, p) ^ c[3] ^ k[1],
-         getLow(b, p)};
+    Term p = (c[0] & UINT32_MAX) * 0xD2511F53,
+         q = (c[2] & UINT32_MAX) * 0xCD9E8D57;
+    c = {q.shiftRightLogical(32) ^ c[1] ^ k[0], q,
+         p.shiftRightLogical(32) ^ c[3] ^ k[1], p};
     k = {k[0] + 0x9E3779B9, k[1] + 0xBB67AE85};
   }
-  return c;
+  return llvm::map_to_vector<4>(c, [&](Term word) { return getLow(b, word); });
 }
 
 Words RandomGenerator::getWords(Term key) {

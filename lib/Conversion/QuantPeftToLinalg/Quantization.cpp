@@ -146,15 +146,22 @@ Term PlainQuantizer::getMultiplier(Term scale) {
 }
 
 static Term roundToSfp8(TensorBuilder &b, Term value) {
-  Term size = value.abs();
-  Term power = (size.max(sfp8::floor).bitcast(b.getI32Type()) & 0x7f800000)
-                   .bitcast(b.getF32Type());
-  // The last place of this number is the step, so adding it rounds.
-  Term shifter =
-      power * (power < sfp8::finePower).select(power.like(0x1p21), 0x1p20);
-  Term tiny = (size < sfp8::underflow).select(size.like(0), sfp8::smallest);
-  return (size < sfp8::smallest)
-      .select(tiny, size + shifter - shifter)
+  constexpr int32_t exponentOne = 1 << 23, exponentMask = 0x7f800000;
+  auto getExponent = [](float number) {
+    return llvm::bit_cast<int32_t>(number) & exponentMask;
+  };
+  // A small value has the step that a fine one of twice its size would have.
+  Term exponent = value.bitcast(b.getI32Type()) & exponentMask;
+  exponent = exponent.max((exponent + exponentOne)
+                              .clamp(getExponent(sfp8::floor) + exponentOne,
+                                     getExponent(sfp8::finePower)));
+  // The last place of this power of two is that step, so adding it rounds.
+  Term size = value.abs(),
+       shifter = (exponent + 20 * exponentOne).bitcast(size.getType());
+  Term rounded =
+      (size < sfp8::smallest).select(sfp8::smallest, size + shifter - shifter);
+  return (size < sfp8::underflow)
+      .select(0, rounded)
       .apply<math::CopySignOp>(value);
 }
 
@@ -187,17 +194,18 @@ Term PlainQuantizer::decode(Term code, Term scale, Type elementType) {
 
 std::pair<Value, Value> PlainQuantizer::quantize(Value input,
                                                  Value givenScale) {
-  Type computeType = getComputeType();
-  input = b.convert(input, computeType);
+  input = b.convert(input, getComputeType());
   Value scale = givenScale;
   if (!scale)
     scale = b.map(findExtremes(input),
                   [&](ArrayRef<Term> x) { return findScale(x[0]); });
-  Value codes =
-      b.generate(b.getShape(input), {b.whole(input), accessScale(scale, input)},
-                 [&](ArrayRef<Term> x) {
-                   return encode(x[0], getMultiplier(x[1].to(computeType)));
-                 });
+  return quantizeBy(input, b.convert(scale, getComputeType()));
+}
+
+std::pair<Value, Value> PlainQuantizer::quantizeBy(Value input, Value scale) {
+  Value codes = b.generate(
+      b.getShape(input), {b.whole(input), accessScale(scale, input)},
+      [&](ArrayRef<Term> x) { return encode(x[0], getMultiplier(x[1])); });
   return {codes, b.convert(scale, scheme.getScaleType())};
 }
 

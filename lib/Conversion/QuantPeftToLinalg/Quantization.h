@@ -20,6 +20,8 @@ public:
 
   /// Returns the codes and the scale. `givenScale` may be null.
   std::pair<Value, Value> quantize(Value input, Value givenScale);
+  /// The same, for an input and a scale that both have the compute type.
+  std::pair<Value, Value> quantizeBy(Value input, Value scale);
   Value dequantize(Value codes, Value scale, Type elementType);
   Value simulate(Value input);
 
@@ -37,7 +39,7 @@ public:
   /// Rounds a value that has been multiplied to a code or, for `sfp8`, to a
   /// short float. NaN stays.
   Term round(Term scaled);
-  Term encode(Term value, Term multiplier);
+
   Term decode(Term code, Term scale, Type elementType);
 
 private:
@@ -45,6 +47,7 @@ private:
   Value findGroupExtremes(Value input);
   TensorBuilder::Access accessScale(Value scale, Value values);
   Term countDepth(Value values);
+  Term encode(Term value, Term multiplier);
 
   TensorBuilder &b;
   SchemeAttr scheme;

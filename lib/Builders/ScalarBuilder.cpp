@@ -72,6 +72,17 @@ ScalarBuilder::loop(Term::Operand begin, Term::Operand end,
   return toTerms(op.getResults());
 }
 
+Term ScalarBuilder::unless(Term isRare, Term usual, function_ref<Term()> rare) {
+  auto op = scf::IfOp::create(*this, usual.getType(), isRare,
+                              /*withElseRegion=*/true);
+  InsertionGuard guard(*this);
+  setInsertionPointToStart(op.thenBlock());
+  scf::YieldOp::create(*this, ValueRange(rare()));
+  setInsertionPointToStart(op.elseBlock());
+  scf::YieldOp::create(*this, ValueRange(usual));
+  return term(Value(op.getResult(0)));
+}
+
 void ScalarBuilder::require(Operation *op, Term condition, const Twine &need) {
   if (condition.getConstant().value_or(0) != 0)
     return;

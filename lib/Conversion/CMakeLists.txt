@@ -23,6 +23,7 @@ quant_peft_library(QuantPeftToLinalg
 
 quant_peft_library(QuantPeftToExec
   QuantPeftToExec/GroupMaps.cpp
+  QuantPeftToExec/NarrowAffine.cpp
   QuantPeftToExec/QuantPeftToExec.cpp
   QuantPeftToExec/RadixSelect.cpp
   LINK QuantPeftToLinalg)

@@ -121,6 +121,9 @@ public:
   Terms loop(Term::Operand begin, Term::Operand end, ArrayRef<Term> state,
              function_ref<Terms(Term, ArrayRef<Term>)> body);
 
+  /// `usual`, unless `isRare` holds. Only then does `rare` have to be computed.
+  Term unless(Term isRare, Term usual, function_ref<Term()> rare);
+
   /// Fails at run time with "`op` at its location needs `need`" unless
   /// `condition` holds.
   void require(Operation *op, Term condition, const Twine &need);

@@ -143,6 +143,7 @@ private:
   KernelBuilder::Terms emitBlock(Block &block, Scope &scope);
   void emitScalarOp(Operation *op, Scope &scope);
   void emitLoop(scf::ForOp loop, Scope &scope);
+  void emitBranch(scf::IfOp op, Scope &scope);
   void emitInsert(tensor::InsertOp op, Scope &scope);
   void emitCheck(Operation *op, Term condition);
   Term emitGather(tensor::ExtractOp op, Scope &scope);

@@ -23,7 +23,9 @@ public:
   HistogramGenerator(KernelBuilder &builder, ElementEmitter &elements,
                      exec::HistogramOp op, Address output)
       : b(builder), elements(elements), op(op), output(output),
-        word(b.getI32Type()), numBins(op.getType().getDimSize(1)) {}
+        word(b.getI32Type()), numBins(op.getType().getDimSize(1) - 1) {
+    elements.prefetchInputs(b.index(b.target.getTuning().prefetchElements));
+  }
 
   Term countItems() override { return elements.getExtent(op, 0); }
   int64_t getGrain() override { return 1; }
@@ -49,13 +51,19 @@ void HistogramGenerator::countLanes(Term bins, Address counters) {
   Address spilled = b.allocateOnStack(lanes * wordBytes);
   auto increment = [&](Term lane) {
     Term bin = b.load(word, 1, spilled + lane * wordBytes);
-    Address counter = counters + bin.to(b.getIndexType()) * wordBytes;
+    Address counter = counters + (bin.to(b.getIndexType()) + 1) * wordBytes;
     b.store(b.load(word, 1, counter) + 1, word, counter);
   };
 
-  Term isCounted = (bins >= 0) & (bins < numBins);
-  Term mask =
-      b.getLanes(b.reinterpret(isCounted, b.getIntegerType(lanes)), 0, 1);
+  auto toMask = [&](Term flags) {
+    return b.getLanes(b.reinterpret(flags, b.getIntegerType(lanes)), 0, 1);
+  };
+  auto countBits = [&](Term mask) {
+    return mask.apply<math::CtPopOp>().zeroExtend(b.getI64Type());
+  };
+  Term negative = toMask(bins < 0), mask = toMask(bins < numBins) ^ negative;
+  b.store(b.load(word, 1, counters) + countBits(negative).to(word), word,
+          counters);
   b.store(bins, word, spilled);
   b.ifElse(
       mask.equals(-1),
@@ -64,8 +72,7 @@ void HistogramGenerator::countLanes(Term bins, Address counters) {
           increment(b.index(lane));
       },
       [&] {
-        Term count = mask.apply<math::CtPopOp>().zeroExtend(b.getI64Type());
-        b.loop(0, count.to(b.getIndexType()), mask,
+        b.loop(0, countBits(mask).to(b.getIndexType()), mask,
                [&](Term, ArrayRef<Term> left) -> KernelBuilder::Terms {
                  increment(left[0].apply<math::CountTrailingZerosOp>().to(
                      b.getIndexType()));
@@ -77,20 +84,22 @@ void HistogramGenerator::countLanes(Term bins, Address counters) {
 void HistogramGenerator::emitItem(Term item) {
   IndexAlgebra &indices = elements.indices;
   const CpuTuning &tuning = b.target.getTuning();
-  Address counters = output + item * (numBins * wordBytes);
-  elements.forEachVector(indices.constant(0), b.index(numBins), tuning.lanes,
-                         [&](const LaneIndex &, Term bin) {
+  Address counters = output + item * ((numBins + 1) * wordBytes);
+  elements.forEachVector(indices.constant(0), b.index(numBins + 1),
+                         tuning.lanes, [&](const LaneIndex &, Term bin) {
                            b.store(b.zeros(word, indices.lanes), word,
                                    counters + bin * wordBytes);
                          });
 
   auto size = static_cast<int64_t>(op.getPieceSize());
   Term count = (elements.getExtent(op.getInput(), 0) - item * size).min(size);
-  elements.forEachVector(indices.uniform(item) * size, count, tuning.wideLanes,
-                         [&](const LaneIndex &index, Term) {
-                           countLanes(elements.emit(op.getInput(), index),
-                                      counters);
-                         });
+  b.ifElse(elements.getIndex(op.getEnabled()), [&] {
+    elements.forEachVector(indices.uniform(item) * size, count,
+                           tuning.wideLanes, [&](const LaneIndex &index, Term) {
+                             countLanes(elements.emit(op.getInput(), index),
+                                        counters);
+                           });
+  });
 }
 
 std::unique_ptr<KernelGenerator>

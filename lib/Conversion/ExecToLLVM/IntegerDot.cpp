@@ -72,12 +72,6 @@ Term quant_peft::pin(KernelBuilder &b, Term sum) {
   if (!hasAvx2(b))
     return sum;
   return mapRegisters(b, sum, [&](ValueRange one) {
-    return LLVM::InlineAsmOp::create(
-               b, one.front().getType(), one, /*asm_string=*/"",
-               /*constraints=*/"=x,0",
-               /*has_side_effects=*/true, /*is_align_stack=*/false,
-               LLVM::TailCallKind::None, /*asm_dialect=*/nullptr,
-               /*operand_attrs=*/nullptr)
-        .getResult(0);
+    return Value(b.hide(b.term(one.front())));
   });
 }

@@ -115,7 +115,30 @@ Term KernelBuilder::concatenate(ArrayRef<Term> vectors) {
 Term KernelBuilder::reduceLanes(vector::CombiningKind kind, Term vector) {
   if (!isa<VectorType>(vector.getType()))
     return vector;
-  return term(Value(vector::ReductionOp::create(*this, kind, vector)));
+  int64_t lanes = cast<VectorType>(vector.getType()).getNumElements(),
+          usual = target.getTuning().lanes;
+  if (!vector.getElementType().isInteger(1) || lanes <= usual ||
+      lanes % usual || !target.hasFeature("avx2"))
+    return term(Value(vector::ReductionOp::create(*this, kind, vector)));
+  // LLVM would pack the registers of a mask into one before it tests them.
+  Term words =
+           vector.select(constant(getLanesType(getI32Type(), lanes), -1), 0),
+       combined;
+  for (int64_t first = 0; first < lanes; first += usual) {
+    Term part = hide(getLanes(words, first, usual));
+    combined = first ? term(vector::makeArithReduction(*this, getLoc(), kind,
+                                                       combined, part))
+                     : part;
+  }
+  return reduceLanes(kind, combined < 0);
+}
+
+Term KernelBuilder::hide(Term vector) {
+  return term(Value(LLVM::InlineAsmOp::create(
+                        *this, vector.getType(), ValueRange(vector), "", "=x,0",
+                        /*has_side_effects=*/true, /*is_align_stack=*/false,
+                        LLVM::TailCallKind::None, nullptr, nullptr)
+                        .getRes()));
 }
 
 Term KernelBuilder::reinterpret(Term vector, Type element) {

@@ -70,6 +70,8 @@ public:
   Term concatenate(ArrayRef<Term> vectors);
   /// Combines all lanes, of which there may be one.
   Term reduceLanes(vector::CombiningKind kind, Term vector);
+  /// An AVX register that LLVM cannot see through.
+  Term hide(Term vector);
   /// The same bits as lanes of another width.
   Term reinterpret(Term vector, Type element);
   /// `a * b + c`, fused where the CPU can.

@@ -11,6 +11,7 @@
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "mlir/Transforms/RegionUtils.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
@@ -97,6 +98,8 @@ void ElementEmitter::emitScalarOp(Operation *op, Scope &scope) {
     return emitCheck(check, lookUp(check.getArg(), scope));
   if (auto loop = dyn_cast<scf::ForOp>(op))
     return emitLoop(loop, scope);
+  if (auto branch = dyn_cast<scf::IfOp>(op))
+    return emitBranch(branch, scope);
   if (auto insert = dyn_cast<tensor::InsertOp>(op))
     return emitInsert(insert, scope);
   Value scalar = op->getResult(0);
@@ -154,6 +157,30 @@ void ElementEmitter::emitLoop(scf::ForOp loop, Scope &scope) {
                       });
   for (auto [result, value] : llvm::zip(loop.getResults(), last))
     scope.values[result] = value;
+}
+
+/// The `then` side is computed for all lanes if any takes it.
+void ElementEmitter::emitBranch(scf::IfOp op, Scope &scope) {
+  Term condition = lookUp(op.getCondition(), scope),
+       usual = emitBlock(*op.elseBlock(), scope).front();
+  bool varies = false;
+  auto note = [&](Value value) {
+    varies |= isa<VectorType>(lookUp(value, scope).getType());
+  };
+  visitUsedValuesDefinedAbove(op->getRegions(),
+                              [&](OpOperand *use) { note(use->get()); });
+  note(op.getCondition());
+  varies |= op.walk([](linalg::IndexOp) {
+                return WalkResult::interrupt();
+              }).wasInterrupted();
+  scope.values[op.getResult(0)] = b.choose(
+      b.reduceLanes(vector::CombiningKind::OR, condition),
+      b.getLanesType(usual.getElementType(), varies ? indices.lanes : 1),
+      [&] {
+        return condition.select(emitBlock(*op.thenBlock(), scope).front(),
+                                usual);
+      },
+      [&] { return usual; });
 }
 
 /// An element outside the tensor is dropped.

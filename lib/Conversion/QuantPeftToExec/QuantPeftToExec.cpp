@@ -4,7 +4,6 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "../QuantPeftToLinalg/Affine.h"
 #include "../QuantPeftToLinalg/Lowerings.h"
 #include "../QuantPeftToLinalg/Scatter.h"
 #include "TunedLowerings.h"
@@ -52,37 +51,13 @@ static Value lowerToScatterKernel(TensorBuilder &b, ScatterOp op) {
   });
 }
 
-/// Conversions cost the most here, so the sum is rounded by arithmetic.
-static LogicalResult lowerNarrowAffine(AffineQuantizeOp op,
-                                       PatternRewriter &rewriter) {
-  auto type = cast<FloatType>(getComputeType(op));
-  if (type.isF32())
-    return rewriter.notifyMatchFailure(op, "nothing is narrowed");
-  TensorBuilder b(op.getLoc(), rewriter);
-  Type f32 = b.getF32Type(), word = b.getI32Type();
-  // Adding this to a number rounds it to an integer, which is in its low bits.
-  constexpr double shifter = 0x1.8p23;
-  rewriter.replaceOp(
-      op, mapAffine(b, op, [&](Term x, Term scale, Term offset) {
-        // Clamping first rules out overflow, and subnormals give 0 either way.
-        Term sum = ((x * scale).to(f32) + offset.to(f32)).clamp(-128, 127);
-        Term power = (sum.bitcast(word) & 0x7f800000).bitcast(f32);
-        double step = std::ldexp(
-            shifter, 1 - static_cast<int>(type.getFPMantissaWidth()));
-        sum = power.fma(-step, power.fma(step, sum));
-        // A NaN that came from 16 bits has a low byte of 0.
-        return (sum + shifter).bitcast(word).to(b.getI8Type());
-      }));
-  return success();
-}
-
 namespace {
 struct ConvertQuantPeftToExec
     : quant_peft::impl::ConvertQuantPeftToExecPassBase<ConvertQuantPeftToExec> {
   void runOnOperation() override {
     RewritePatternSet patterns(&getContext());
     populateGroupMapPatterns(patterns);
-    patterns.add(lowerNarrowAffine);
+    populateNarrowAffinePatterns(patterns);
     addLowering<ScatterOp>(patterns, [](TensorBuilder &b, ScatterOp op) {
       return lowerToScatterKernel(b, op);
     });

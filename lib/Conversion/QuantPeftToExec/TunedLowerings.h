@@ -14,6 +14,9 @@ namespace mlir::quant_peft {
 /// Lowers `quantize` and `simulate_quant` to `exec.map_groups`.
 void populateGroupMapPatterns(RewritePatternSet &patterns);
 
+/// Lowers `affine_quantize` with 16-bit arithmetic to f32 arithmetic.
+void populateNarrowAffinePatterns(RewritePatternSet &patterns);
+
 /// A Selector that makes one histogram for each digit of the keys.
 std::array<Term, 2> selectByRadix(TensorBuilder &b, const PrunedTensor &tensor,
                                   std::array<Term, 2> positions);

@@ -19,6 +19,9 @@ Type getComputeType(Op op) {
   return op.getComputeType().value_or(getTensorType(floats).getElementType());
 }
 
+/// The code as an `i32`.
+Term findAffineCode(TensorBuilder &b, Term x, Term scale, Term offset);
+
 /// Maps each element with its scale and offset, all three in the compute type.
 template <typename Op>
 Value mapAffine(TensorBuilder &b, Op op,

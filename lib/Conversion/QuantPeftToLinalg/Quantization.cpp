@@ -14,6 +14,8 @@
 
 #include "mlir/Dialect/Math/IR/Math.h"
 
+#include <bit>
+
 using namespace mlir;
 using namespace mlir::quant_peft;
 
@@ -145,24 +147,26 @@ Term PlainQuantizer::getMultiplier(Term scale) {
   return (scale.abs() < 0x1p-126).select(0, scale.like(1) / scale);
 }
 
+/// Adding and removing a large number rounds to the last place of that.
 static Term roundToSfp8(TensorBuilder &b, Term value) {
   constexpr int32_t exponentOne = 1 << 23, exponentMask = 0x7f800000;
-  auto getExponent = [](float number) {
-    return llvm::bit_cast<int32_t>(number) & exponentMask;
-  };
-  // A small value has the step that a fine one of twice its size would have.
+  constexpr int32_t lowest = std::bit_cast<int32_t>(sfp8::floor) & exponentMask;
   Term exponent = value.bitcast(b.getI32Type()) & exponentMask;
-  exponent = exponent.max((exponent + exponentOne)
-                              .clamp(getExponent(sfp8::floor) + exponentOne,
-                                     getExponent(sfp8::finePower)));
-  // The last place of this power of two is that step, so adding it rounds.
-  Term size = value.abs(),
-       shifter = (exponent + 20 * exponentOne).bitcast(size.getType());
-  Term rounded =
-      (size < sfp8::smallest).select(sfp8::smallest, size + shifter - shifter);
-  return (size < sfp8::underflow)
-      .select(0, rounded)
-      .apply<math::CopySignOp>(value);
+  // A small value has the step that a fine one of twice its size would have.
+  Term coarse = exponent.max(
+      (exponent + exponentOne).min(std::bit_cast<int32_t>(sfp8::finePower)));
+  Term shifter =
+      (coarse + (20 * exponentOne + exponentOne / 2)).bitcast(value.getType());
+  return b.unless(exponent < lowest, value + shifter - shifter, [&] {
+    constexpr float lowestShifter = std::bit_cast<float>(lowest) * 0x1p21f;
+    Term size = value.abs();
+    Term rounded =
+        (size < sfp8::smallest)
+            .select(sfp8::smallest, size + lowestShifter - lowestShifter);
+    return (size < sfp8::underflow)
+        .select(0, rounded)
+        .apply<math::CopySignOp>(value);
+  });
 }
 
 Term PlainQuantizer::round(Term scaled) {

@@ -49,7 +49,7 @@ static Term stretch(Term unit, Term low, Term high) {
 }
 
 /// The single-precision form in Giles, "Approximating the erfinv function".
-static Term invertErf(Term x) {
+static Term invertErf(TensorBuilder &b, Term x) {
   auto evaluate = [](Term at, ArrayRef<double> coefficients) {
     Term sum = at.like(coefficients.front());
     for (double coefficient : coefficients.drop_front())
@@ -61,11 +61,13 @@ static Term invertErf(Term x) {
       evaluate(w - 2.5, {2.81022636e-08, 3.43273939e-07, -3.5233877e-06,
                          -4.39150654e-06, 0.00021858087, -0.00125372503,
                          -0.00417768164, 0.246640727, 1.50140941});
-  Term tail = evaluate(w.apply<math::SqrtOp>() - 3,
-                       {-0.000200214257, 0.000100950558, 0.00134934322,
-                        -0.00367342844, 0.00573950773, -0.0076224613,
-                        0.00943887047, 1.00167406, 2.83297682});
-  return (w < 5).select(central, tail) * x;
+  auto tail = [&] {
+    return evaluate(w.apply<math::SqrtOp>() - 3,
+                    {-0.000200214257, 0.000100950558, 0.00134934322,
+                     -0.00367342844, 0.00573950773, -0.0076224613,
+                     0.00943887047, 1.00167406, 2.83297682});
+  };
+  return b.unless(w >= 5, central, tail) * x;
 }
 
 static Term toSample(TensorBuilder &b, Distribution distribution, Term word,
@@ -82,7 +84,7 @@ static Term toSample(TensorBuilder &b, Distribution distribution, Term word,
                : stretch(unit, parameters[0].to(type), parameters[1].to(type));
   Term aboveMinusOne = unit.like(std::ldexp(0.5, -getMantissaBits(type)) - 1);
   Term open = stretch(unit, aboveMinusOne, unit.like(1));
-  return invertErf(open.to(f32)).to(type) * std::numbers::sqrt2;
+  return invertErf(b, open.to(f32)).to(type) * std::numbers::sqrt2;
 }
 
 //===----------------------------------------------------------------------===//

@@ -167,7 +167,7 @@ LogicalResult HistogramOp::verify() {
   int64_t pieces = getInput().getType().getDimSize(0);
   if (ShapedType::isStatic(pieces))
     pieces = static_cast<int64_t>(llvm::divideCeil(pieces, getPieceSize()));
-  if (getType().getDimSize(0) != pieces || getType().isDynamicDim(1))
+  if (getType().getDimSize(0) != pieces || getType().getDimSize(1) < 1)
     return emitOpError(
         "needs a row for each piece, and a static count of bins");
   return success();

@@ -71,7 +71,23 @@ static bool isSupported(scf::ForOp loop) {
          insert.getDest() == loop.getRegionIterArg(0);
 }
 
+/// Lanes that disagree compute both sides, so neither may fail or read memory.
+static bool isSupported(scf::IfOp branch) {
+  auto isHarmless = [](Operation &op) {
+    return isa<scf::YieldOp>(op) ||
+           (isPure(&op) && op.getNumRegions() == 0 &&
+            !isa<tensor::ExtractOp, arith::RemSIOp, arith::RemUIOp,
+                 arith::FloorDivSIOp>(op));
+  };
+  return !isa<func::FuncOp>(branch->getParentOp()) &&
+         branch.getNumResults() == 1 &&
+         llvm::all_of(*branch.thenBlock(), isHarmless) &&
+         llvm::all_of(*branch.elseBlock(), isHarmless);
+}
+
 static bool isSupported(Operation *op) {
+  if (auto branch = dyn_cast<scf::IfOp>(op))
+    return isSupported(branch);
   if (auto loop = dyn_cast<scf::ForOp>(op))
     return isSupported(loop);
   if (isa<tensor::InsertOp>(op))

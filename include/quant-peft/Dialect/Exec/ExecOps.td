@@ -84,12 +84,14 @@ def Exec_ScatterOp : Exec_Op<"scatter", [NoMemoryEffect, AllTypesMatch<["data", 
 def Exec_HistogramOp : Exec_Op<"histogram", [Pure]> {
   let summary = "Counts values, in pieces that threads can share out";
   let description = [{
-    Row `i` of the result counts how often each bin's number occurs in piece `i`
-    of the input. Other values are not counted.
+    Row `i` of the result is for piece `i` of the input. Its first column counts
+    the negative values, and column `j + 1` the value `j`. Larger values are not
+    counted, and nothing is unless `enabled` holds.
   }];
-  let arguments = (ins RankedTensorOf<[I32], [HasAnyRankOfPred<[1]>], "1D tensor">:$input, ConfinedAttr<I64Attr, [IntPositive]>:$piece_size);
+  let arguments = (ins RankedTensorOf<[I32], [HasAnyRankOfPred<[1]>], "1D tensor">:$input, I1:$enabled,
+                       ConfinedAttr<I64Attr, [IntPositive]>:$piece_size);
   let results = (outs 2DTensorOf<[I32]>:$result);
-  let assemblyFormat = "$input `by` $piece_size attr-dict `:` type($input) `->` type($result)";
+  let assemblyFormat = "$input `by` $piece_size `if` $enabled attr-dict `:` type($input) `->` type($result)";
   let hasVerifier = 1;
 }
 

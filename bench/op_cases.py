@@ -143,7 +143,8 @@ def list_quantization_cases() -> Iterator[Case]:
     yield fake("fake-sfp8", "sfp8 %a0", fake_sfp8, torch_ops.fake_sfp8)
 
     results = [matrix("i4"), "tensor<1xSIDExf32>"]
-    body = f"%r0, %r1 = quant_peft.quantize <int4> %a0 along [0] : ({floats}) -> ({results[0]}, {results[1]})"
+    body = f"""%r0, %r1 = quant_peft.quantize <int4> %a0 along [0]
+      : ({floats}) -> ({results[0]}, {results[1]})"""
     yield Case(
         "quantize-int4",
         write([floats], results, body),
@@ -185,7 +186,8 @@ def make_affine_cases(element: str, dtype: Any) -> Iterator[Case]:
     def text(op: str, source: str, target: str) -> str:
         body = f"""%s = arith.constant 12.7 : {element}
           %o = arith.constant -3.3 : {element}
-          %r0 = quant_peft.{op} %a0 scale %s offset %o : ({source}, {element}, {element}) -> {target}"""
+          %r0 = quant_peft.{op} %a0 scale %s offset %o
+            : ({source}, {element}, {element}) -> {target}"""
         return write([source], [target], body)
 
     def quantize(x: Any) -> Any:
@@ -230,7 +232,8 @@ def make_scatter_case(name: str, kind: str, axis: int, extents: str) -> Case:
 
     in_torch = partial(torch_ops.scatter, axis=axis, add=kind == "add")
     floats, ids = f"tensor<{extents}xf32>", f"tensor<{extents}xi64>"
-    body = f"%r0 = quant_peft.scatter {kind} %a2 into %a0 at %a1 axis {axis} : {floats}, {floats}, {ids}"
+    body = f"""%r0 = quant_peft.scatter {kind} %a2 into %a0 at %a1 axis {axis}
+      : {floats}, {floats}, {ids}"""
     check = equals(lambda *inputs: in_torch(*map(torch.from_numpy, inputs))())
     text = write([floats, ids, floats], [floats], body)
     return Case(name, text, make_inputs, check, {"JAX": in_jax}, {"PyTorch": in_torch})

@@ -2,9 +2,11 @@ import os
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import quant_peft
+from handwritten import as_list, assert_same_bits
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("QUANT_PEFT_BUILD") or ROOT / "build")
@@ -31,5 +33,40 @@ def build(tmp_path):
         loaded = quant_peft.load(output, threads)
         loaded.report, loaded.path = report, output
         return loaded
+
+    return compile_text
+
+
+@pytest.fixture
+def both(build):
+    """Compiles MLIR text with the plain and the tuned lowering.
+
+    A call returns the list of results, which must be the same from both and on any threads.
+    """
+
+    def compile_text(text):
+        tuned = build(text, threads=3)
+        models = tuned, quant_peft.load(tuned.path, 1), build(text, flags=["--plain"])
+
+        def run(**inputs):
+            outcomes = []
+            for model in models:
+                copies = {
+                    k: v.copy() if isinstance(v, np.ndarray) else v for k, v in inputs.items()
+                }
+                try:
+                    outcomes.append(as_list(model(copies)))
+                except quant_peft.Error as error:
+                    outcomes.append(error)
+            assert len({type(outcome) for outcome in outcomes}) == 1, outcomes
+            if isinstance(outcomes[0], Exception):
+                raise outcomes[0]
+            for first, *others in zip(*outcomes, strict=True):
+                for other in others:
+                    assert_same_bits(other, first)
+            return outcomes[0]
+
+        run.tuned = tuned
+        return run
 
     return compile_text

@@ -1,4 +1,4 @@
-"""Quantization in NumPy, written from the reference systems' formulas."""
+"""Quantization and pruning in NumPy, written from the reference systems' formulas."""
 
 import numpy as np
 
@@ -25,6 +25,16 @@ def round_q8(blocks):
     return np.rint(blocks * (F32(127) / np.where(size == 0, F32(1), size))) * (size / F32(127))
 
 
+def round_sfp8(blocks):
+    scale = F32(1.875) / np.maximum(np.abs(blocks).max(-1, keepdims=True), F32(1e-6))
+    size = np.abs(blocks * scale)
+    exponent = np.floor(np.log2(np.maximum(size, F32(1e-6)).astype(np.float64)))
+    step = np.exp2(exponent - np.where(exponent >= -7, 3, 2))
+    tiny = np.where(size < 15 * 2.0**-27, 0, 5 * 2.0**-25)
+    rounded = np.where(size < 5 * 2.0**-25, tiny, np.rint(size / step) * step)
+    return np.sign(blocks) * rounded.astype(F32) / scale
+
+
 def in_groups(array, axes, group, function):
     """Applies `function` to each group along `axes`, as the last axis of its argument."""
     ends = range(-len(axes), 0)
@@ -46,6 +56,20 @@ def fake_quantize(weight, scheme, contracted, last_output):
     return in_groups(
         weight, axes, group, lambda part: round_integer(part, 7 if name == "int4" else 127)
     )
+
+
+def prune_by_magnitude(x, ratio, zero=0):
+    """The pruned tensor and its threshold. A long double stands in for a fused multiply-add."""
+    is_code = x.dtype.kind in "iu"
+    size = np.abs(x.astype(F32) - F32(zero)) if is_code else np.abs(x)
+    ordered = np.sort(size.astype(F32), axis=None)
+    position = F32(ratio) * F32(x.size - 1)
+    low, high = ordered[int(np.floor(position))], ordered[int(np.ceil(position))]
+    weight = position - np.floor(position)
+    weight, start = (weight, low) if weight < 0.5 else (weight - F32(1), high)
+    threshold = F32(np.longdouble(weight) * np.longdouble(high - low) + np.longdouble(start))
+    keep = size > threshold.astype(size.dtype)
+    return np.where(keep, x, x.dtype.type(zero) if is_code else x * x.dtype.type(0)), threshold
 
 
 def assert_close(got, expected, tolerance=1e-5):

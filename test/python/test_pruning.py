@@ -6,6 +6,7 @@ import pytest
 
 import quant_peft
 import reference
+from conftest import ROOT
 from handwritten import (
     BF16,
     F16,
@@ -154,3 +155,11 @@ def test_reset_optimizer(both, method, shared):
     before["s1"][3, 3] = np.inf
     with pytest.raises(quant_peft.Error, match="needs finite values in 'a/v'"):
         run(key=KEY, **before)
+
+
+def test_the_example_in_the_manual(both):
+    text = (ROOT / "docs/ops.md").read_text().split("```")[1].removeprefix("mlir")
+    x = np.random.default_rng(0).standard_normal((50, 8), F32)
+    keep = np.asarray(jax.random.bernoulli(jax.random.key(42), 0.9, x.shape))
+    expected, _ = reference.prune_by_magnitude(np.where(keep, x / F32.type(0.9), 0), 0.5)
+    assert_same_bits(both(text)(x=x, key=KEY)[0], expected)

@@ -114,3 +114,16 @@ def test_runtime_links_no_llvm():
     ).stdout
     assert "libQuantPeftRuntime" in needed
     assert "libLLVM" not in needed and "libMLIR" not in needed
+
+
+def test_a_donated_input_is_overwritten_only_where_it_was_read(build):
+    x = np.arange(70 * 70, dtype=np.float32).reshape(70, 70)
+    for function in (
+        lambda x: x * 2 + x,
+        lambda x: x + x.T,
+        lambda x: x - x[0],
+        lambda x: x[::-1] + x,
+    ):
+        donated = x.copy()
+        assert build(quant_peft.export(function, x, donate=["x"]))(x=donated) is donated
+        np.testing.assert_array_equal(donated, function(x))

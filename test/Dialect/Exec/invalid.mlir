@@ -157,3 +157,76 @@ func.func @pack_scale(%codes: tensor<64x16xi4>, %scale: tensor<7xf16>) {
       : (tensor<64x16xi4>, tensor<7xf16>) -> tensor<576xi8>
   return
 }
+
+// -----
+
+func.func @scatter_axis(%x: tensor<4xf32>, %i: tensor<4xindex>) {
+  // expected-error @+1 {{has axis 1 outside its rank}}
+  %0 = exec.scatter %x into %x at %i axis 1 {
+  ^bb0(%old: f32, %new: f32):
+    exec.yield %new : f32
+  } : tensor<4xf32>, tensor<4xf32>, tensor<4xindex>
+  return
+}
+
+// -----
+
+func.func @scatter_arguments(%x: tensor<4xf32>, %i: tensor<4xindex>) {
+  // expected-error @+1 {{needs region 0 to take 'f32', 'f32' and end in exec.yield}}
+  %0 = exec.scatter %x into %x at %i axis 0 {
+  ^bb0(%old: f32):
+    exec.yield %old : f32
+  } : tensor<4xf32>, tensor<4xf32>, tensor<4xindex>
+  return
+}
+
+// -----
+
+func.func @histogram_rows(%x: tensor<9xi32>, %on: i1) {
+  // expected-error @+1 {{needs a row for each piece, and a static count of bins}}
+  %0 = exec.histogram %x by 4 if %on : tensor<9xi32> -> tensor<2x8xi32>
+  return
+}
+
+// -----
+
+func.func @group_axes(%x: tensor<4xf32>) {
+  // expected-error @+1 {{needs ascending axes within its rank}}
+  %0 = exec.map_groups %x along [1] : tensor<4xf32> -> tensor<1xf32> prepare {
+  ^bb0(%extreme: f32):
+    exec.yield %extreme : f32
+  }
+  return
+}
+
+// -----
+
+func.func @group_shape(%x: tensor<4xf32>) {
+  // expected-error @+1 {{must return 'tensor<2xf32>'}}
+  %0 = exec.map_groups %x along [0] by 3 : tensor<4xf32> -> tensor<1xf32> prepare {
+  ^bb0(%extreme: f32):
+    exec.yield %extreme : f32
+  }
+  return
+}
+
+// -----
+
+func.func @group_element(%x: tensor<4xf32>) {
+  // expected-error @+1 {{yields 'f32', expected 'f16'}}
+  %0 = exec.map_groups %x along [0] : tensor<4xf32> -> tensor<1xf16> prepare {
+  ^bb0(%extreme: f32):
+    exec.yield %extreme : f32
+  }
+  return
+}
+
+// -----
+
+func.func private @kernel() -> tensor<f32>
+
+func.func @surplus_message(%buffer: !exec.buffer) {
+  // expected-error @+1 {{must have messages for 0 checks}}
+  exec.launch @kernel() -> %buffer checks ["unused"]
+  return
+}

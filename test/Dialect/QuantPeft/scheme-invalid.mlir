@@ -47,3 +47,8 @@
 
 // expected-error @+1 {{the group size must be a positive integer}}
 #scheme = #quant_peft.scheme<int4:group=4294967328>
+
+// -----
+
+// expected-error @+1 {{sfp8 always has f32 scales}}
+#scheme = #quant_peft.scheme<sfp8:scale=f16>

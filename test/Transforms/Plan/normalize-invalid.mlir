@@ -28,3 +28,18 @@ func.func @unknown_axis(%x: tensor<?x?xf32>, %which: tensor<index>) -> tensor<?x
   %y = tensor.empty(%n) : tensor<?xf32>
   return %y : tensor<?xf32>
 }
+
+// -----
+
+func.func @scalar_loop(%x: tensor<4xf32>) -> tensor<f32> {
+  %c0 = arith.constant 0 : index
+  %c1 = arith.constant 1 : index
+  %zero = arith.constant 0.0 : f32
+  // expected-error @+1 {{unsupported op 'scf.for'}}
+  %last = scf.for %i = %c0 to %c1 step %c1 iter_args(%before = %zero) -> f32 {
+    %element = tensor.extract %x[%i] : tensor<4xf32>
+    scf.yield %element : f32
+  }
+  %y = tensor.splat %last : tensor<f32>
+  return %y : tensor<f32>
+}

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax.extend.random import threefry2x32_p
 from numpy.typing import NDArray
 
 import torch_ops
@@ -78,8 +79,9 @@ def find_codes(w: Any, top: int, axis: int) -> tuple[Any, Any]:
     return jnp.clip(jnp.round(w * scale), -top - 1, top), scale
 
 
-def fake_integer(w: Any, top: int, axis: int, group: int | None = None) -> Any:
-    codes, scale = find_codes(w.reshape(-1, group, SIDE) if group else w, top, axis)
+def fake_integer(w: Any, top: int, shape: tuple[int, ...]) -> Any:
+    """Groups run along axis 1 of `shape`."""
+    codes, scale = find_codes(w.reshape(shape), top, 1)
     return divide(codes, scale).reshape(w.shape)
 
 
@@ -130,15 +132,16 @@ def list_quantization_cases() -> Iterator[Case]:
         peers = {"JAX": in_jax}, {"PyTorch": in_torch}
         return Case(name, text, lambda n: [draw_floats(n)], equals(in_jax), *peers, None, True)
 
-    for name, syntax, options in (
-        ("fake-int4", "int4 %a0", {"top": 7, "axis": 0}),
-        ("fake-int8-rows", "int8 %a0 along [1]", {"top": 127, "axis": 1}),
-        ("fake-int4-group", "<int4:group=128> %a0 along [0]", {"top": 7, "axis": 1, "group": 128}),
+    shape: tuple[int, ...]
+    for name, syntax, top, shape in (
+        ("fake-int4", "int4 %a0", 7, (1, -1, SIDE)),
+        ("fake-int8-rows", "int8 %a0 along [1]", 127, (-1, SIDE)),
+        ("fake-int4-group", "<int4:group=128> %a0 along [0]", 7, (-1, 128, SIDE)),
     ):
-        forms = partial(fake_integer, **options), partial(torch_ops.fake_integer, **options)
+        forms = [partial(f, top=top, shape=shape) for f in (fake_integer, torch_ops.fake_integer)]
         yield fake(name, syntax, *forms)
     for method, shape in ("q4_0", (-1, 32)), ("q4_0_transpose", (-1, 32, SIDE)):
-        forms = partial(fake_q4_0, shape=shape), partial(torch_ops.fake_q4_0, shape=shape)
+        forms = [partial(f, shape=shape) for f in (fake_q4_0, torch_ops.fake_q4_0)]
         yield fake(f"fake-{method.replace('_t', '-t')}", f"{method} %a0", *forms)
     yield fake("fake-sfp8", "sfp8 %a0", fake_sfp8, torch_ops.fake_sfp8)
 
@@ -288,6 +291,31 @@ def list_random_cases() -> Iterator[Case]:
     yield sample("philox-uniform", "uniform %a0", "f32", philox, floats)
     syntax = f"sample_block uniform %a0 total [ROWS, SIDE] {tiling}"
     yield sample("sample-block", syntax, "f32", draw_tiles, floats)
+
+    many = "tensor<COUNTx!quant_peft.key<threefry>>"
+
+    def split(words: Any) -> Any:
+        return jax.random.key_data(jax.random.split(jax.random.wrap_key_data(words), SIDE * SIDE))
+
+    text = write([key_type()], [many], f"%r0 = quant_peft.split %a0 : {key_type()} -> {many}")
+    yield Case("threefry-split", text, lambda _: [KEY], equals(split), {"JAX": split})
+
+    def encrypt(words: Any, counters: Any) -> Any:
+        return jnp.stack(
+            threefry2x32_p.bind(*words.view(np.uint32), *counters.view(np.uint32).T), 1
+        )
+
+    pair, pairs = "tensor<2xi32>", "tensor<COUNTx2xi32>"
+    yield Case(
+        "threefry-block",
+        write([pair, pairs], [pairs], f"%r0 = quant_peft.threefry2x32 %a0, %a1 : {pair}, {pairs}"),
+        lambda n: [
+            KEY.view(np.int32),
+            np.arange(2 * n * SIDE * SIDE, dtype=np.int32).reshape(-1, 2),
+        ],
+        equals(encrypt),
+        {"JAX": encrypt},
+    )
 
     x = matrix("f32")
     yield Case(

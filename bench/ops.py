@@ -6,6 +6,7 @@ four times.
 """
 
 import functools
+import itertools
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -85,12 +86,11 @@ def measure(case: Case) -> Iterator[Row]:
     moved = sum(array.nbytes for array in (*inputs, *results))
     copies = range(-(-4 * largest_cache() // moved))
 
-    ours = [bind(function, inputs) for _ in copies]
+    ours: Calls = [bind(function, inputs) for _ in copies]
     peers = {name: [bind_jax(f, inputs) for _ in copies] for name, f in case.jax.items()}
     peers |= {name: [bind_torch(f, inputs) for _ in copies] for name, f in case.torch.items()}
-    for calls in ours, *peers.values():
-        for call in calls:
-            call()
+    for call in itertools.chain(ours, *peers.values()):
+        call()
     read, readers = memory_readers()
     own, *others = time_interleaved(ours, *peers.values(), *readers)
     times = dict(zip(peers, others, strict=False))

@@ -16,10 +16,9 @@ def round_to_codes(w: Tensor, out: Tensor, top: int, axis: int) -> Tensor:
     return scale
 
 
-def fake_integer(w: Tensor, top: int, axis: int, group: int | None = None) -> Call:
-    w = w.view(-1, group, w.shape[1]) if group else w
-    out = torch.empty_like(w)
-    return lambda: out.div_(round_to_codes(w, out, top, axis))
+def fake_integer(w: Tensor, top: int, shape: tuple[int, ...]) -> Call:
+    groups, out = w.view(shape), torch.empty_like(w).view(shape)
+    return lambda: out.div_(round_to_codes(groups, out, top, 1))
 
 
 def quantize_int4(w: Tensor) -> Call:

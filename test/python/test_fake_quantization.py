@@ -199,3 +199,14 @@ def test_layers_can_be_simulated_in_sfp8(build):
     np.testing.assert_array_equal(got, reference.in_groups(w, [0], 0, reference.round_sfp8))
     with pytest.raises(quant_peft.CompileError, match="'sfp8' has no integer codes"):
         build(text, {"w": w}, quantize="sfp8")
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((3000, 70), [0, 1]), ((3000, 70), [0]), ((3, 70_001), [1])]
+)
+def test_few_long_groups(both, shape, axes, is_dynamic):
+    declared = ["?" if is_dynamic and axis in axes else extent for axis, extent in enumerate(shape)]
+    w = np.random.default_rng(0).standard_normal(shape, F32)
+    [y] = both(simulation(f"int8 %w along {axes}", tensor(declared, F32)))(w=w)
+    np.testing.assert_array_equal(y, reference.fake_quantize(w, "int8:channel", axes, None))

@@ -68,6 +68,7 @@ public:
 
 private:
   void chooseVectorAxis(linalg::LinalgOp reduction);
+  void unrollShortRows();
   void emitLanes(const Position &position);
   void emitParts(tensor::ConcatOp concat, Position position);
 
@@ -78,6 +79,8 @@ private:
   Value computed;
   /// Empty for a scalar.
   std::optional<int64_t> axis;
+  /// The extent of a short axis after `axis`, which is unrolled; or 1.
+  int64_t unrolled = 1;
   /// The lanes of the main loop, and of any that takes its remainder.
   SmallVector<int64_t> widths;
   /// The length of `axis`, and of a work item on it.
@@ -104,13 +107,15 @@ LoopGenerator::LoopGenerator(KernelBuilder &builder, ElementEmitter &elements,
     Term count = b.multiply(itemExtents);
     llvm::fill(itemExtents, b.index(1));
     itemExtents.back() = count;
+  } else if (!reduction) {
+    unrollShortRows();
   }
   length = itemExtents[*axis];
   if (!reduction) {
     widths = elements.getWidths(getPreferredLanes(
         *result.getParentBlock(), computed, b.target.getTuning()));
     elements.prefetchInputs(b.index(b.target.getTuning().prefetchElements));
-    if (!update)
+    if (!update && unrolled == 1)
       elements.streamResult(length);
   }
   int64_t taskSize = b.target.getTuning().minTaskCost /
@@ -149,6 +154,17 @@ void LoopGenerator::chooseVectorAxis(linalg::LinalgOp reduction) {
   }
 }
 
+/// Rows such as the words of a key would leave most lanes empty.
+void LoopGenerator::unrollShortRows() {
+  int64_t lanes = widths.front(),
+          row = itemExtents[*axis].getConstant().value_or(lanes);
+  if (*axis == 0 || row == 0 || row > lanes / 2 ||
+      itemExtents[*axis - 1].getConstant().value_or(lanes) < lanes)
+    return;
+  unrolled = row;
+  itemExtents[(*axis)--] = b.index(1);
+}
+
 void LoopGenerator::emitLanes(const Position &position) {
   std::optional<Position> target =
       update ? elements.locateInSlice(update, update.getDroppedDims(), position)
@@ -185,7 +201,8 @@ void LoopGenerator::emitItem(Term item) {
   if (!axis)
     return emitLanes(position);
   if (auto concat = computed.getDefiningOp<tensor::ConcatOp>();
-      concat && !update && std::cmp_equal(concat.getDim(), *axis) &&
+      concat && !update && unrolled == 1 &&
+      std::cmp_equal(concat.getDim(), *axis) &&
       itemExtents[*axis].getConstant() == 1)
     return emitParts(concat, position);
 
@@ -194,7 +211,11 @@ void LoopGenerator::emitItem(Term item) {
     elements.forEachVector(first, count, lanes,
                            [&](const LaneIndex &index, Term) {
                              position[*axis] = index;
-                             emitLanes(position);
+                             for (int64_t column : llvm::seq(unrolled)) {
+                               if (unrolled > 1)
+                                 position[*axis + 1] = indices.constant(column);
+                               emitLanes(position);
+                             }
                            });
   };
   // The remainder is a loop apart, whose length is known if the axis's is.

@@ -39,6 +39,50 @@ static Value mapGroups(TensorBuilder &b, Type resultType, Value input,
   return op;
 }
 
+/// Too few groups to share out. Returns the extremes of pieces of them, which
+/// have the same extremes; or null.
+static Value reduceInPieces(TensorBuilder &b, Value input, SchemeAttr scheme,
+                            ArrayRef<int64_t> axes) {
+  constexpr int64_t fewRows = 16, fewColumns = 256, pieceSize = 1 << 15,
+                    minPieceRows = 64;
+  RankedTensorType type = getTensorType(input);
+  SmallVector<int64_t> shape = scheme.getScaleShape(type.getShape(), axes);
+  int64_t few = axes.back() == type.getRank() - 1 ? fewRows : fewColumns;
+  if (scheme.isGrouped() || ShapedType::isDynamicShape(shape) ||
+      ShapedType::getNumElements(shape) > few ||
+      (type.hasStaticShape() && type.getNumElements() < 4 * pieceSize))
+    return {};
+
+  shape.assign(type.getShape().begin(), type.getShape().end());
+  // As an unsigned number, a dynamic extent is the longest.
+  int64_t axis = *llvm::max_element(axes, [&](int64_t lhs, int64_t rhs) {
+    return static_cast<uint64_t>(shape[lhs]) <
+           static_cast<uint64_t>(shape[rhs]);
+  });
+  int64_t rows = pieceSize;
+  for (int64_t extent : ArrayRef(shape).drop_front(axis + 1))
+    rows = std::max(rows / (extent > 0 ? extent : pieceSize), minPieceRows);
+  auto pieces =
+      SchemeAttr::get(b.getContext(), scheme.getFormat(), Granularity::Group,
+                      rows, scheme.getScaleType());
+  return mapGroups(
+      b, type.clone(pieces.getScaleShape(shape, axis)), input, pieces, axis,
+      [](ArrayRef<Term> extreme) -> Values { return {extreme[0]}; }, nullptr);
+}
+
+/// In the compute type, which `input` has.
+static Value findScales(TensorBuilder &b, Value input, SchemeAttr scheme,
+                        ArrayRef<int64_t> axes) {
+  RankedTensorType type = getTensorType(input);
+  return mapGroups(
+      b, type.clone(scheme.getScaleShape(type.getShape(), axes)), input, scheme,
+      axes,
+      [&](ArrayRef<Term> extreme) -> Values {
+        return {PlainQuantizer(b, scheme, axes).findScale(extreme[0])};
+      },
+      nullptr);
+}
+
 static LogicalResult lowerQuantize(QuantizeOp op, PatternRewriter &rewriter) {
   SchemeAttr scheme = op.getScheme();
   if (op.getGivenScale())
@@ -48,14 +92,9 @@ static LogicalResult lowerQuantize(QuantizeOp op, PatternRewriter &rewriter) {
   TensorBuilder b(op.getLoc(), rewriter);
   PlainQuantizer quantizer(b, scheme, op.getAxes());
   Value input = b.convert(op.getInput(), quantizer.getComputeType());
-  Value found = mapGroups(
-      b, op.getScale().getType().clone(quantizer.getComputeType()), input,
-      scheme, op.getAxes(),
-      [&](ArrayRef<Term> extreme) -> Values {
-        return {quantizer.findScale(extreme[0])};
-      },
-      nullptr);
-  auto [codes, scale] = quantizer.quantizeBy(input, found);
+  Value pieces = reduceInPieces(b, input, scheme, op.getAxes());
+  auto [codes, scale] = quantizer.quantizeBy(
+      input, findScales(b, pieces ? pieces : input, scheme, op.getAxes()));
   rewriter.replaceOp(op, {codes, scale});
   return success();
 }
@@ -85,8 +124,15 @@ static LogicalResult lowerSimulation(SimulateQuantOp op,
             0.0};
   };
   Value input = b.convert(op.getInput(), quantizer.getComputeType());
-  rewriter.replaceOp(
-      op, mapGroups(b, op.getType(), input, scheme, axes, prepare, apply));
+  if (Value pieces = reduceInPieces(b, input, scheme, axes))
+    rewriter.replaceOp(
+        op, b.generate(b.getShape(input),
+                       {b.whole(input),
+                        b.broadcasting(findScales(b, pieces, scheme, axes))},
+                       [&](ArrayRef<Term> x) { return apply(x).front(); }));
+  else
+    rewriter.replaceOp(
+        op, mapGroups(b, op.getType(), input, scheme, axes, prepare, apply));
   return success();
 }
 

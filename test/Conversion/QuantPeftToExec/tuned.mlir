@@ -11,7 +11,8 @@ func.func @simulate(%w: tensor<4x64xf32>) -> tensor<4x64xf32> {
 }
 
 // CHECK-LABEL: @quantize
-// CHECK: exec.map_groups %arg0 along [0] : tensor<?x8xf32> -> tensor<1x8xf32> prepare
+// CHECK: %[[PIECES:.*]] = exec.map_groups %arg0 along [0] by 4096 : tensor<?x8xf32> -> tensor<?x8xf32>
+// CHECK: exec.map_groups %[[PIECES]] along [0] : tensor<?x8xf32> -> tensor<1x8xf32> prepare
 // CHECK-NOT: apply
 // CHECK: arith.trunci {{.*}} to i4
 func.func @quantize(%w: tensor<?x8xf32>) -> tensor<?x8xi4> {

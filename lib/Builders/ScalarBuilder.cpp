@@ -83,12 +83,25 @@ Term ScalarBuilder::unless(Term isRare, Term usual, function_ref<Term()> rare) {
   return term(Value(op.getResult(0)));
 }
 
+/// A symbol reference, which no exporter puts in a location, holds the op's
+/// name.
+using LoweredFromAttr = FlatSymbolRefAttr;
+
+Location quant_peft::getLoweredLoc(Operation *op) {
+  return FusedLoc::get(op->getContext(), op->getLoc(),
+                       LoweredFromAttr::get(op->getName().getIdentifier()));
+}
+
 void ScalarBuilder::require(Operation *op, Term condition, const Twine &need) {
   if (condition.getConstant().value_or(0) != 0)
     return;
   std::string message;
   llvm::raw_string_ostream stream(message);
-  stream << "'" << op->getName() << "'";
+  auto lowered = dyn_cast<FusedLocWith<LoweredFromAttr>>(op->getLoc());
+  stream << "'"
+         << (lowered ? lowered.getMetadata().getValue()
+                     : op->getName().getStringRef())
+         << "'";
   if (auto place = op->getLoc()->findInstanceOf<FileLineColLoc>())
     stream << " at " << place.getFilename().getValue() << ":"
            << place.getLine();

@@ -85,5 +85,7 @@ def test_channels_must_fit_at_run_time(both):
     run = both(
         program("affine_quantize", "tensor<?xf32>", "tensor<?xf32>", "tensor<?xi8>", "axis 0")
     )
-    with pytest.raises(quant_peft.Error, match=r"mlir:2 needs operands whose extents agree"):
+    with pytest.raises(
+        quant_peft.Error, match=r"affine_quantize' at .*:2 needs operands whose extents agree"
+    ):
         run(x=np.ones(3, F32), s=np.ones(2, F32), o=np.ones(3, F32))

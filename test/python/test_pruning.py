@@ -163,3 +163,12 @@ def test_the_example_in_the_manual(both):
     keep = np.asarray(jax.random.bernoulli(jax.random.key(42), 0.9, x.shape))
     expected, _ = reference.prune_by_magnitude(np.where(keep, x / F32.type(0.9), 0), 0.5)
     assert_same_bits(both(text)(x=x, key=KEY)[0], expected)
+
+
+def test_a_check_covers_elements_that_nobody_reads(both):
+    body = """%y = quant_peft.prune random %x with %u : tensor<4xf64>, tensor<4xf32>
+      %r0 = tensor.extract_slice %y[0] [2] [1] : tensor<4xf64> to tensor<2xf64>"""
+    run = both(main({"x": "tensor<4xf64>", "u": "tensor<4xf32>"}, ["tensor<2xf64>"], body))
+    assert run(x=np.array([1e300, 2, 3, 4]), u=np.ones(4, F32))[0].tolist() == [1e300, 2]
+    with pytest.raises(quant_peft.Error, match="needs finite values"):
+        run(x=np.array([1, 2, 3, np.nan]), u=np.ones(4, F32))

@@ -9,6 +9,7 @@ import pytest
 from jax.extend.random import threefry_2x32
 
 import quant_peft
+import reference
 from handwritten import (
     BF16,
     F16,
@@ -250,3 +251,27 @@ def test_dropout_is_flaxs_in_one_pass(both, rate, dtype):
     with np.errstate(divide="ignore"):
         assert_same_bits(y, np.where(kept, x / dtype.type(1 - rate), dtype.type(0)))
     assert run.tuned.arena_size <= 64
+
+
+def test_a_hash_in_a_short_loop_compiles(both):
+    x = "tensor<4x64xf32>"
+    body = f"""%dropped = quant_peft.dropout %x, %key rate 0.5 : {x}, {keys()}
+      %r0 = quant_peft.simulate_quant q4_0 %dropped : {x}"""
+    values = np.random.default_rng(0).choice([-1, 0.3, 1], (4, 64)).astype(F32)
+    [y] = both(main({"x": x, "key": keys()}, [x], body))(x=values, key=KEY_42)
+    dropped = np.where(jax.random.bernoulli(wrap(KEY_42), 0.5, values.shape), 2 * values, 0)
+    np.testing.assert_array_equal(y, reference.fake_quantize(dropped, "q4_0", [1], None))
+
+
+def test_empty_and_negative_sizes(both):
+    body = f"""%n = tensor.dim %like, %zero : tensor<?xi8>
+      %size = arith.subi %n, %one : index
+      quant_peft.set_seed %key : {keys()}
+      %unused = quant_peft.stateful_bits [%size] : tensor<?xi32>
+      %r0 = quant_peft.sample_block bits %key total [0, 8] block [2, 8] tile [1, 8]
+        : {keys()} -> tensor<0x8xi32>"""
+    constants = "%zero = arith.constant 0 : index\n%one = arith.constant 1 : index\n"
+    run = both(main({"key": keys(), "like": "tensor<?xi8>"}, ["tensor<0x8xi32>"], constants + body))
+    assert run(key=KEY_42, like=np.zeros(1, np.int8))[0].shape == (0, 8)
+    with pytest.raises(quant_peft.Error, match=r"stateful_bits' at .* needs sizes that are not"):
+        run(key=KEY_42, like=np.zeros(0, np.int8))

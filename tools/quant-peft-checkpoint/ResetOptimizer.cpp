@@ -36,7 +36,7 @@ public:
   LogicalResult run();
 
 private:
-  StringRef getParameter(StringRef name) const;
+  SmallVector<StringRef> getParameters(StringRef name) const;
   LogicalResult selectState();
   FailureOr<SmallVector<int64_t>> parseZeroCodes();
   LogicalResult buildFunction(PruneMethod method);
@@ -52,14 +52,15 @@ private:
 };
 } // namespace
 
-/// Empty unless `name` ends in one of the keys.
-StringRef OptimizerReset::getParameter(StringRef name) const {
+/// What is left of `name` without each key that it ends in.
+SmallVector<StringRef> OptimizerReset::getParameters(StringRef name) const {
+  SmallVector<StringRef> found;
   for (StringRef key : keys)
     if (StringRef rest = name;
         rest.consume_back(key) &&
         (rest.consume_back("/") || rest.consume_back(".")))
-      return rest;
-  return "";
+      found.push_back(rest);
+  return found;
 }
 
 LogicalResult OptimizerReset::selectState() {
@@ -73,18 +74,18 @@ LogicalResult OptimizerReset::selectState() {
       return failure();
     bool isUsed = false;
     for (StringRef name : stored)
-      if (StringRef param = getParameter(name);
-          !param.empty() && pattern->matches(param, "/.")) {
-        params.insert(param);
-        isUsed = true;
-      }
+      for (StringRef param : getParameters(name))
+        if (pattern->matches(param, "/.")) {
+          params.insert(param);
+          isUsed = true;
+        }
     if (!isUsed)
       return b.emitError("pattern '")
              << text << "' matches no parameter that has any of the state keys";
   }
   for (StringRef name : stored)
-    if (StringRef param = getParameter(name);
-        !param.empty() && params.contains(param))
+    if (llvm::any_of(getParameters(name),
+                     [&](StringRef param) { return params.contains(param); }))
       names.push_back(name);
   return success();
 }

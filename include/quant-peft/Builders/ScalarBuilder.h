@@ -129,6 +129,9 @@ public:
   void require(Operation *op, Term condition, const Twine &need);
 };
 
+/// The location for the ops that replace `op`. Their requirements name `op`.
+Location getLoweredLoc(Operation *op);
+
 /// `type`, a scalar or a vector type, with other elements.
 Type withElementType(Type type, Type elementType);
 

@@ -89,7 +89,7 @@ static LogicalResult lowerQuantize(QuantizeOp op, PatternRewriter &rewriter) {
     return rewriter.notifyMatchFailure(op, "it is elementwise");
   if (failed(matchGroups(rewriter, op, scheme, op.getAxes())))
     return failure();
-  TensorBuilder b(op.getLoc(), rewriter);
+  TensorBuilder b(getLoweredLoc(op), rewriter);
   PlainQuantizer quantizer(b, scheme, op.getAxes());
   Value input = b.convert(op.getInput(), quantizer.getComputeType());
   Value pieces = reduceInPieces(b, input, scheme, op.getAxes());
@@ -106,7 +106,7 @@ static LogicalResult lowerSimulation(SimulateQuantOp op,
   SmallVector<int64_t> axes = op.resolveAxes();
   if (failed(matchGroups(rewriter, op, scheme, axes)))
     return failure();
-  TensorBuilder b(op.getLoc(), rewriter);
+  TensorBuilder b(getLoweredLoc(op), rewriter);
   if (op.needsWholeBlocks())
     requireWholeBlocks(b, op, op.getInput(), axes.front());
   PlainQuantizer quantizer(b, scheme, axes);

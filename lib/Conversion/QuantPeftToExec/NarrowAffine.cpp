@@ -49,7 +49,7 @@ static LogicalResult lowerNarrowAffine(AffineQuantizeOp op,
                                        PatternRewriter &rewriter) {
   if (getComputeType(op).isF32())
     return rewriter.notifyMatchFailure(op, "nothing is narrowed");
-  TensorBuilder b(op.getLoc(), rewriter);
+  TensorBuilder b(getLoweredLoc(op), rewriter);
   rewriter.replaceOp(op, mapAffine(b, op, [&](Term x, Term scale, Term offset) {
                        return quantizeNarrow(b, x, scale, offset);
                      }));

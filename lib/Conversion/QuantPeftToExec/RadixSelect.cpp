@@ -27,7 +27,8 @@ using Terms = ScalarBuilder::Terms;
 using Pair = std::array<Term, 2>;
 
 /// The counters of one digit stay in L1.
-static constexpr int digitBits = 11, digits = 1 << digitBits;
+static constexpr int digitBits = 11;
+static constexpr int64_t digits = 1 << digitBits;
 /// Large enough that clearing and adding up the counters does not matter.
 static constexpr int64_t pieceSize = 1 << 18;
 static constexpr int64_t minElementsToSample = 1 << 20, maxSampleSize = 1 << 15;
@@ -82,7 +83,7 @@ RadixSelector::countAndFind(Pair positions, int64_t numBins, Term enabled,
                             function_ref<Term(Term)> getBin) {
   Value bins = b.map(values, [&](ArrayRef<Term> x) {
     if (checksFinite)
-      tensor.requireFinite(b, x[0]);
+      tensor.requireFinite(b, x[0], /*isSorted=*/true);
     return getBin(tensor.getSortKey(b, x[0]));
   });
   int64_t size = getTensorType(values).getDimSize(0), columns = numBins + 1;

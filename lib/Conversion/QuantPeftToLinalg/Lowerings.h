@@ -52,7 +52,7 @@ void requireWholeBlocks(TensorBuilder &b, Operation *op, Value tensor,
 template <typename Op, typename Build>
 void addLowering(RewritePatternSet &patterns, Build) {
   patterns.add(+[](Op op, PatternRewriter &rewriter) {
-    TensorBuilder builder(op.getLoc(), rewriter);
+    TensorBuilder builder(getLoweredLoc(op), rewriter);
     rewriter.replaceOp(op, Build()(builder, op));
     return success();
   });

@@ -14,10 +14,16 @@
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-void PrunedTensor::requireFinite(TensorBuilder &b, Term element) const {
-  if (element.isFloat())
-    b.require(op, getSortKey(b, element) < 0x7f800000,
-              "finite values in " + name + ", which holds NaN or an infinity");
+void PrunedTensor::requireFinite(TensorBuilder &b, Term element,
+                                 bool isSorted) const {
+  if (!element.isFloat())
+    return;
+  bool narrows = isSorted && element.getType().isF64();
+  Term magnitude =
+      getMagnitude(b, narrows ? element.to(b.getF32Type()) : element);
+  b.require(op, magnitude < INFINITY,
+            "finite values in " + name + ", which holds NaN or an infinity" +
+                (narrows ? " when rounded to f32" : ""));
 }
 
 Term PrunedTensor::getMagnitude(TensorBuilder &b, Term element) const {
@@ -65,7 +71,7 @@ static Value applyMask(TensorBuilder &b, const PrunedTensor &tensor,
                        function_ref<Term(Term)> keeps) {
   return b.map({tensor.values, guide}, [&](ArrayRef<Term> x) {
     if (!isChecked)
-      tensor.requireFinite(b, x[0]);
+      tensor.requireFinite(b, x[0], /*isSorted=*/false);
     Term zero = x[0].isFloat() ? x[0].like(0).apply<math::CopySignOp>(x[0])
                                : x[0].like(tensor.zeroCode);
     return keeps(x[1]).select(x[0], zero);
@@ -157,7 +163,7 @@ static std::array<Term, 2> selectByBisection(TensorBuilder &b,
   using Terms = ScalarBuilder::Terms;
   Term count = b.countElements(b.getShape(tensor.values));
   Value keys = b.map(b.flatten(tensor.values), [&](ArrayRef<Term> x) {
-    tensor.requireFinite(b, x[0]);
+    tensor.requireFinite(b, x[0], /*isSorted=*/true);
     return tensor.getSortKey(b, x[0]);
   });
   auto countBelow = [&](Term limit) {

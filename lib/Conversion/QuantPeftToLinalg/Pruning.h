@@ -22,7 +22,8 @@ struct PrunedTensor {
   std::optional<Signedness> signedness;
   int64_t zeroCode;
 
-  void requireFinite(TensorBuilder &b, Term element) const;
+  /// If `isSorted`, the sort key must be finite too.
+  void requireFinite(TensorBuilder &b, Term element, bool isSorted) const;
   /// In `f32`, or in `f64` for such elements.
   Term getMagnitude(TensorBuilder &b, Term element) const;
   /// The bits of the magnitude in `f32`, which sort as it does.

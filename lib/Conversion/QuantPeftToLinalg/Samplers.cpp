@@ -124,6 +124,8 @@ static Shape getSampleShape(TensorBuilder &b, SamplerOpInterface op,
 
 static Value sample(TensorBuilder &b, SamplerOpInterface op, Value keys,
                     Term first) {
+  for (Value size : op.getSizes())
+    b.require(op, b.term(size) >= 0, "sizes that are not negative");
   return toSamples(b, op,
                    drawWords(b, keys, getSampleShape(b, op, keys),
                              getSampleType(op), first));
@@ -173,7 +175,7 @@ static bool mayUseStream(Operation *op) {
 static LogicalResult lowerStatefulOps(Block &block) {
   Value key, drawn;
   for (Operation &op : llvm::make_early_inc_range(block)) {
-    TensorBuilder b(op.getLoc(), &op);
+    TensorBuilder b(getLoweredLoc(&op), &op);
     if (auto seed = dyn_cast<SetSeedOp>(op)) {
       key = seed.getKey();
       drawn = b.index(0);
@@ -256,6 +258,9 @@ Value quant_peft::lower(TensorBuilder &b, BlockedFoldInOp op) {
 }
 
 Value quant_peft::lower(TensorBuilder &b, SampleBlockOp op) {
+  if (op.getBlockIndex().empty() && llvm::is_contained(op.getTotal(), 0))
+    return b.empty(getMixedValues(op.getTotal(), op.getSizes(), b),
+                   getSampleType(op));
   // Draw every tile, and then merge each axis of tiles with that of a tile.
   int64_t rank = op.getType().getRank();
   Value words = drawWords(b, buildTileKeys(b, op), b.getShape(op.getTile()),

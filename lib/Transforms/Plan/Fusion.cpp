@@ -14,13 +14,12 @@
 
 #include "Fusion.h"
 #include "SliceCloner.h"
-#include "mlir/Dialect/SCF/IR/SCF.h"
-
-#include "SliceCloner.h"
 
 #include "quant-peft/Analysis/Extents.h"
 #include "quant-peft/Analysis/LinalgMatchers.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
+
+#include "mlir/Dialect/SCF/IR/SCF.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
@@ -39,10 +38,12 @@ struct Read {
   bool isElementwise = true;
   bool repeatsElements = false;
   unsigned depth = 0;
+  bool skipsElements = false;
 
-  Read through(llvm::hash_code step, bool repeats = false) const {
-    return {kernel, llvm::hash_combine(index, step), false,
-            repeatsElements || repeats, depth};
+  Read through(llvm::hash_code step, bool repeats, bool skips) const {
+    return {kernel, llvm::hash_combine(index, step),
+            false,  repeatsElements || repeats,
+            depth,  skipsElements || skips};
   }
 };
 
@@ -95,6 +96,7 @@ void FusionAnalysis::addRead(Value value, const Read &read) {
     if (other.kernel == read.kernel && other.index == read.index) {
       other.depth = std::max(other.depth, read.depth);
       other.repeatsElements |= read.repeatsElements;
+      other.skipsElements |= read.skipsElements;
       return;
     }
   }
@@ -122,15 +124,16 @@ void FusionAnalysis::passToOperands(linalg::LinalgOp op, const Read &read) {
               read.through(llvm::hash_combine(map, writesInOrder
                                                        ? nullptr
                                                        : op.getOperation()),
-                           isLargerThan(operand.get(), !map.isPermutation())));
+                           isLargerThan(operand.get(), !map.isPermutation()),
+                           /*skips=*/!map.isProjectedPermutation()));
   }
   op->walk([&](tensor::ExtractOp gather) {
     if (gather->getParentOp() != op)
       stored.insert(gather.getTensor());
-    addRead(
-        gather.getTensor(),
-        read.through(llvm::hash_value(gather.getOperation()),
-                     isLargerThan(gather.getTensor(), /*ifUnknown=*/false)));
+    addRead(gather.getTensor(),
+            read.through(llvm::hash_value(gather.getOperation()),
+                         isLargerThan(gather.getTensor(), /*ifUnknown=*/false),
+                         /*skips=*/true));
   });
 }
 
@@ -143,12 +146,16 @@ void FusionAnalysis::passToOperands(Operation *op, Read read) {
     return;
   }
   auto update = dyn_cast<tensor::InsertSliceOp>(op);
+  auto scatter = dyn_cast<exec::ScatterOp>(op);
   for (OpOperand &operand : op->getOpOperands()) {
+    bool skips = isa<tensor::ExtractSliceOp>(op) ||
+                 (scatter && &operand == &scatter.getUpdatesMutable());
     if (isa<exec::MatmulOp, exec::UnpackOp>(op) ||
         (update && &operand == &update.getDestMutable()))
       stored.insert(operand.get());
     else
-      addRead(operand.get(), read.through(llvm::hash_value(&operand)));
+      addRead(operand.get(), read.through(llvm::hash_value(&operand),
+                                          /*repeats=*/false, skips));
   }
 }
 
@@ -172,6 +179,9 @@ bool FusionAnalysis::needsKernel(Value value) {
     });
   }
   if (ways.size() != 1 || ways.front().repeatsElements)
+    return true;
+  // A check must see every element.
+  if (ways.front().skipsElements && !exec::findChecks(op).empty())
     return true;
   return isAnchor(op) && !(ways.front().isElementwise &&
                            anchored.insert(ways.front().kernel).second);

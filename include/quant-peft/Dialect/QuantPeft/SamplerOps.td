@@ -44,7 +44,8 @@ def QuantPeft_BitsOp : QuantPeft_SamplerOp<"bits", "Bits"> {
        each key's sample.
     3. There is a size for each dynamic extent of the sample.
     4. The distribution takes that many parameters.
-    5. A parameter is a scalar, or broadcasts to the result as in NumPy.
+    5. A parameter is a scalar, or broadcasts to the result as in NumPy. Only a
+       static extent of 1 stretches.
     6. A Pallas key gives only `i32`, `f32` and Bernoulli draws.
 
     ```mlir

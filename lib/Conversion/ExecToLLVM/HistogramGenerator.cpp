@@ -48,11 +48,11 @@ private:
 void HistogramGenerator::countLanes(Term bins, Address counters) {
   int64_t lanes = elements.indices.lanes;
   bins = b.broadcastLike(bins, VectorType::get(lanes, word));
-  Address spilled = b.allocateOnStack(lanes * wordBytes);
-  auto increment = [&](Term lane) {
+  Address spilled = b.allocateOnStack((lanes + 1) * wordBytes);
+  auto increment = [&](Term lane, Term::Operand amount) {
     Term bin = b.load(word, 1, spilled + lane * wordBytes);
     Address counter = counters + (bin.to(b.getIndexType()) + 1) * wordBytes;
-    b.store(b.load(word, 1, counter) + 1, word, counter);
+    b.store(b.load(word, 1, counter) + amount, word, counter);
   };
 
   auto toMask = [&](Term flags) {
@@ -69,13 +69,22 @@ void HistogramGenerator::countLanes(Term bins, Address counters) {
       mask.equals(-1),
       [&] {
         for (int64_t lane : llvm::seq(lanes))
-          increment(b.index(lane));
+          increment(b.index(lane), 1);
       },
       [&] {
-        b.loop(0, countBits(mask).to(b.getIndexType()), mask,
+        auto findFirst = [&](Term bits) {
+          return bits.apply<math::CountTrailingZerosOp>()
+              .zeroExtend(b.getI64Type())
+              .to(b.getIndexType());
+        };
+        // Whether one lane counts is hard to predict, so without any, a lane
+        // past the last adds 0.
+        b.store(b.constant(word, 0), word, spilled + lanes * wordBytes);
+        increment(findFirst(mask), (mask.equals(0) ^ 1).to(word));
+        Term others = mask & (mask - 1);
+        b.loop(0, countBits(others).to(b.getIndexType()), others,
                [&](Term, ArrayRef<Term> left) -> KernelBuilder::Terms {
-                 increment(left[0].apply<math::CountTrailingZerosOp>().to(
-                     b.getIndexType()));
+                 increment(findFirst(left[0]), 1);
                  return {left[0] & (left[0] - 1)};
                });
       });

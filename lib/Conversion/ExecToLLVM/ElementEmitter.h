@@ -60,6 +60,8 @@ public:
   SmallVector<int64_t> getWidths(int64_t lanes);
 
   Term loadThreadCount();
+  /// Whether the result may be in the buffer of an input.
+  bool writesInPlace() const { return isInPlace; }
 
   /// Lets store() bypass the caches if the result is too large for them. The
   /// kernel must write all of it, in runs of `runLength` elements.

@@ -48,9 +48,9 @@ private:
   LLVM::LLVMFuncOp startFunction(const Twine &name, Type result,
                                  ArrayRef<Type> arguments,
                                  LLVM::Linkage linkage);
-  std::unique_ptr<KernelGenerator>
-  createGenerator(func::FuncOp kernel, ElementEmitter &elements,
-                  const KernelArguments &arguments);
+  std::unique_ptr<KernelGenerator> createGenerator(func::FuncOp kernel,
+                                                   ElementEmitter &elements,
+                                                   Address output);
   KernelArguments splitArguments(ValueRange values);
   LLVM::LLVMFuncOp generateBody(func::FuncOp kernel, StringRef name,
                                 ArrayRef<Type> types);
@@ -90,14 +90,14 @@ LLVM::LLVMFuncOp ModuleGenerator::startFunction(const Twine &name, Type result,
 
 std::unique_ptr<KernelGenerator>
 ModuleGenerator::createGenerator(func::FuncOp kernel, ElementEmitter &elements,
-                                 const KernelArguments &arguments) {
+                                 Address output) {
   Value result = kernel.front().getTerminator()->getOperand(0);
   if (auto tileRows = result.getDefiningOp<exec::TileRowsOp>())
-    return createTileRowsGenerator(b, elements, tileRows, arguments.output);
+    return createTileRowsGenerator(b, elements, tileRows, output);
   if (auto scatter = result.getDefiningOp<exec::ScatterOp>())
-    return createScatterGenerator(b, elements, scatter, arguments.output);
+    return createScatterGenerator(b, elements, scatter, output);
   if (auto histogram = result.getDefiningOp<exec::HistogramOp>())
-    return createHistogramGenerator(b, elements, histogram, arguments.output);
+    return createHistogramGenerator(b, elements, histogram, output);
   if (auto loop = result.getDefiningOp<scf::ForOp>())
     return createSerialGenerator(b, elements, loop);
   if (auto maps = kernel.getOps<exec::MapGroupsOp>(); !maps.empty())
@@ -122,25 +122,20 @@ KernelArguments ModuleGenerator::splitArguments(ValueRange values) {
 }
 
 static void markDisjointBuffers(LLVM::LLVMFuncOp body, func::FuncOp kernel,
-                                const KernelArguments &arguments) {
+                                const ElementEmitter &elements,
+                                Address output) {
   auto mark = [&](Value address) {
     body.setArgAttr(cast<BlockArgument>(address).getArgNumber(),
                     LLVM::LLVMDialect::getNoAliasAttrName(),
                     UnitAttr::get(body.getContext()));
   };
-  bool isInPlace = false;
-  const Address *input = arguments.inputs.begin();
-  for (auto [index, type] : llvm::enumerate(kernel.getArgumentTypes())) {
-    if (!isa<RankedTensorType>(type))
-      continue;
-    if (kernel.getArgAttr(index, exec::inPlaceAttrName))
-      isInPlace = true;
-    else
-      mark(*input);
-    ++input;
-  }
-  if (!isInPlace)
-    mark(arguments.output);
+  for (BlockArgument argument : kernel.getArguments())
+    if (Address input = elements.getAddress(argument);
+        input &&
+        !kernel.getArgAttr(argument.getArgNumber(), exec::inPlaceAttrName))
+      mark(input);
+  if (!elements.writesInPlace())
+    mark(output);
 }
 
 /// Takes the frame, the kernel's arguments and a range of work items.
@@ -152,12 +147,13 @@ LLVM::LLVMFuncOp ModuleGenerator::generateBody(func::FuncOp kernel,
   LLVM::LLVMFuncOp body = startFunction(name + ".body", nothing, withRange,
                                         LLVM::Linkage::Internal);
   KernelArguments arguments = splitArguments(body.getArguments());
-  markDisjointBuffers(body, kernel, arguments);
+
   Term end = arguments.extents.pop_back_val(),
        begin = arguments.extents.pop_back_val();
   ElementEmitter elements(b, kernel, arguments);
+  markDisjointBuffers(body, kernel, elements, arguments.output);
   std::unique_ptr<KernelGenerator> generator =
-      createGenerator(kernel, elements, arguments);
+      createGenerator(kernel, elements, arguments.output);
   // Knowing that items are not negative makes LLVM's divisions cheaper.
   if (std::optional<int64_t> count = generator->countItems().getConstant();
       count != 0)
@@ -206,7 +202,7 @@ LLVM::LLVMFuncOp ModuleGenerator::generateLauncher(func::FuncOp kernel,
   KernelArguments arguments = splitArguments(values);
   ElementEmitter elements(b, kernel, arguments);
   std::unique_ptr<KernelGenerator> generator =
-      createGenerator(kernel, elements, arguments);
+      createGenerator(kernel, elements, arguments.output);
   SmallVector<Value> operands = {b.loadAddress(frame + offsetof(Frame, launch)),
                                  frame,
                                  LLVM::AddressOfOp::create(b, task),

@@ -14,7 +14,7 @@ class Decoder:
     def __init__(self, model: quant_peft.Model) -> None:
         self.position = 0
         cache = {
-            p.name: np.zeros(p.shape, p.dtype)
+            p.name: model.upload(np.zeros(p.shape, p.dtype))
             for p in model["decode"].inputs
             if p.name.startswith("cache/")
         }

@@ -61,8 +61,14 @@ const qpf_function *qpf_module_find_function(const qpf_module *module,
 }
 
 const void *qpf_module_weights(const qpf_module *module, size_t *size) {
-  *size = unwrap(module)->getWeights().size();
-  return unwrap(module)->getWeights().data();
+  *size = unwrap(module)->getWeightsSize();
+  return unwrap(module)->getManifest().externalWeightsSize
+             ? nullptr
+             : unwrap(module)->getWeights().data();
+}
+
+const char *qpf_module_target(const qpf_module *module) {
+  return unwrap(module)->getManifest().target.c_str();
 }
 
 qpf_context *qpf_context_create(const qpf_module *module, int threads) {
@@ -82,6 +88,20 @@ int qpf_context_bind_weights(qpf_context *context, const void *weights,
 
 size_t qpf_context_arena_size(const qpf_context *context) {
   return reinterpret_cast<const Context *>(context)->getArenaSize();
+}
+
+void *qpf_device_allocate(qpf_context *context, size_t size) {
+  Result<void *> memory = unwrap(context)->allocate(size);
+  return noteFailure(memory) ? nullptr : *memory;
+}
+
+void qpf_device_free(qpf_context *context, void *memory) {
+  unwrap(context)->release(memory);
+}
+
+int qpf_device_copy(qpf_context *context, void *target, const void *source,
+                    size_t size) {
+  return noteFailure(unwrap(context)->copy(target, source, size));
 }
 
 int qpf_infer_results(const qpf_function *function, const qpf_tensor *inputs,

@@ -1,6 +1,11 @@
 add_library(QuantPeftRuntime SHARED
   CApi.cpp
   Context.cpp
+  CpuContext.cpp
+  Cuda/CudaContext.cpp
+  Cuda/Device.cpp
+  Cuda/Driver.cpp
+  Cuda/WorkList.cpp
   HostCpu.cpp
   Module.cpp
   SharedObject.cpp

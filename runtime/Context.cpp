@@ -6,8 +6,6 @@
 
 #include "Context.h"
 
-#include <cstring>
-
 using namespace qpf;
 using namespace qpf::runtime;
 
@@ -17,30 +15,45 @@ Result<std::unique_ptr<Context>> Context::create(const Module &module,
                                                  int threads) {
   if (threads < 0 || threads > maxThreads)
     return fail("cannot use ", threads, " threads; the limit is ", maxThreads);
-  std::unique_ptr<Context> context(new Context(module));
-  if (Status status = context->threadPool.start(threads); !status)
-    return status.getFailure();
-  return context;
+  return module.getManifest().target == "cuda"
+             ? createCudaContext(module)
+             : createCpuContext(module, threads);
 }
 
 Status Context::bindWeights(Bytes replacement) {
-  if (replacement.size() != module.getWeights().size())
+  if (replacement.size() != module.getWeightsSize())
     return fail("the new weights have ", replacement.size(),
-                " bytes, but the module's have ", module.getWeights().size());
-  weights = replacement.data();
+                " bytes, but the module's have ", module.getWeightsSize());
+  QPF_TRY(useWeights(replacement));
+  hasBoundWeights = true;
   return ok();
 }
 
-Status Context::reserveArena(uint64_t size) {
-  if (size <= arenaSize)
-    return ok();
-  arena.reset();
-  size += -size % format::bufferAlignment;
-  arena.reset(std::aligned_alloc(format::bufferAlignment, size));
-  arenaSize = arena ? size : 0;
-  if (!arena)
-    return fail("cannot allocate an arena of ", size, " bytes");
-  return ok();
+Result<void *> Context::allocate(size_t size) {
+  Result<Allocation> memory = allocateMemory(size);
+  if (!memory)
+    return memory.getFailure();
+  void *address = memory->get();
+  std::scoped_lock lock(allocationsLock);
+  allocations.try_emplace(address, std::move(*memory));
+  return address;
+}
+
+void Context::release(void *memory) {
+  std::scoped_lock lock(allocationsLock);
+  allocations.erase(memory);
+}
+
+format::Frame Context::createFrame(const Function &function, void *arena,
+                                   const std::vector<void *> &bindings,
+                                   const CallSizes &sizes) const {
+  format::Frame frame = {};
+  // The packer reads the file's own part, whatever is bound.
+  frame.weights = function.packsWeights ? storedWeights : weights;
+  frame.arena = arena;
+  frame.bindings = bindings.data();
+  frame.extents = sizes.inputExtents.data();
+  return frame;
 }
 
 static Bytes getBytes(const qpf_tensor &tensor) {
@@ -71,16 +84,14 @@ static Status checkMemory(const Function &function,
   return ok();
 }
 
-static void launch(const format::Frame *frame, format::Kernel kernel,
-                   const void *arguments, int64_t items, int64_t grain) {
-  static_cast<ThreadPool *>(frame->threadPool)
-      ->run(kernel, arguments, items, grain);
-}
-
 Status Context::call(const Function &function, const qpf_tensor *inputs,
                      const qpf_tensor *results) {
   if (function.module != &module)
     return fail("function '", function.name, "' belongs to another module");
+  if (module.getManifest().externalWeightsSize && !hasBoundWeights &&
+      !function.packsWeights)
+    return fail("the model's weights are external; call '",
+                format::packFunctionName, "' and bind its result first");
   Result<CallSizes> sizes = function.computeSizes(inputs);
   if (!sizes)
     return sizes.getFailure();
@@ -98,31 +109,10 @@ Status Context::call(const Function &function, const qpf_tensor *inputs,
   }
   if (Status status = checkMemory(function, ranges); !status)
     return status;
-  if (Status status = reserveArena(sizes->arenaSize); !status)
-    return status;
-
-  std::vector<void *> bindings;
-  bindings.reserve(ranges.size());
-  for (Bytes range : ranges)
-    bindings.push_back(const_cast<char *>(range.data()));
-  for (int64_t i = 0; i < function.result_count; ++i) {
-    int64_t donor = function.results[i].donor;
-    if (donor < 0 || bindings[donor] == results[i].data)
-      continue;
-    std::memcpy(results[i].data, bindings[donor], ranges[donor].size());
-    bindings[donor] = results[i].data;
-  }
-
-  int64_t failure = 0;
-  format::Frame frame = {launch,
-                         weights,
-                         arena.get(),
-                         bindings.data(),
-                         sizes->inputExtents.data(),
-                         &threadPool,
-                         threadPool.getThreadCount(),
-                         &failure};
-  function.run(&frame);
+  Result<int64_t> outcome = run(function, *sizes, ranges);
+  if (!outcome)
+    return fail("'", function.name, "' failed: ", outcome.getMessage());
+  int64_t failure = *outcome;
   if (failure == 0)
     return ok();
   const std::vector<std::string> &messages = function.signature->requirements;

@@ -1,4 +1,4 @@
-//===- Context.h - Threads and memory for calls -----------------*- C++ -*-===//
+//===- Context.h - What serves one call at a time ---------------*- C++ -*-===//
 //
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 //
@@ -8,34 +8,63 @@
 #define QUANT_PEFT_RUNTIME_CONTEXT_H
 
 #include "Module.h"
-#include "ThreadPool.h"
 
-#include <cstdlib>
+#include <functional>
+#include <map>
 
 namespace qpf::runtime {
 
+/// Checks calls, and leaves running them to the module's target.
 class Context {
 public:
   static Result<std::unique_ptr<Context>> create(const Module &module,
                                                  int threads);
+  virtual ~Context() = default;
 
   Status bindWeights(Bytes replacement);
   Status call(const Function &function, const qpf_tensor *inputs,
               const qpf_tensor *results);
-  uint64_t getArenaSize() const { return arenaSize; }
+  virtual uint64_t getArenaSize() const = 0;
+
+  /// Memory where the kernels run. Any thread may use these at any time.
+  Result<void *> allocate(size_t size);
+  void release(void *memory);
+  virtual Status copy(void *target, const void *source, size_t size) = 0;
+
+protected:
+  using Allocation = std::unique_ptr<void, std::function<void(void *)>>;
+
+  /// `storedWeights` are those of the file, where kernels can read them.
+  Context(const Module &module, const void *storedWeights)
+      : weights(storedWeights), module(module), storedWeights(storedWeights) {}
+
+  virtual Result<Allocation> allocateMemory(size_t size) = 0;
+  /// Sets `weights`.
+  virtual Status useWeights(Bytes replacement) = 0;
+  /// `tensors` are the inputs, then the results. Returns what a Frame's
+  /// `failure` would hold.
+  virtual Result<int64_t> run(const Function &function, const CallSizes &sizes,
+                              const std::vector<Bytes> &tensors) = 0;
+
+  /// With the fields that all targets use.
+  format::Frame createFrame(const Function &function, void *arena,
+                            const std::vector<void *> &bindings,
+                            const CallSizes &sizes) const;
+  void releaseAll() { allocations.clear(); }
+
+  const void *weights;
 
 private:
-  explicit Context(const Module &module)
-      : module(module), weights(module.getWeights().data()) {}
-  Status reserveArena(uint64_t size);
-
-  ThreadPool threadPool;
   const Module &module;
-  const void *weights;
-  /// Shared by all functions; it only grows.
-  std::unique_ptr<void, decltype(&std::free)> arena{nullptr, std::free};
-  uint64_t arenaSize = 0;
+  const void *storedWeights;
+  bool hasBoundWeights = false;
+  std::mutex allocationsLock;
+  std::map<void *, Allocation> allocations;
 };
+
+Result<std::unique_ptr<Context>> createCpuContext(const Module &module,
+                                                  int threads);
+Result<std::unique_ptr<Context>> createCudaContext(const Module &module);
 
 } // namespace qpf::runtime
 

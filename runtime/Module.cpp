@@ -6,6 +6,7 @@
 
 #include "Module.h"
 
+#include "Cuda/Device.h"
 #include "HostCpu.h"
 
 #include <cstring>
@@ -88,6 +89,8 @@ Status Module::bindFunction(const Manifest::Function &signature) {
   Function &function = functions.emplace_back();
   function.module = this;
   function.signature = &signature;
+  function.packsWeights = manifest.externalWeightsSize &&
+                          signature.name == format::packFunctionName;
   function.sizes = reinterpret_cast<format::SizesFunction>(
       code.find(format::sizesSymbolPrefix + ordinal));
   function.run = reinterpret_cast<format::RunFunction>(
@@ -122,7 +125,7 @@ Status Module::load() {
   if (!parsed)
     return parsed.getFailure();
   manifest = std::move(*parsed);
-  if (manifest.target != "cpu")
+  if (manifest.target != "cpu" && manifest.target != "cuda")
     return fail("this runtime cannot run the target '", manifest.target, "'");
   if (Status status = checkHostCpu(manifest.architecture, manifest.features);
       !status)
@@ -148,7 +151,8 @@ Result<std::unique_ptr<Module>> Module::open(const std::string &path) {
 }
 
 Result<const Function *> Module::findFunction(const char *name) const {
-  if (!name && functions.size() == 1)
+  // The packer comes last.
+  if (!name && functions.size() == (manifest.externalWeightsSize ? 2 : 1))
     return &functions.front();
   std::string wanted = name ? name : "main", known;
   for (const Function &function : functions) {
@@ -157,4 +161,14 @@ Result<const Function *> Module::findFunction(const char *name) const {
     known += (known.empty() ? "" : ", ") + function.signature->name;
   }
   return fail("there is no function '", wanted, "'; choose one of: ", known);
+}
+
+Result<std::shared_ptr<cuda::Device>> Module::getDevice() const {
+  std::scoped_lock lock(deviceLock);
+  if (std::shared_ptr<cuda::Device> known = device.lock())
+    return known;
+  Result<std::shared_ptr<cuda::Device>> opened = cuda::Device::open(*this);
+  if (opened)
+    device = *opened;
+  return opened;
 }

@@ -13,9 +13,15 @@
 #include "quant-peft/Runtime/qpf.h"
 #include "quant-peft/Support/Manifest.h"
 
+#include <memory>
+#include <mutex>
+
 namespace qpf::runtime {
 
 class Module;
+namespace cuda {
+class Device;
+} // namespace cuda
 
 /// What a call needs, given the types of its inputs.
 struct CallSizes {
@@ -30,6 +36,8 @@ struct Function : qpf_function {
   const Manifest::Function *signature = nullptr;
   format::SizesFunction sizes = nullptr;
   format::RunFunction run = nullptr;
+  /// Whether it makes the external weights that the others need.
+  bool packsWeights = false;
   /// The inputs, then the results.
   std::vector<qpf_parameter> parameters;
 
@@ -45,7 +53,17 @@ public:
   const std::vector<Function> &getFunctions() const { return functions; }
   /// A null name selects the only function, or else "main".
   Result<const Function *> findFunction(const char *name) const;
+  const Manifest &getManifest() const { return manifest; }
+  const void *findSymbol(const char *name) const { return code.find(name); }
+
+  /// What the file has of the packed weights, and the size of all of them.
   Bytes getWeights() const { return weights; }
+  uint64_t getWeightsSize() const {
+    return std::max<uint64_t>(weights.size(), manifest.externalWeightsSize);
+  }
+
+  /// The GPU with this module loaded, for as long as any context holds it.
+  Result<std::shared_ptr<cuda::Device>> getDevice() const;
 
 private:
   explicit Module(MappedFile file) : file(std::move(file)) {}
@@ -57,6 +75,8 @@ private:
   SharedObject code;
   Bytes weights;
   std::vector<Function> functions;
+  mutable std::mutex deviceLock;
+  mutable std::weak_ptr<cuda::Device> device;
 };
 
 } // namespace qpf::runtime

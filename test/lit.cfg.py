@@ -7,7 +7,7 @@ import lit.formats
 config.name = "quant-peft"
 config.test_format = lit.formats.ShTest()
 config.suffixes = [".mlir"]
-config.excludes = ["Inputs", "golden", "models", "python"]
+config.excludes = ["Inputs", "emulator", "golden", "models", "python"]
 config.test_source_root = os.path.dirname(__file__)
 config.environment["PATH"] = os.pathsep.join([*config.tool_dirs, config.environment["PATH"]])
 config.available_features.add(platform.machine())

@@ -50,3 +50,22 @@ need_python() {
     fi
   done
 }
+
+# need_cuda: sets CUDA_HOME to a folder with ptxas and libdevice, which come from
+# NVIDIA's wheels if there is no CUDA Toolkit.
+need_cuda() {
+  if [[ -z ${CUDA_HOME:-} && -x /usr/local/cuda/bin/ptxas ]]; then
+    export CUDA_HOME=/usr/local/cuda
+  elif [[ -z ${CUDA_HOME:-} ]]; then
+    need_python cuda
+    CUDA_HOME=$(echo "$venv"/lib/python3*/site-packages/nvidia/cu13)
+    export CUDA_HOME
+  fi
+}
+
+# need_gpu: falls back to the emulator if no GPU is there or chosen.
+need_gpu() {
+  if [[ -z ${QUANT_PEFT_CUDA_DRIVER:-} ]] && ! nvidia-smi -L &>/dev/null; then
+    export QUANT_PEFT_CUDA_DRIVER=$build/test/libQuantPeftEmulator.so
+  fi
+}

@@ -10,6 +10,7 @@ set(stem Dialect/Exec/Exec)
 quant_peft_tablegen_pair(${stem}Base.td ${stem}Dialect dialect)
 quant_peft_tablegen_pair(${stem}Base.td ${stem}Types typedef)
 quant_peft_tablegen_pair(${stem}Base.td ${stem}Attrs attrdef)
+quant_peft_tablegen_pair(${stem}Base.td ${stem}Interfaces attr-interface)
 quant_peft_tablegen_pair(${stem}Ops.td ${stem}Ops op)
 
 quant_peft_tablegen(Conversion/Passes.td Conversion/Passes.h.inc

@@ -4,5 +4,6 @@ quant_peft_library(QuantPeftAnalysis
   LinalgMatchers.cpp
   NamePattern.cpp
   Names.cpp
+  Softmax.cpp
   WeightPath.cpp
   LINK QuantPeftBuilders QuantPeftExecDialect)

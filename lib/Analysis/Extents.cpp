@@ -73,7 +73,8 @@ Term ExtentResolver::getExtent(Value tensor, int64_t axis) {
           return extent.divideCeil(static_cast<int64_t>(*op.getGroupSize()));
         return extent;
       })
-      .Case<tensor::CastOp, exec::TileRowsOp, exec::MatmulOp, exec::ScatterOp>(
+      .Case<tensor::CastOp, exec::TileRowsOp, exec::MatmulOp, exec::ScatterOp,
+            exec::AttentionOp>(
           [&](Operation *op) { return getExtent(op->getOperand(0), axis); })
       .DefaultUnreachable("quant-peft-normalize leaves no other op");
 }

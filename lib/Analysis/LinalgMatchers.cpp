@@ -43,6 +43,24 @@ std::optional<MappedOperand> quant_peft::matchRearrangement(Value value) {
   return getMappedOperand(op, getYielded(op));
 }
 
+MappedOperand quant_peft::skipRearrangements(MappedOperand operand) {
+  while (std::optional<MappedOperand> source =
+             matchRearrangement(operand.tensor))
+    operand = {source->tensor, source->map.compose(operand.map)};
+  return operand;
+}
+
+std::optional<unsigned> quant_peft::findInnermostLoop(MappedOperand operand) {
+  operand = skipRearrangements(operand);
+  AffineExpr innermost;
+  for (auto [index, extent] :
+       llvm::zip(operand.map.getResults(),
+                 cast<ShapedType>(operand.tensor.getType()).getShape()))
+    innermost = extent == 1 ? innermost : index;
+  auto loop = dyn_cast_if_present<AffineDimExpr>(innermost);
+  return loop ? std::optional(loop.getPosition()) : std::nullopt;
+}
+
 std::optional<std::pair<Value, SmallVector<int64_t>>>
 quant_peft::matchTranspose(Value value) {
   std::optional<MappedOperand> source = matchRearrangement(value);

@@ -1,4 +1,4 @@
 quant_peft_library(QuantPeftBuilders
   ScalarBuilder.cpp
   TensorBuilder.cpp
-  LINK QuantPeftDialect)
+  LINK QuantPeftExecDialect)

@@ -5,6 +5,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "quant-peft/Builders/TensorBuilder.h"
+#include "quant-peft/Dialect/Exec/Exec.h"
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -228,12 +229,19 @@ Value TensorBuilder::reshape(Value tensor, ArrayRef<int64_t> shape) {
 }
 
 Value TensorBuilder::flatten(Value tensor) {
+  return getTensorType(tensor).getRank() ? mergeAxes(tensor, 0)
+                                         : reshape(tensor, {1});
+}
+
+Value TensorBuilder::mergeAxes(Value tensor, int64_t first) {
   int64_t rank = getTensorType(tensor).getRank();
-  if (rank <= 1)
-    return rank == 1 ? tensor : reshape(tensor, {1});
-  return tensor::CollapseShapeOp::create(
-      *this, tensor,
-      ArrayRef<ReassociationIndices>{llvm::to_vector<2>(llvm::seq(rank))});
+  if (first + 1 == rank)
+    return tensor;
+  SmallVector<ReassociationIndices> groups;
+  for (int64_t axis : llvm::seq(first))
+    groups.push_back({axis});
+  groups.push_back(llvm::to_vector<2>(llvm::seq(first, rank)));
+  return tensor::CollapseShapeOp::create(*this, tensor, groups);
 }
 
 Value TensorBuilder::splitLastAxis(Value tensor,
@@ -309,4 +317,16 @@ Value TensorBuilder::addBias(Value sum, ArrayRef<unsigned> labels, Value bias,
       [&](ArrayRef<Term> x) {
         return (x[0] + x[1].to(x[0].getType())).to(elementType);
       });
+}
+
+SmallVector<Type> TensorBuilder::buildScalarRegion(Region &region,
+                                                   TypeRange arguments,
+                                                   MultiBody body) {
+  InsertionGuard guard(*this);
+  Block *block = createBlock(&region);
+  SmallVector<Term> terms;
+  for (Type type : arguments)
+    terms.push_back(term(Value(block->addArgument(type, getLoc()))));
+  return llvm::to_vector(
+      exec::YieldOp::create(*this, body(terms)).getOperandTypes());
 }

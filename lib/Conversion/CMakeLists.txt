@@ -10,6 +10,7 @@ quant_peft_library(QuantPeftStablehloToLinalg
 
 quant_peft_library(QuantPeftToLinalg
   QuantPeftToLinalg/Affine.cpp
+  QuantPeftToLinalg/Attention.cpp
   QuantPeftToLinalg/Generators.cpp
   QuantPeftToLinalg/GgmlBlocks.cpp
   QuantPeftToLinalg/Keys.cpp
@@ -28,22 +29,48 @@ quant_peft_library(QuantPeftToExec
   QuantPeftToExec/RadixSelect.cpp
   LINK QuantPeftToLinalg)
 
+quant_peft_library(QuantPeftKernelEmission
+  KernelEmission/AssertToReturn.cpp
+  KernelEmission/ElementEmitter.cpp
+  KernelEmission/ExpandMath.cpp
+  KernelEmission/KernelBuilder.cpp
+  KernelEmission/LaneIndex.cpp
+  KernelEmission/PlanGenerator.cpp
+  KernelEmission/ScalarOps.cpp
+  KernelEmission/StructuredOps.cpp
+  LINK QuantPeftTransforms)
+
 quant_peft_library(QuantPeftExecToLLVM
-  ExecToLLVM/AssertToReturn.cpp
-  ExecToLLVM/ElementEmitter.cpp
-  ExecToLLVM/ExpandMath.cpp
+  ExecToLLVM/CpuBuilder.cpp
+  ExecToLLVM/CpuEmitter.cpp
   ExecToLLVM/GenerateCode.cpp
   ExecToLLVM/GroupGenerator.cpp
   ExecToLLVM/HistogramGenerator.cpp
   ExecToLLVM/IntegerDot.cpp
-  ExecToLLVM/KernelBuilder.cpp
-  ExecToLLVM/LaneIndex.cpp
   ExecToLLVM/LoopGenerator.cpp
   ExecToLLVM/MatmulGenerator.cpp
   ExecToLLVM/PanelReader.cpp
-  ExecToLLVM/ScalarOps.cpp
   ExecToLLVM/ScatterGenerator.cpp
-  ExecToLLVM/StructuredOps.cpp
   ExecToLLVM/TileKernel.cpp
   ExecToLLVM/TileRowsGenerator.cpp
-  LINK QuantPeftTarget QuantPeftTransforms)
+  LINK QuantPeftKernelEmission QuantPeftTarget)
+
+quant_peft_library(QuantPeftExecToNVVM
+  ExecToNVVM/AttentionBlock.cpp
+  ExecToNVVM/AttentionGrid.cpp
+  ExecToNVVM/ContractionGrid.cpp
+  ExecToNVVM/CudaBuilder.cpp
+  ExecToNVVM/CudaEmitter.cpp
+  ExecToNVVM/ElementGrid.cpp
+  ExecToNVVM/GenerateCudaCode.cpp
+  ExecToNVVM/GroupGrid.cpp
+  ExecToNVVM/HistogramGrid.cpp
+  ExecToNVVM/MatmulBlock.cpp
+  ExecToNVVM/MatmulGrid.cpp
+  ExecToNVVM/ReductionGrid.cpp
+  ExecToNVVM/ScalarAttention.cpp
+  ExecToNVVM/ScatterGrid.cpp
+  ExecToNVVM/Team.cpp
+  ExecToNVVM/TensorAttention.cpp
+  ExecToNVVM/TensorCores.cpp
+  LINK QuantPeftKernelEmission QuantPeftTarget)

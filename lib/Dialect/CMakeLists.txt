@@ -1,5 +1,6 @@
 quant_peft_library(QuantPeftDialect
   QuantPeft/AffineOps.cpp
+  QuantPeft/AttentionOps.cpp
   QuantPeft/Contraction.cpp
   QuantPeft/KeyOps.cpp
   QuantPeft/LayerOps.cpp

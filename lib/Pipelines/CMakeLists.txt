@@ -4,6 +4,7 @@ quant_peft_library(QuantPeftPipelines
   Pipelines.cpp
   LINK
   QuantPeftExecToLLVM
+  QuantPeftExecToNVVM
   QuantPeftStablehloReader
   QuantPeftStablehloToLinalg
   QuantPeftToExec

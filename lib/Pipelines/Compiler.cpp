@@ -5,6 +5,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "quant-peft/Pipelines/Compiler.h"
+#include "quant-peft/Target/DeviceCode.h"
 
 #include "quant-peft/Dialect/StablehloReader/BooleanConstants.h"
 #include "quant-peft/Target/MachineCode.h"
@@ -91,14 +92,34 @@ static LogicalResult runStages(ModuleOp module, const CompileOptions &options,
   return passes.run(module);
 }
 
+/// The code section, or the assembly. `device` is null for a CPU.
+static FailureOr<std::string> buildCode(ModuleOp module, const CpuTarget &host,
+                                        const CudaTarget *device,
+                                        OutputKind kind) {
+  if (!device)
+    return (kind == OutputKind::Qpf ? buildSharedObject : buildAssembly)(module,
+                                                                         host);
+  FailureOr<std::string> ptx = buildPtx(module, *device);
+  if (failed(ptx) || kind == OutputKind::Assembly)
+    return ptx;
+  if (failed(embedDeviceCode(module, *ptx, *device)))
+    return failure();
+  return buildSharedObject(module, host);
+}
+
 FailureOr<LayerReport> quant_peft::compile(ModuleOp module,
                                            const CompileOptions &options,
                                            qpf::OutputFile &file,
                                            OutputKind kind) {
   Location nowhere = UnknownLoc::get(module.getContext());
-  FailureOr<CpuTarget> target = CpuTarget::get(options.cpu, nowhere);
+  bool isCuda = options.target == TargetKind::Cuda;
+  FailureOr<CpuTarget> target = isCuda ? CpuTarget::getBaseline(nowhere)
+                                       : CpuTarget::get(options.cpu, nowhere);
+  FailureOr<CudaTarget> device =
+      isCuda ? CudaTarget::get(options.gpu, options.tiles, nowhere)
+             : CudaTarget();
   FailureOr<WeightStore> store = WeightStore::open(options.weights, nowhere);
-  if (failed(target) || failed(store))
+  if (failed(target) || failed(device) || failed(store))
     return failure();
 
   bool isPlanned = !module.getOps<exec::EntryOp>().empty();
@@ -121,12 +142,12 @@ FailureOr<LayerReport> quant_peft::compile(ModuleOp module,
   if (!isPlanned && failed(runStages(module, options, buildPlanPipeline)))
     return failure();
 
-  QpfWriter writer(module, *target);
+  QpfWriter writer =
+      isCuda ? QpfWriter(module, *target, *device) : QpfWriter(module, *target);
   if (failed(runStages(module, options, buildGeneratePipeline)))
     return failure();
   FailureOr<std::string> code =
-      (kind == OutputKind::Qpf ? buildSharedObject : buildAssembly)(module,
-                                                                    *target);
+      buildCode(module, *target, isCuda ? &*device : nullptr, kind);
   if (failed(code))
     return failure();
   QuantizationErrors errors;

@@ -22,6 +22,7 @@
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MLProgram/IR/MLProgram.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -30,6 +31,7 @@
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
+#include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
 #include "mlir/Transforms/Passes.h"
 
 using namespace mlir;
@@ -51,8 +53,11 @@ void quant_peft::buildImportPipeline(OpPassManager &passes,
 }
 
 void quant_peft::buildRaisePipeline(OpPassManager &passes,
-                                    const CompileOptions &) {
+                                    const CompileOptions &options) {
   passes.addPass(createRaisePass());
+  // A CPU has no kernel for attention, and is faster with its matmuls.
+  if (options.target == TargetKind::Cuda && !options.plain)
+    passes.addPass(createRaiseAttentionPass());
   passes.addPass(createVerifyStagePass({"raise"}));
 }
 
@@ -71,11 +76,15 @@ void quant_peft::buildPlanPipeline(OpPassManager &passes,
                                    const CompileOptions &options) {
   passes.addPass(createVerifyStagePass({"rewrite"}));
   ConvertQuantPeftToLinalgPassOptions keepWeights = {/*keepWeights=*/true};
-  passes.addPass(options.plain ? createConvertQuantPeftToLinalgPass(keepWeights)
-                               : createPackLayersPass());
+  passes.addPass(
+      options.plain
+          ? createConvertQuantPeftToLinalgPass(keepWeights)
+          : createPackLayersPass({options.target, options.roundActivations}));
   passes.addPass(createOutlineGlobalsPass());
+  if (options.externalWeights)
+    passes.addPass(createDetachWeightsPass());
   if (!options.plain)
-    passes.addPass(createConvertQuantPeftToExecPass());
+    passes.addPass(createConvertQuantPeftToExecPass({options.target}));
   passes.addPass(createConvertQuantPeftToLinalgPass(keepWeights));
   passes.addPass(createNormalizePass());
   passes.addNestedPass<func::FuncOp>(createCSEPass());
@@ -87,8 +96,10 @@ void quant_peft::buildPlanPipeline(OpPassManager &passes,
 
 void quant_peft::buildGeneratePipeline(OpPassManager &passes,
                                        const CompileOptions &options) {
-  passes.addPass(createGenerateCpuCodePass({options.cpu}));
-  passes.addPass(createExpandMathPass());
+  passes.addPass(options.target == TargetKind::Cuda
+                     ? createGenerateCudaCodePass({options.gpu, options.tiles})
+                     : createGenerateCpuCodePass({options.cpu}));
+  passes.addPass(createExpandMathPass({options.target}));
   passes.addPass(createCSEPass());
   passes.addPass(createSCFToControlFlowPass());
   passes.addPass(createAssertToReturnPass());
@@ -123,6 +134,18 @@ struct StageOptions : PassPipelineOptions<StageOptions> {
                           llvm::cl::desc("The CPU to compile for"),
                           llvm::cl::init("host")};
 
+  Option<TargetKind> target{*this, "target",
+                            llvm::cl::desc("Where the model runs"),
+                            llvm::cl::init(TargetKind::Cpu), describeTargets()};
+  Option<std::string> gpu{*this, "gpu", llvm::cl::desc("sm_80 or sm_90a"),
+                          llvm::cl::init("sm_80")};
+  Option<std::string> tiles{*this, "tiles",
+                            llvm::cl::desc("A table of matmul tiles")};
+  Option<std::string> roundActivations{*this, "round-activations",
+                                       llvm::cl::desc("f16 or bf16, for CUDA")};
+  Option<bool> externalWeights{*this, "external-weights",
+                               llvm::cl::desc("Leave named weights out")};
+
   CompileOptions get() const {
     return {{weights.begin(), weights.end()},
             {inputs.begin(), inputs.end()},
@@ -131,7 +154,12 @@ struct StageOptions : PassPipelineOptions<StageOptions> {
             simulate,
             int8Activations,
             plain,
-            cpu};
+            cpu,
+            target,
+            gpu,
+            tiles,
+            roundActivations,
+            externalWeights};
   }
 };
 } // namespace
@@ -154,8 +182,8 @@ void quant_peft::registerPassesAndPipelines() {
       buildRewritePipeline);
   add("quant-peft-plan-pipeline", "Pack, fuse and assign buffers",
       buildPlanPipeline);
-  add("quant-peft-generate-pipeline", "Generate CPU code in the LLVM dialect",
-      buildGeneratePipeline);
+  add("quant-peft-generate-pipeline",
+      "Generate code in the LLVM and NVVM dialects", buildGeneratePipeline);
 }
 
 void quant_peft::registerDialects(DialectRegistry &registry) {
@@ -163,9 +191,10 @@ void quant_peft::registerDialects(DialectRegistry &registry) {
       .insert<QuantPeftDialect, exec::ExecDialect, affine::AffineDialect,
               arith::ArithDialect, cf::ControlFlowDialect, func::FuncDialect,
               linalg::LinalgDialect, LLVM::LLVMDialect, math::MathDialect,
-              ml_program::MLProgramDialect, scf::SCFDialect,
+              ml_program::MLProgramDialect, NVVM::NVVMDialect, scf::SCFDialect,
               tensor::TensorDialect, vector::VectorDialect>();
   tensor::registerInferTypeOpInterfaceExternalModels(registry);
   registerBuiltinDialectTranslation(registry);
   registerLLVMDialectTranslation(registry);
+  registerNVVMDialectTranslation(registry);
 }

@@ -14,7 +14,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Parameter, name, spec, donor)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Function, name, inputs, results,
                                    requirements)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, target, architecture, features,
-                                   functions)
+                                   functions, chip, externalWeightsSize)
 } // namespace qpf
 
 using namespace qpf;
@@ -23,7 +23,9 @@ using nlohmann::json;
 Result<Manifest> Manifest::parse(Bytes text) {
   Manifest manifest;
   try {
-    json::parse(text.begin(), text.end()).get_to(manifest);
+    json fields = {{"chip", ""}, {"externalWeightsSize", 0}};
+    fields.update(json::parse(text.begin(), text.end()));
+    fields.get_to(manifest);
   } catch (const json::exception &error) {
     return fail("its manifest is malformed: ", error.what());
   }

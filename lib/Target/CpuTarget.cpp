@@ -28,6 +28,15 @@ static const llvm::Target *findBackend(const llvm::Triple &triple) {
                      : nullptr;
 }
 
+static StringRef getBaselineName(const llvm::Triple &triple) {
+  return triple.getArch() == llvm::Triple::x86_64 ? "x86-64" : "generic";
+}
+
+FailureOr<CpuTarget> CpuTarget::getBaseline(Location location) {
+  return get(getBaselineName(llvm::Triple(llvm::sys::getProcessTriple())),
+             location);
+}
+
 FailureOr<CpuTarget> CpuTarget::get(StringRef name, Location location) {
   CpuTarget target;
   target.triple = llvm::Triple(llvm::sys::getProcessTriple());
@@ -65,9 +74,8 @@ std::unique_ptr<llvm::TargetMachine> CpuTarget::createMachine() const {
   for (const std::string &feature : features)
     enabled += (enabled.empty() ? "+" : ",+") + feature;
   // The baseline CPU, so that no unlisted feature is implied.
-  StringRef baseline =
-      triple.getArch() == llvm::Triple::x86_64 ? "x86-64" : "generic";
   return std::unique_ptr<llvm::TargetMachine>(
-      findBackend(triple)->createTargetMachine(
-          triple, baseline, enabled, llvm::TargetOptions(), llvm::Reloc::PIC_));
+      findBackend(triple)->createTargetMachine(triple, getBaselineName(triple),
+                                               enabled, llvm::TargetOptions(),
+                                               llvm::Reloc::PIC_));
 }

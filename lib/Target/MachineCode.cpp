@@ -6,16 +6,15 @@
 
 #include "quant-peft/Target/MachineCode.h"
 
+#include "Backend.h"
+
 #include "lld/Common/Driver.h"
 #include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/ADT/ScopeExit.h"
-#include "llvm/IR/LegacyPassManager.h"
 #include "llvm/IR/Module.h"
-#include "llvm/Passes/PassBuilder.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Target/TargetMachine.h"
-#include "llvm/Transforms/Scalar/LoopIdiomRecognize.h"
 
 #include <mutex>
 
@@ -27,44 +26,6 @@ using namespace mlir::quant_peft;
 /// Generated code calls these for what the CPU has no instruction for.
 static constexpr const char *systemLibraries[] = {"libm.so.6", "libgcc_s.so.1"};
 
-static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
-  // The generators have already chosen the vectors and the unrolling.
-  llvm::PipelineTuningOptions tuning;
-  tuning.LoopVectorization = tuning.LoopInterleaving = tuning.SLPVectorization =
-      tuning.LoopUnrolling = false;
-  llvm::LoopAnalysisManager loops;
-  llvm::FunctionAnalysisManager functions;
-  llvm::CGSCCAnalysisManager callGraph;
-  llvm::ModuleAnalysisManager modules;
-  // LLVM 22's search for CRC loops takes exponential time on a deep expression.
-  llvm::PassInstrumentationCallbacks callbacks;
-  callbacks.registerShouldRunOptionalPassCallback(
-      [](StringRef pass, const llvm::Any &) {
-        return pass != llvm::LoopIdiomRecognizePass::name();
-      });
-  llvm::PassBuilder builder(&machine, tuning, std::nullopt, &callbacks);
-  builder.registerLoopAnalyses(loops);
-  builder.registerFunctionAnalyses(functions);
-  builder.registerCGSCCAnalyses(callGraph);
-  builder.registerModuleAnalyses(modules);
-  builder.crossRegisterProxies(loops, functions, callGraph, modules);
-  builder.buildPerModuleDefaultPipeline(llvm::OptimizationLevel::O2)
-      .run(module, modules);
-}
-
-static std::string emit(llvm::Module &module, llvm::TargetMachine &machine,
-                        llvm::CodeGenFileType kind) {
-  module.setTargetTriple(machine.getTargetTriple());
-  module.setDataLayout(machine.createDataLayout());
-  optimize(module, machine);
-  SmallString<0> bytes;
-  llvm::raw_svector_ostream stream(bytes);
-  llvm::legacy::PassManager passes;
-  machine.addPassesToEmitFile(passes, stream, nullptr, kind);
-  passes.run(module);
-  return std::string(bytes);
-}
-
 static FailureOr<std::string> compile(ModuleOp module, const CpuTarget &target,
                                       llvm::CodeGenFileType kind) {
   llvm::LLVMContext context;
@@ -72,7 +33,7 @@ static FailureOr<std::string> compile(ModuleOp module, const CpuTarget &target,
       translateModuleToLLVMIR(module, context);
   if (!translated)
     return failure();
-  return emit(*translated, *target.createMachine(), kind);
+  return runBackend(*translated, *target.createMachine(), kind);
 }
 
 namespace {
@@ -148,8 +109,8 @@ FailureOr<std::string> quant_peft::buildSharedObject(ModuleOp module,
   // Empty stand-ins record the need for a library without having it here.
   llvm::LLVMContext context;
   llvm::Module nothing("", context);
-  std::string empty =
-      emit(nothing, *target.createMachine(), llvm::CodeGenFileType::ObjectFile);
+  std::string empty = runBackend(nothing, *target.createMachine(),
+                                 llvm::CodeGenFileType::ObjectFile);
   Linker linker(UnknownLoc::get(module.getContext()));
   SmallVector<std::string> libraries;
   for (const char *name : systemLibraries)

@@ -52,8 +52,20 @@ QpfWriter::QpfWriter(ModuleOp planned, const CpuTarget &target)
       globals(ModuleOp::create(planned.getLoc())) {
   for (auto entry : planned.getOps<exec::EntryOp>())
     manifest.functions.push_back(describe(entry));
-  for (auto global : planned.getOps<exec::GlobalOp>())
-    globals->push_back(global.clone());
+  for (auto global : planned.getOps<exec::GlobalOp>()) {
+    if (global.getExternal())
+      manifest.externalWeightsSize =
+          global.getOffset() + exec::getByteSize(global.getValue().getType());
+    else
+      globals->push_back(global.clone());
+  }
+}
+
+QpfWriter::QpfWriter(ModuleOp planned, const CpuTarget &host,
+                     const CudaTarget &device)
+    : QpfWriter(planned, host) {
+  manifest.target = "cuda";
+  manifest.chip = device.getChip();
 }
 
 namespace {
@@ -110,7 +122,7 @@ LogicalResult QpfWriter::write(qpf::OutputFile &file, StringRef code,
         .append(tensor->getBytes());
   }
   header.weights = weights.finish();
-  weightsSize = header.weights.size;
+  weightsSize = std::max(header.weights.size, manifest.externalWeightsSize);
   file.overwrite(0, headerBytes);
   return success();
 }

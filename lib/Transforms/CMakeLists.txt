@@ -6,6 +6,7 @@ quant_peft_library(QuantPeftTransforms
   NameSignature.cpp
   Plan/Arena.cpp
   Plan/AssignBuffers.cpp
+  Plan/DetachWeights.cpp
   Plan/DynamicExtents.cpp
   Plan/FormKernels.cpp
   Plan/Fusion.cpp
@@ -13,7 +14,10 @@ quant_peft_library(QuantPeftTransforms
   Plan/Normalize.cpp
   Plan/OutlineGlobals.cpp
   Plan/PackLayers.cpp
+  Plan/PackWeights.cpp
+  Plan/StageActivations.cpp
   Quantize.cpp
   Raise.cpp
+  RaiseAttention.cpp
   VerifyStage.cpp
   LINK QuantPeftWeights)

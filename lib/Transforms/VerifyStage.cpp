@@ -114,7 +114,7 @@ static LogicalResult verifyPlan(Operation *op) {
 }
 
 static LogicalResult verifyGenerated(Operation *op) {
-  if (!isIn(op, {"llvm"}))
+  if (!isIn(op, {"llvm", "nvvm"}) && !isa<ModuleOp>(op))
     return emitError(op->getLoc())
            << "no code can be generated for '" << op->getName() << "'";
   return success();

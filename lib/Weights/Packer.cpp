@@ -11,20 +11,18 @@
 
 using namespace mlir;
 using namespace mlir::quant_peft;
+using exec::FragmentsAttr;
 using exec::PanelsAttr;
 
 /// The scales as `[batch, column, group]`.
 static HostTensor expandScales(const HostTensor &scale,
-                               ArrayRef<int64_t> valueShape, PanelsAttr panels,
+                               ArrayRef<int64_t> valueShape, int64_t depth,
                                ArrayRef<int64_t> order) {
   SmallVector<int64_t> shape = applyPermutation(valueShape, order);
   HostTensor ordered = scale.transpose(order);
   // The last axes are the depth, where there is one scale per group.
-  int64_t depth = 1;
-  for (size_t axis = shape.size(); depth < panels.getDepth().getSize();) {
-    depth *= shape[--axis];
-    shape[axis] = ordered.getShape()[axis];
-  }
+  size_t count = exec::countDepthAxes(shape, depth);
+  llvm::copy(ordered.getShape().take_back(count), shape.end() - count);
   return ordered.broadcast(shape);
 }
 
@@ -53,15 +51,10 @@ static void packFloats(char *slots, int64_t lane, const char *values,
                 values + slot * size, size);
 }
 
-HostTensor quant_peft::pack(const HostTensor &values, const HostTensor *scale,
-                            PanelsAttr panels, ArrayRef<int64_t> order) {
-  HostTensor ordered = values.transpose(order);
-  std::optional<HostTensor> scales;
-  if (scale)
-    scales = expandScales(*scale, values.getShape(), panels, order);
-  HostTensor packed(RankedTensorType::get(
-      panels.getByteSize(), IntegerType::get(panels.getContext(), 8)));
-
+static HostTensor packPanels(const HostTensor &ordered,
+                             const std::optional<HostTensor> &scales,
+                             PanelsAttr panels) {
+  HostTensor packed(panels.getPackedType());
   const int64_t depth = panels.getDepth().getSize(),
                 groupSize = panels.getDepth().getGroup();
   const int64_t groups = panels.getDepth().getNumGroups(),
@@ -94,4 +87,72 @@ HostTensor quant_peft::pack(const HostTensor &values, const HostTensor *scale,
     }
   });
   return packed;
+}
+
+static HostTensor packFragments(const HostTensor &codes,
+                                const HostTensor &scales,
+                                FragmentsAttr layout) {
+  constexpr int64_t width = FragmentsAttr::width,
+                    stepSlots = FragmentsAttr::stepSlots;
+  std::array<std::array<std::pair<int64_t, int64_t>, stepSlots>, width> places;
+  for (int64_t column : llvm::seq(width))
+    for (int64_t slot : llvm::seq(stepSlots))
+      places[column][slot] = layout.locate(column, slot);
+
+  HostTensor packed(layout.getPackedType());
+  char *start = packed.mutableAt(0);
+  const int64_t depth = layout.getDepth().getSize(),
+                groupSize = layout.getDepth().getGroup(),
+                groups = layout.getDepth().getNumGroups(),
+                groupSlots = layout.getSlotsPerGroup(),
+                segmentSlots = layout.getSlotsPerSegment(),
+                perBatch = layout.getPanelsPerBatch(),
+                scaleSize = layout.getScaleBytes() / width,
+                bias = layout.getCodeBias();
+
+  auto packSegment = [&](int64_t batch, int64_t panel, int64_t firstSlot,
+                         int64_t lane) {
+    // Padding has the code 0, and the last scale so that it never computes NaN.
+    int64_t column = panel * width + lane,
+            group = std::min(firstSlot / groupSlots, groups - 1),
+            source = batch * layout.getColumns() +
+                     std::min(column, layout.getColumns() - 1),
+            step = firstSlot / stepSlots, inStep = firstSlot % stepSlots,
+            first = group * groupSize + firstSlot - group * groupSlots,
+            count = column < layout.getColumns()
+                        ? std::min(depth, (group + 1) * groupSize) - first
+                        : 0;
+    std::memcpy(start + layout.getScalesOffset(batch, step, panel, inStep) +
+                    FragmentsAttr::getScalePlace(lane) * scaleSize,
+                scales.at(source * groups + group), scaleSize);
+    char *record = start + layout.getRecordOffset(batch, step, panel);
+    for (int64_t slot : llvm::seq(segmentSlots)) {
+      auto code = static_cast<int8_t>(
+          slot < count ? *codes.at(source * depth + first + slot) : 0);
+      auto [word, bit] = places[lane][inStep + slot];
+      char &byte = record[word * 4 + bit / 8];
+      byte =
+          static_cast<char>(byte | ((code + bias) & (2 * bias - 1)) << bit % 8);
+    }
+  };
+  llvm::parallelFor(0, layout.getBatches() * perBatch, [&](int64_t panel) {
+    for (int64_t slot = 0; slot < layout.getNumSteps() * stepSlots;
+         slot += segmentSlots)
+      for (int64_t lane : llvm::seq(width))
+        packSegment(panel / perBatch, panel % perBatch, slot, lane);
+  });
+  return packed;
+}
+
+HostTensor quant_peft::pack(const HostTensor &values, const HostTensor *scale,
+                            exec::PackedLayout layout,
+                            ArrayRef<int64_t> order) {
+  HostTensor ordered = values.transpose(order);
+  std::optional<HostTensor> scales;
+  if (scale)
+    scales = expandScales(*scale, values.getShape(),
+                          layout.getDepth().getSize(), order);
+  if (auto fragments = dyn_cast<FragmentsAttr>(layout))
+    return packFragments(ordered, *scales, fragments);
+  return packPanels(ordered, scales, cast<PanelsAttr>(layout));
 }

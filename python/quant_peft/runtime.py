@@ -10,10 +10,11 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from quant_peft import _capi
 from quant_peft._trees import flatten, nest
+from quant_peft.device import DeviceArray
 from quant_peft.errors import Error
 
 _DTYPES: dict[bytes, np.dtype[Any]] = {
@@ -24,6 +25,8 @@ _DTYPES: dict[bytes, np.dtype[Any]] = {
     **{f"U{bits}".encode(): np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+Array = NDArray[Any] | DeviceArray
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,19 @@ def _describe(parameter: _capi.Parameter, function: _capi.Function) -> Parameter
     return Parameter(parameter.name.decode(), _DTYPES[parameter.dtype], shape, donor)
 
 
-def _as_tensor(array: NDArray[Any]) -> _capi.Tensor:
+def _get_address(array: Array) -> int:
+    return array.address if isinstance(array, DeviceArray) else array.ctypes.data
+
+
+def _as_tensor(array: Array) -> _capi.Tensor:
     dtype = _DTYPE_NAMES.get(array.dtype, array.dtype.str.encode())
-    shape = (ctypes.c_int64 * array.ndim)(*array.shape)
-    return _capi.Tensor(dtype, array.ndim, shape, array.ctypes.data)
+    shape = (ctypes.c_int64 * len(array.shape))(*array.shape)
+    return _capi.Tensor(dtype, len(array.shape), shape, _get_address(array))
 
 
-def _as_array(value: Any, parameter: Parameter) -> NDArray[Any]:
+def _as_array(value: Any, parameter: Parameter) -> Array:
+    if isinstance(value, DeviceArray):
+        return value
     # Only Python's own numbers adapt. An array of another type is an error, not a conversion.
     if (
         type(value) in (bool, int, float)
@@ -73,7 +82,18 @@ class Model:
             raise _capi.last_error()
         weakref.finalize(self, library.qpf_context_destroy, self._context).atexit = False
         self._lock = threading.Lock()
-        self._bound_weights: NDArray[Any] | None = None
+        self._bound_weights: Array | None = None
+
+    @property
+    def target(self) -> str:
+        return _capi.library().qpf_module_target(self._module).decode()
+
+    def upload(self, values: ArrayLike) -> DeviceArray:
+        """A copy that stays where the kernels run, as state such as a cache should."""
+        array = np.asarray(values)
+        uploaded = DeviceArray(self, array.shape, array.dtype)
+        uploaded.write(array)
+        return uploaded
 
     @property
     def function_names(self) -> list[str]:
@@ -91,17 +111,24 @@ class Model:
         """The packed weights in the file."""
         size = ctypes.c_size_t()
         address = _capi.library().qpf_module_weights(self._module, ctypes.byref(size))
+        if size.value and not address:
+            raise Error("the model's weights are external")
         return np.ctypeslib.as_array((ctypes.c_uint8 * size.value).from_address(address)).copy()
 
-    def bind_weights(self, packed: NDArray[np.uint8]) -> None:
+    def bind_weights(self, packed: NDArray[np.uint8] | DeviceArray) -> None:
         """Uses the packed weights of another file that was compiled the same way."""
-        packed = np.asarray(packed, order="C")
+        if not isinstance(packed, DeviceArray):
+            packed = np.asarray(packed, order="C")
         with self._lock:
             if _capi.library().qpf_context_bind_weights(
-                self._context, packed.ctypes.data, packed.nbytes
+                self._context, _get_address(packed), packed.nbytes
             ):
                 raise _capi.last_error()
             self._bound_weights = packed
+
+    def pack_weights(self, weights: Mapping[str, Any]) -> None:
+        """Quantizes, packs and binds the weights of a file compiled with `--external-weights`."""
+        self.bind_weights(self["pack_weights"].bind_on_device(weights)())
 
     def _find_function(self, name: bytes | None) -> "Function":
         native = _capi.library().qpf_module_find_function(self._module, name)
@@ -128,17 +155,31 @@ class Function:
 
     def bind(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> "BoundCall":
         """Checks the inputs and allocates the results once, for a call that is repeated."""
-        given = dict(flatten({**(inputs or {}), **named}))
+        return BoundCall(self, self._match({**(inputs or {}), **named}))
+
+    def bind_on_device(
+        self, inputs: Mapping[str, Any] | None = None, /, **named: Any
+    ) -> "BoundCall":
+        """`bind` with a `DeviceArray` for every input and result, so that a call copies nothing."""
+        uploaded: dict[str, Array] = {
+            name: array if isinstance(array, DeviceArray) else self._model.upload(array)
+            for name, array in self._match({**(inputs or {}), **named}).items()
+        }
+        return BoundCall(self, uploaded, on_device=True)
+
+    def _match(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        given = dict(flatten(inputs))
         names = [parameter.name for parameter in self.inputs]
         for name in sorted(given.keys() ^ set(names)):
             problem = "takes no input" if name in given else "needs the input"
             raise Error(f"'{self.name}' {problem} '{name}'")
-        return BoundCall(self, {p.name: _as_array(given[p.name], p) for p in self.inputs})
+        return {p.name: _as_array(given[p.name], p) for p in self.inputs}
 
     def __call__(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
         """Returns a lone unnamed result as an array, and others in nested dictionaries.
 
-        A donated input that is a writable, contiguous NumPy array is updated in place.
+        A donated input is updated in place if it is a `DeviceArray`, or a writable, contiguous
+        NumPy array.
         """
         return self.bind(inputs, **named)()
 
@@ -146,10 +187,12 @@ class Function:
 class BoundCall:
     """A function with its buffers. Change `inputs` in place; each call overwrites `results`."""
 
-    def __init__(self, function: Function, inputs: dict[str, NDArray[Any]]) -> None:
+    def __init__(self, function: Function, inputs: dict[str, Any], on_device: bool = False) -> None:
         self._model, self._native = function._model, function._native
         for name in (result.donor for result in function.results):
-            if name is not None and not inputs[name].flags.writeable:
+            if name is None or isinstance(inputs[name], DeviceArray):
+                continue
+            if not inputs[name].flags.writeable:
                 inputs[name] = inputs[name].copy()
         self.inputs = inputs
         self._inputs = (_capi.Tensor * len(inputs))(*map(_as_tensor, inputs.values()))
@@ -158,14 +201,18 @@ class BoundCall:
         self._results = (_capi.Tensor * len(function.results))(*blanks)
         if _capi.library().qpf_infer_results(self._native, self._inputs, self._results):
             raise _capi.last_error()
-        self.results: dict[str, NDArray[Any]] = {}
+        self.results: dict[str, Any] = {}
         for result, tensor in zip(function.results, self._results, strict=True):
-            if result.donor is None:
-                array = np.empty(tensor.shape[: tensor.rank], result.dtype)
-            else:
+            shape = tuple(tensor.shape[: tensor.rank])
+            array: Array
+            if result.donor is not None:
                 array = inputs[result.donor]
+            elif on_device:
+                array = DeviceArray(self._model, shape, result.dtype)
+            else:
+                array = np.empty(shape, result.dtype)
             self.results[result.name] = array
-            tensor.data = array.ctypes.data
+            tensor.data = _get_address(array)
         # The runtime has their addresses, whatever becomes of the dictionaries.
         self._arrays = [*inputs.values(), *self.results.values()]
         self._tree = self.results["output"] if [*self.results] == ["output"] else nest(self.results)

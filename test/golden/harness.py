@@ -69,13 +69,12 @@ def quantize_tree(params, inputs, scratch):
     return load_file(output)
 
 
-def list_routes(case, inputs, expected, target):
+def list_routes(case, inputs, expected, flags):
     """Each way to run the case, as a function from a scratch folder to the results."""
     if case["op"] == "quantize_tree":
         return {"checkpoint": partial(quantize_tree, case["params"], inputs)}
     program = Program(case, inputs, expected)
     run = partial(execute, program.finish(WRITERS[case["op"]](program)), inputs)
-    flags = [f"--target={target}"]
     routes = {"plain": partial(run, {}, [*flags, "--plain"]), "tuned": partial(run, {}, flags)}
     weights = {role: value for role, value in inputs.items() if role != "x"}
     if weights and case["op"] in quantization_cases.WRITERS:
@@ -83,13 +82,13 @@ def list_routes(case, inputs, expected, target):
     return routes
 
 
-def run_case(case, tensors, target):
+def run_case(case, tensors, flags):
     """The verdict, and why if it is not "pass"."""
     if case["op"] not in {*WRITERS, "quantize_tree"}:
         return "skip", f"the dialect has no op for {case['op']}"
     inputs = {role: tensors[name] for role, name in case["inputs"].items()}
     expected = {role: tensors[name] for role, name in case["expected"].items()}
-    for route, run in list_routes(case, inputs, expected, target).items():
+    for route, run in list_routes(case, inputs, expected, flags).items():
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 results = run(Path(scratch))
@@ -112,14 +111,16 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--family")
+    parser.add_argument("--gpu", help="the chip, for cuda")
     args = parser.parse_args()
+    flags = [f"--target={args.target}", *[f"--gpu={args.gpu}"] * bool(args.gpu)]
 
     counts = {"pass": 0, "FAIL": 0, "skip": 0}
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         for index in sorted(args.folder.glob(f"{args.family or '*'}.json")):
             cases = json.loads(index.read_text())
             tensors = load_file(index.with_suffix(".safetensors"))
-            outcomes = pool.map(partial(run_case, tensors=tensors, target=args.target), cases)
+            outcomes = pool.map(partial(run_case, tensors=tensors, flags=flags), cases)
             for case, (verdict, why) in zip(cases, outcomes, strict=True):
                 counts[verdict] += 1
                 if why:

@@ -12,6 +12,13 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("QUANT_PEFT_BUILD") or ROOT / "build")
 MODELS = ROOT / "test/models"
 
+EMULATOR = BUILD / "test/libQuantPeftEmulator.so"
+os.environ.setdefault("QUANT_PEFT_CUDA_DRIVER", str(EMULATOR))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", help="compile the tests of the CPU for this chip instead")
+
 
 def run_tool(name, *arguments):
     command = [BUILD / "bin" / f"quant-peft-{name}", *arguments]
@@ -19,7 +26,7 @@ def run_tool(name, *arguments):
 
 
 @pytest.fixture
-def build(tmp_path):
+def build(tmp_path, request):
     """Compiles MLIR text and loads it. The model gets the compiler's `report` and its `path`."""
     count = 0
 
@@ -29,6 +36,9 @@ def build(tmp_path):
         model, stored, output = (tmp_path / f"{count}.{end}" for end in ("mlir", "st", "qpf"))
         model.write_text(text, encoding="utf-8")
         quant_peft.save_weights(weights or {}, stored)
+        flags = options.get("flags", [])
+        if (chip := request.config.getoption("gpu")) and "--target=cuda" not in flags:
+            options["flags"] = [*flags, "--target=cuda", f"--gpu={chip}"]
         report = quant_peft.compile_files(model, output, weights=stored, **options)
         loaded = quant_peft.load(output, threads)
         loaded.report, loaded.path = report, output

@@ -17,7 +17,7 @@ using namespace mlir::quant_peft;
 namespace cl = llvm::cl;
 
 namespace {
-enum class Activations : uint8_t { Float, Int8 };
+enum class Activations : uint8_t { Float, Int8, F16, BF16 };
 
 struct Flags {
   cl::OptionCategory category{"Compiler options"};
@@ -50,14 +50,30 @@ struct Flags {
       "activations", cl::desc("The arithmetic of quantized layers"),
       cl::values(
           clEnumValN(Activations::Float, "float", "As given (default)"),
-          clEnumValN(Activations::Int8, "int8", "Quantized in blocks of 32")),
+          clEnumValN(Activations::Int8, "int8", "Quantized in blocks of 32"),
+          clEnumValN(Activations::F16, "f16", "For cuda: f32 rounded to f16"),
+          clEnumValN(Activations::BF16, "bf16",
+                     "For cuda: f32 rounded to bf16")),
       cl::cat(category)};
-  cl::opt<std::string> target{"target", cl::init("cpu"),
-                              cl::desc("Where the model runs: cpu"),
-                              cl::cat(category)};
+  cl::opt<std::string> target{
+      "target", cl::init("cpu"),
+      cl::desc("Where the model runs: cpu (default) or cuda"),
+      cl::cat(category)};
   cl::opt<std::string> cpu{
       "cpu", cl::init("host"), cl::value_desc("name"),
       cl::desc("host (default), or a name such as x86-64-v3"),
+      cl::cat(category)};
+  cl::opt<std::string> gpu{
+      "gpu", cl::init("sm_80"), cl::value_desc("chip"),
+      cl::desc(
+          "For cuda: sm_80 (default; Ampere and later) or sm_90a (Hopper)"),
+      cl::cat(category)};
+  cl::opt<std::string> tiles{
+      "tiles", cl::value_desc("file"),
+      cl::desc("For cuda: a table of matmul tiles to use"), cl::cat(category)};
+  cl::opt<bool> externalWeights{
+      "external-weights",
+      cl::desc("Leave the weights out, and add a function that packs them"),
       cl::cat(category)};
   cl::opt<std::string> report{
       "report", cl::value_desc("file"),
@@ -65,17 +81,30 @@ struct Flags {
   cl::opt<bool> plain{
       "plain", cl::desc("Use the plain lowering in place of the tuned kernels"),
       cl::cat(category)};
-  cl::opt<bool> assembly{"S",
-                         cl::desc("Write assembly in place of a .qpf file"),
-                         cl::cat(category)};
+  cl::opt<bool> assembly{
+      "S", cl::desc("Write assembly, or PTX, in place of a .qpf file"),
+      cl::cat(category)};
 
   qpf::Result<CompileOptions> getOptions() const {
     bool simulates = simulate.getNumOccurrences(),
          quantizes = quantize.getNumOccurrences();
     bool int8 = activations == Activations::Int8;
-    if (target != "cpu")
+    bool isCuda = target == "cuda";
+    StringRef rounded = activations == Activations::F16    ? "f16"
+                        : activations == Activations::BF16 ? "bf16"
+                                                           : "";
+    if (target != "cpu" && !isCuda)
       return qpf::fail("target '", target.getValue(),
-                       "' is not available; use cpu");
+                       "' is not available; use cpu or cuda");
+    if (!isCuda && (gpu.getNumOccurrences() || tiles.getNumOccurrences() ||
+                    !rounded.empty()))
+      return qpf::fail(
+          "--gpu, --tiles and 16-bit --activations need --target cuda");
+    if (isCuda && cpu.getNumOccurrences())
+      return qpf::fail("--cpu needs --target cpu; --gpu names the chip");
+    if (!rounded.empty() && (simulates || plain))
+      return qpf::fail("16-bit --activations are for tensor cores, which "
+                       "--simulate and --plain do not use");
     if (quantizes && simulates)
       return qpf::fail("--quantize and --simulate exclude each other");
     if (int8 && simulates)
@@ -91,7 +120,12 @@ struct Flags {
                           simulates,
                           int8,
                           plain,
-                          cpu};
+                          cpu,
+                          isCuda ? TargetKind::Cuda : TargetKind::Cpu,
+                          gpu,
+                          tiles,
+                          rounded.str(),
+                          externalWeights};
   }
 };
 } // namespace

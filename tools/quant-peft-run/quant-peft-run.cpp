@@ -181,20 +181,39 @@ static Status allocateResults(const qpf_function &function,
   return ok();
 }
 
+/// So that a GPU's time is not that of copies.
+static Status moveToDevice(qpf_context *context, const qpf_function &function,
+                           TensorList &inputs, TensorList &results) {
+  for (TensorList *list : {&inputs, &results}) {
+    for (size_t i = 0; i < list->tensors.size(); ++i) {
+      Bytes bytes = list->get(i).bytes;
+      int64_t donor = list == &results ? function.results[i].donor : -1;
+      void *place = donor >= 0 ? inputs.tensors[donor].data
+                               : qpf_device_allocate(context, bytes.size());
+      if (!place || qpf_device_copy(context, place, bytes.data(), bytes.size()))
+        return fail(qpf_last_error());
+      list->tensors[i].data = place;
+    }
+  }
+  return ok();
+}
+
 template <typename Callable>
-static void benchmark(Callable call) {
+static Status benchmark(Callable call) {
   using Clock = std::chrono::steady_clock;
   std::vector<std::chrono::duration<double, std::milli>> times;
   auto deadline = Clock::now() + std::chrono::milliseconds(500);
   while (times.size() < 5 ||
          (times.size() < 10000 && Clock::now() < deadline)) {
     auto start = Clock::now();
-    call();
+    if (call())
+      return fail(qpf_last_error());
     times.emplace_back(Clock::now() - start);
   }
   std::ranges::sort(times);
   std::printf("%.4f ms per call (median of %zu; fastest %.4f ms)\n",
               times[times.size() / 2].count(), times.size(), times[0].count());
+  return ok();
 }
 
 static Status callFunction(const qpf_module *module, const Options &options) {
@@ -239,7 +258,9 @@ static Status callFunction(const qpf_module *module, const Options &options) {
       return status;
   }
   if (options.benchmark) {
-    benchmark(call);
+    if (qpf_module_target(module) == std::string_view("cuda"))
+      QPF_TRY(moveToDevice(context.get(), *function, inputs, results));
+    QPF_TRY(benchmark(call));
     size_t weightsSize = 0;
     qpf_module_weights(module, &weightsSize);
     std::printf("%zu bytes of weights, %zu bytes of arena\n", weightsSize,

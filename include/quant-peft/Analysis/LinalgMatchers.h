@@ -30,6 +30,12 @@ std::optional<MappedOperand> getMappedOperand(linalg::LinalgOp op,
 /// or reverses it), that tensor.
 std::optional<MappedOperand> matchRearrangement(Value value);
 
+/// The tensor that `operand` only rearranges, which may be its own.
+MappedOperand skipRearrangements(MappedOperand operand);
+
+/// The loop that runs along consecutive elements of that tensor, if one does.
+std::optional<unsigned> findInnermostLoop(MappedOperand operand);
+
 /// If `value` is a transpose, its source and the source's axis for each axis.
 std::optional<std::pair<Value, SmallVector<int64_t>>>
 matchTranspose(Value value);

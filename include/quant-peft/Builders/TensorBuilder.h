@@ -67,6 +67,8 @@ public:
   Value reshape(Value tensor, ArrayRef<int64_t> shape);
   /// Merges all axes into one.
   Value flatten(Value tensor);
+  /// Merges the axes from `first` on, which must exist.
+  Value mergeAxes(Value tensor, int64_t first);
   /// Replaces the last axis by `extents`, which have its number of elements.
   Value splitLastAxis(Value tensor, ArrayRef<OpFoldResult> extents);
   /// Surrounds a tensor of static shape with `scalar`.
@@ -80,6 +82,10 @@ public:
   /// converts to `elementType`. `bias` may be null.
   Value addBias(Value sum, ArrayRef<unsigned> labels, Value bias,
                 ArrayRef<unsigned> biasLabels, Type elementType);
+
+  /// Fills a region of an `exec` op, and returns the types that it yields.
+  SmallVector<Type> buildScalarRegion(Region &region, TypeRange arguments,
+                                      MultiBody body);
 
 private:
   std::unique_ptr<Block> buildBody(ArrayRef<Access> operands, MultiBody body);

@@ -7,6 +7,8 @@
 #ifndef QUANT_PEFT_CONVERSION_PASSES_H
 #define QUANT_PEFT_CONVERSION_PASSES_H
 
+#include "quant-peft/Transforms/TargetOption.h"
+
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"
 

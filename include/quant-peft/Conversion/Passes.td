@@ -8,6 +8,7 @@
 #define QUANT_PEFT_CONVERSION_PASSES_TD
 
 include "mlir/Pass/PassBase.td"
+include "quant-peft/Transforms/TargetOption.td"
 
 defvar tensorDialects = [
   "::mlir::arith::ArithDialect", "::mlir::linalg::LinalgDialect",
@@ -43,10 +44,11 @@ def ConvertQuantPeftToLinalgPass : Pass<"convert-quant-peft-to-linalg", "ModuleO
 }
 
 def ConvertQuantPeftToExecPass : Pass<"convert-quant-peft-to-exec", "ModuleOp"> {
-  let summary = "Choose tuned kernels for quantization, scatter and pruning";
+  let summary = "Choose tuned kernels for quantization, scatter, pruning and attention";
   let description = [{
     Ops without one are left for the plain lowering.
   }];
+  let options = [TargetOption];
   let dependentDialects = !listconcat(tensorDialects, loopDialects, ["exec::ExecDialect"]);
 }
 
@@ -67,6 +69,22 @@ def GenerateCpuCodePass : Pass<"quant-peft-generate-cpu-code", "ModuleOp"> {
     "::mlir::vector::VectorDialect"];
 }
 
+def GenerateCudaCodePass : Pass<"quant-peft-generate-cuda-code", "ModuleOp"> {
+  let summary = "Turn kernels into NVVM, and plans into lists of launches";
+  let description = [{
+    The kernels go into a nested module called `device`. Each entry becomes the
+    two host functions that the runtime calls.
+  }];
+  let options = [
+    Option<"gpu", "gpu", "std::string", [{"sm_80"}], "sm_80 or sm_90a">,
+    Option<"tiles", "tiles", "std::string", [{""}], "A file to use as the table of matmul tiles">
+  ];
+  let dependentDialects = !listconcat(loopDialects, [
+    "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect",
+    "::mlir::math::MathDialect", "::mlir::NVVM::NVVMDialect",
+    "::mlir::vector::VectorDialect"]);
+}
+
 def AssertToReturnPass : Pass<"quant-peft-assert-to-return", "ModuleOp"> {
   let summary = "Make a failed assertion leave its function";
   let description = [{
@@ -77,6 +95,11 @@ def AssertToReturnPass : Pass<"quant-peft-assert-to-return", "ModuleOp"> {
 
 def ExpandMathPass : Pass<"quant-peft-expand-math", "ModuleOp"> {
   let summary = "Turn math functions into polynomials, or into calls to libm";
+  let description = [{
+    Both targets get the same polynomials, and so the same bits. For CUDA the
+    calls are later bound to libdevice.
+  }];
+  let options = [TargetOption];
   let dependentDialects = [
     "::mlir::arith::ArithDialect", "::mlir::func::FuncDialect",
     "::mlir::vector::VectorDialect"];

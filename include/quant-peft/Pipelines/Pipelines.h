@@ -7,6 +7,8 @@
 #ifndef QUANT_PEFT_PIPELINES_PIPELINES_H
 #define QUANT_PEFT_PIPELINES_PIPELINES_H
 
+#include "quant-peft/Transforms/TargetOption.h"
+
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Pass/PassOptions.h"
 
@@ -29,6 +31,14 @@ struct CompileOptions {
   /// Use the plain lowering for every op, in place of the tuned kernels.
   bool plain = false;
   std::string cpu = "host";
+  TargetKind target = TargetKind::Cpu;
+  /// For CUDA: the chip, a table of tiles to use in place of the built-in one,
+  /// and "f16" or "bf16" to round the f32 activations of integer layers.
+  std::string gpu = "sm_80";
+  std::string tiles = {};
+  std::string roundActivations = {};
+  /// Leave named weights out of the file, and add a function that packs them.
+  bool externalWeights = false;
 };
 
 void buildImportPipeline(OpPassManager &passes, const CompileOptions &options);

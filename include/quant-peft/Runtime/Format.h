@@ -20,8 +20,9 @@ namespace qpf::format {
 
 inline constexpr std::array<char, 8> magic = {'\x89', 'Q',  'P',    'F',
                                               '\r',   '\n', '\x1a', '\n'};
-inline constexpr uint64_t formatVersion = 2;
-/// Code of version 1 uses only the fields of a Frame up to `threadPool`.
+inline constexpr uint64_t formatVersion = 3;
+/// Code of version 1 uses only the fields of a Frame up to `threadPool`, and
+/// code of version 2 those up to `failure`.
 inline constexpr uint64_t oldestFormatVersion = 1;
 
 /// The weights section starts on a page boundary.
@@ -42,7 +43,8 @@ struct Header {
   uint64_t version;
   /// JSON: the target, the CPU features needed, and each function's signature.
   Section manifest;
-  /// An ELF shared object with the kernels and the plans.
+  /// An ELF shared object with the plans, and with the kernels as functions or,
+  /// for a GPU, as data.
   Section code;
   Section weights;
 };
@@ -51,6 +53,28 @@ struct Frame;
 
 /// Does the work items in [begin, end), which are independent of all others.
 using Kernel = void (*)(const void *arguments, int64_t begin, int64_t end);
+
+/// A grid of threads for the GPU to run. Generated code writes it as words.
+struct DeviceLaunch {
+  const char *kernel;
+  /// Without blocks there is nothing to do.
+  int64_t blocks, threads, sharedBytes;
+  /// Scratch memory, which keeps its contents from one launch to the next.
+  int64_t workspaceBytes;
+  /// A kernel takes the DeviceStatus, the workspace, the number of the launch
+  /// within the call, and then these words.
+  const uint64_t *arguments;
+  int64_t numArguments;
+};
+
+/// What the kernels of one context share in device memory.
+struct DeviceStatus {
+  /// 0, or the complement of `launch << 32 | check` for the first check that
+  /// failed, counted from 1 in its kernel. Later launches then do nothing.
+  uint64_t failure;
+  /// For blocks to count how many of them are done. 0 between launches.
+  std::array<uint32_t, 1022> arrivals;
+};
 
 /// The state of one call. Generated code reads it as an array of pointers.
 struct Frame {
@@ -70,6 +94,16 @@ struct Frame {
   /// Starts at 0. A call whose data break the function's requirement `i` ends
   /// early, and leaves `1 + i` here.
   int64_t *failure;
+
+  /// For a GPU, all buffers are device memory, and the plan only lists its
+  /// work.
+  void (*launchOnDevice)(const Frame *frame, const DeviceLaunch *launch);
+  void (*copyOnDevice)(const Frame *frame, void *target, const void *source,
+                       int64_t bytes);
+  /// Says that the checks of the kernel that was just launched follow so many
+  /// of the function's requirements.
+  void (*placeChecks)(const Frame *frame, int64_t numEarlier);
+  void *workList;
 };
 
 /// Stores the dynamic extents of the results and returns the bytes of arena
@@ -81,6 +115,13 @@ using RunFunction = void (*)(const Frame *frame);
 /// The symbols of the manifest's function `i` are these, followed by `i`.
 inline constexpr const char *sizesSymbolPrefix = "qpf.sizes.";
 inline constexpr const char *runSymbolPrefix = "qpf.run.";
+
+/// The GPU kernels as text that ends in a zero, and perhaps as machine code.
+inline constexpr const char *ptxSymbol = "qpf.ptx";
+inline constexpr const char *cubinSymbol = "qpf.cubin";
+
+/// In a file with external weights, the function that packs them.
+inline constexpr const char *packFunctionName = "pack_weights";
 
 /// The x86-64 extensions that generated code may use, in LLVM's spelling, and
 /// where CPUID reports each.

@@ -5,7 +5,8 @@
 //===----------------------------------------------------------------------===//
 //
 // A module is a loaded .qpf file; any number of threads may share one. A
-// context holds a thread pool and an arena, and serves one call at a time.
+// context holds an arena, and a thread pool or CUDA graphs, and serves one call
+// at a time.
 //
 // A function that fails returns null or a non-zero status, and qpf_last_error()
 // then says why.
@@ -49,7 +50,8 @@ typedef struct qpf_function {
   const qpf_parameter *results;
 } qpf_function;
 
-/// Dense row-major elements that the caller owns.
+/// Dense row-major elements that the caller owns. For the cuda target they may
+/// be in device memory, and are otherwise copied there and back in each call.
 typedef struct qpf_tensor {
   const char *dtype;
   int64_t rank;
@@ -71,7 +73,11 @@ QPF_API const qpf_function *qpf_module_function(const qpf_module *module,
 QPF_API const qpf_function *qpf_module_find_function(const qpf_module *module,
                                                      const char *name);
 
-/// The packed weights that all functions share.
+/// "cpu" or "cuda".
+QPF_API const char *qpf_module_target(const qpf_module *module);
+
+/// The packed weights that all functions share; null, with their size, if they
+/// are external.
 QPF_API const void *qpf_module_weights(const qpf_module *module, size_t *size);
 
 /// With `threads` 0, uses every CPU that the process may run on. The module
@@ -80,12 +86,21 @@ QPF_API qpf_context *qpf_context_create(const qpf_module *module, int threads);
 QPF_API void qpf_context_destroy(qpf_context *context);
 
 /// Makes later calls read `weights`, which the caller keeps alive, in place of
-/// the module's. They must have the same size and layout.
+/// the module's. They must have the same size and layout. The cuda target
+/// copies them unless they are in device memory.
 QPF_API int qpf_context_bind_weights(qpf_context *context, const void *weights,
                                      size_t size);
 
 /// The bytes of arena that the context holds now.
 QPF_API size_t qpf_context_arena_size(const qpf_context *context);
+
+/// Memory where the module's kernels run, which for the cpu target is the
+/// host's. It lasts until it is freed or the context is destroyed.
+QPF_API void *qpf_device_allocate(qpf_context *context, size_t size);
+QPF_API void qpf_device_free(qpf_context *context, void *memory);
+/// Copies to, from or within such memory, and returns when that is done.
+QPF_API int qpf_device_copy(qpf_context *context, void *target,
+                            const void *source, size_t size);
 
 /// Checks the types of `inputs` and fills in the dtype, rank and extents of
 /// `results`. The `shape` of each result must have room for its rank.

@@ -32,6 +32,11 @@ struct Manifest {
   std::string architecture;
   std::vector<std::string> features;
   std::vector<Function> functions;
+  /// Since version 3. The GPU, as ptxas names it, if the target is "cuda".
+  std::string chip = {};
+  /// Since version 3. The size of the packed weights if the file has only their
+  /// start, and otherwise 0.
+  uint64_t externalWeightsSize = 0;
 
   static Result<Manifest> parse(Bytes text);
   std::string serialize() const;

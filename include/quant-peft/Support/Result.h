@@ -50,6 +50,13 @@ private:
 using Status = Result<std::monostate>;
 inline Status ok() { return std::monostate(); }
 
+/// Returns from the enclosing function if `status` is a failure.
+#define QPF_TRY(...)                                                           \
+  do {                                                                         \
+    if (::qpf::Status qpfStatus = (__VA_ARGS__); !qpfStatus)                   \
+      return qpfStatus.getFailure();                                           \
+  } while (false)
+
 } // namespace qpf
 
 #endif // QUANT_PEFT_SUPPORT_RESULT_H

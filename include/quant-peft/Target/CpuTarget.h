@@ -55,6 +55,9 @@ public:
   /// `name` is "host", or LLVM's name for a CPU of the host's architecture.
   static FailureOr<CpuTarget> get(StringRef name, Location location);
 
+  /// Any CPU of the host's architecture.
+  static FailureOr<CpuTarget> getBaseline(Location location);
+
   const llvm::Triple &getTriple() const { return triple; }
   StringRef getName() const { return name; }
   /// Those that the runtime can check for, which are all that code may use.

@@ -9,6 +9,7 @@
 
 #include "quant-peft/Support/Manifest.h"
 #include "quant-peft/Target/CpuTarget.h"
+#include "quant-peft/Target/CudaTarget.h"
 #include "quant-peft/Weights/Evaluator.h"
 
 #include "mlir/IR/BuiltinOps.h"
@@ -21,6 +22,8 @@ public:
   /// Keeps what generating code erases from a planned module: the signatures of
   /// its entries, and its globals.
   QpfWriter(ModuleOp planned, const CpuTarget &target);
+  /// The same for a GPU, whose plans run on `host`.
+  QpfWriter(ModuleOp planned, const CpuTarget &host, const CudaTarget &device);
 
   /// Computes the globals one at a time, straight into `file`, which the caller
   /// then commits.

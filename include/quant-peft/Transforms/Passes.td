@@ -8,6 +8,7 @@
 #define QUANT_PEFT_TRANSFORMS_PASSES_TD
 
 include "mlir/Pass/PassBase.td"
+include "quant-peft/Transforms/TargetOption.td"
 
 defvar builderDialects = [
   "QuantPeftDialect", "::mlir::arith::ArithDialect",
@@ -79,6 +80,18 @@ def RaisePass : Pass<"quant-peft-raise", "ModuleOp"> {
   ];
 }
 
+def RaiseAttentionPass : Pass<"quant-peft-raise-attention", "ModuleOp"> {
+  let summary = "Find attention, and make it one op";
+  let description = [{
+    Matches a product of queries and keys, then any of a constant scale, a soft
+    cap, a bias and masks, in that order, then a softmax and a product with
+    values. Axes may be transposed, merged and split on the way. Shapes must be
+    static. Roundings to 16 bits between the two products are dropped.
+  }];
+  let dependentDialects = builderDialects;
+  let statistics = [Statistic<"numRaised", "raised", "Attention ops made">];
+}
+
 class RewritePass<string name, list<Option> extraOptions = []> : Pass<name, "ModuleOp"> {
   let options = !listconcat([
     Option<"scheme", "scheme", "std::string", [{"none"}],
@@ -128,8 +141,17 @@ def PackLayersPass : Pass<"quant-peft-pack-layers", "ModuleOp"> {
     uses is read from the layer's copy. Other float contractions with enough
     rows pack their right operand at run time. The rest is left for the plain
     lowering.
+
+    For CUDA only integer layers are packed. Their `f32` activations are split
+    into three `bf16` parts without loss, unless `round-activations` is given.
   }];
-  let dependentDialects = !listconcat(builderDialects, ["exec::ExecDialect"]);
+  let options = [
+    TargetOption,
+    Option<"roundActivations", "round-activations", "std::string", [{""}],
+           "f16 or bf16: the type that CUDA rounds f32 activations to">
+  ];
+  let dependentDialects = !listconcat(builderDialects, [
+    "::mlir::math::MathDialect", "exec::ExecDialect"]);
   let statistics = [
     Statistic<"numMatmuls", "matmuls", "Contractions on the tuned path">,
     Statistic<"numGeneric", "generic", "Contractions left to the generic path">
@@ -139,6 +161,16 @@ def PackLayersPass : Pass<"quant-peft-pack-layers", "ModuleOp"> {
 def OutlineGlobalsPass : Pass<"quant-peft-outline-globals", "ModuleOp"> {
   let summary = "Move what is known at compile time into shared globals";
   let dependentDialects = ["exec::ExecDialect"];
+}
+
+def DetachWeightsPass : Pass<"quant-peft-detach-weights", "ModuleOp"> {
+  let summary = "Leave the weights out, and add a function that packs them";
+  let description = [{
+    Each global that comes from named weights becomes `external`. The new function
+    `pack_weights` takes those weights, and returns the bytes of all globals.
+  }];
+  let dependentDialects = !listconcat(builderDialects, [
+    "::mlir::cf::ControlFlowDialect", "::mlir::math::MathDialect"]);
 }
 
 def NormalizePass : Pass<"quant-peft-normalize", "ModuleOp"> {

@@ -36,7 +36,7 @@ HostTensor simulate(const QuantizedTensor &quantized, SchemeAttr scheme,
 
 /// Computes `exec.pack`. `scale` is null for panels of floats.
 HostTensor pack(const HostTensor &values, const HostTensor *scale,
-                exec::PanelsAttr panels, ArrayRef<int64_t> order);
+                exec::PackedLayout layout, ArrayRef<int64_t> order);
 
 } // namespace mlir::quant_peft
 

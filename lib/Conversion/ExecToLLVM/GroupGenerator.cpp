@@ -18,7 +18,7 @@
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-using Terms = KernelBuilder::Terms;
+using Terms = CpuBuilder::Terms;
 using vector::CombiningKind;
 
 static constexpr int32_t magnitudeMask = 0x7fffffff;
@@ -30,7 +30,7 @@ static constexpr int64_t rowElements = 4096;
 namespace {
 class GroupGenerator : public KernelGenerator {
 public:
-  GroupGenerator(KernelBuilder &builder, ElementEmitter &elements,
+  GroupGenerator(CpuBuilder &builder, CpuEmitter &elements,
                  exec::MapGroupsOp op, Value result);
 
   Term countItems() override { return b.multiply(itemExtents); }
@@ -55,8 +55,8 @@ private:
              int64_t lanes);
   void storeResult(Term value, const Position &position);
 
-  KernelBuilder &b;
-  ElementEmitter &elements;
+  CpuBuilder &b;
+  CpuEmitter &elements;
   IndexAlgebra &indices;
   exec::MapGroupsOp op;
   Value result;
@@ -81,7 +81,7 @@ private:
 };
 } // namespace
 
-GroupGenerator::GroupGenerator(KernelBuilder &builder, ElementEmitter &elements,
+GroupGenerator::GroupGenerator(CpuBuilder &builder, CpuEmitter &elements,
                                exec::MapGroupsOp op, Value result)
     : b(builder), elements(elements), indices(elements.indices), op(op),
       result(result), word(b.getI32Type()),
@@ -355,8 +355,7 @@ void GroupGenerator::emitItem(Term item) {
 }
 
 std::unique_ptr<KernelGenerator>
-quant_peft::createGroupGenerator(KernelBuilder &builder,
-                                 ElementEmitter &elements, exec::MapGroupsOp op,
-                                 Value result) {
+quant_peft::createGroupGenerator(CpuBuilder &builder, CpuEmitter &elements,
+                                 exec::MapGroupsOp op, Value result) {
   return std::make_unique<GroupGenerator>(builder, elements, op, result);
 }

@@ -20,7 +20,7 @@ static constexpr int64_t wordBytes = 4;
 namespace {
 class HistogramGenerator : public KernelGenerator {
 public:
-  HistogramGenerator(KernelBuilder &builder, ElementEmitter &elements,
+  HistogramGenerator(CpuBuilder &builder, CpuEmitter &elements,
                      exec::HistogramOp op, Address output)
       : b(builder), elements(elements), op(op), output(output),
         word(b.getI32Type()), numBins(op.getType().getDimSize(1) - 1) {
@@ -34,8 +34,8 @@ public:
 private:
   void countLanes(Term bins, Address counters);
 
-  KernelBuilder &b;
-  ElementEmitter &elements;
+  CpuBuilder &b;
+  CpuEmitter &elements;
   exec::HistogramOp op;
   Address output;
   Type word;
@@ -83,7 +83,7 @@ void HistogramGenerator::countLanes(Term bins, Address counters) {
         increment(findFirst(mask), (mask.equals(0) ^ 1).to(word));
         Term others = mask & (mask - 1);
         b.loop(0, countBits(others).to(b.getIndexType()), others,
-               [&](Term, ArrayRef<Term> left) -> KernelBuilder::Terms {
+               [&](Term, ArrayRef<Term> left) -> CpuBuilder::Terms {
                  increment(findFirst(left[0]), 1);
                  return {left[0] & (left[0] - 1)};
                });
@@ -112,8 +112,7 @@ void HistogramGenerator::emitItem(Term item) {
 }
 
 std::unique_ptr<KernelGenerator>
-quant_peft::createHistogramGenerator(KernelBuilder &builder,
-                                     ElementEmitter &elements,
+quant_peft::createHistogramGenerator(CpuBuilder &builder, CpuEmitter &elements,
                                      exec::HistogramOp op, Address output) {
   return std::make_unique<HistogramGenerator>(builder, elements, op, output);
 }

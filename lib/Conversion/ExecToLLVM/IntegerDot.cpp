@@ -13,10 +13,10 @@ using namespace mlir::quant_peft;
 
 static constexpr int64_t registerBits = 256;
 
-static bool hasAvx2(KernelBuilder &b) { return b.target.hasFeature("avx2"); }
+static bool hasAvx2(CpuBuilder &b) { return b.target.hasFeature("avx2"); }
 
 /// Applies `apply` to each register's worth of the operands.
-static Term mapRegisters(KernelBuilder &b, ArrayRef<Term> operands,
+static Term mapRegisters(CpuBuilder &b, ArrayRef<Term> operands,
                          function_ref<Value(ValueRange)> apply) {
   auto type = cast<VectorType>(operands.front().getType());
   int64_t lanes = registerBits / type.getElementTypeBitWidth();
@@ -29,7 +29,7 @@ static Term mapRegisters(KernelBuilder &b, ArrayRef<Term> operands,
   return b.concatenate(results);
 }
 
-static Term callAvx2(KernelBuilder &b, StringRef name, Type element,
+static Term callAvx2(CpuBuilder &b, StringRef name, Type element,
                      ArrayRef<Term> operands) {
   Type type =
       VectorType::get(registerBits / element.getIntOrFloatBitWidth(), element);
@@ -40,12 +40,12 @@ static Term callAvx2(KernelBuilder &b, StringRef name, Type element,
   });
 }
 
-static Term addNeighbours(KernelBuilder &b, Term vector) {
+static Term addNeighbours(CpuBuilder &b, Term vector) {
   int64_t half = cast<VectorType>(vector.getType()).getNumElements() / 2;
   return b.getLanes(vector, 0, half, 2) + b.getLanes(vector, 1, half, 2);
 }
 
-Term quant_peft::multiplyBytePairs(KernelBuilder &b, Term unsignedBytes,
+Term quant_peft::multiplyBytePairs(CpuBuilder &b, Term unsignedBytes,
                                    Term signedBytes) {
   Type half = b.getI16Type();
   if (hasAvx2(b))
@@ -56,19 +56,19 @@ Term quant_peft::multiplyBytePairs(KernelBuilder &b, Term unsignedBytes,
          left.shiftRightLogical(8) * (right >> 8);
 }
 
-Term quant_peft::addPairs(KernelBuilder &b, Term halves) {
+Term quant_peft::addPairs(CpuBuilder &b, Term halves) {
   if (hasAvx2(b))
     return callAvx2(b, "pmadd.wd", b.getI32Type(), {halves, halves.like(1)});
   return addNeighbours(b, halves.to(b.getI32Type()));
 }
 
-Term quant_peft::applySigns(KernelBuilder &b, Term values, Term signs) {
+Term quant_peft::applySigns(CpuBuilder &b, Term values, Term signs) {
   if (hasAvx2(b))
     return callAvx2(b, "psign.b", b.getI8Type(), {values, signs});
   return (signs < 0).select(-values, values);
 }
 
-Term quant_peft::pin(KernelBuilder &b, Term sum) {
+Term quant_peft::pin(CpuBuilder &b, Term sum) {
   if (!hasAvx2(b))
     return sum;
   return mapRegisters(b, sum, [&](ValueRange one) {

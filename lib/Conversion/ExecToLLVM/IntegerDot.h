@@ -13,24 +13,24 @@
 #ifndef QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_INTEGERDOT_H
 #define QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_INTEGERDOT_H
 
-#include "KernelBuilder.h"
+#include "CpuBuilder.h"
 
 namespace mlir::quant_peft {
 
 /// Multiplies unsigned by signed bytes and adds neighbours, into i16 lanes. No
 /// such sum may overflow.
-Term multiplyBytePairs(KernelBuilder &b, Term unsignedBytes, Term signedBytes);
+Term multiplyBytePairs(CpuBuilder &b, Term unsignedBytes, Term signedBytes);
 
 /// Adds neighbouring i16 lanes into i32 lanes.
-Term addPairs(KernelBuilder &b, Term halves);
+Term addPairs(CpuBuilder &b, Term halves);
 
 /// Negates the bytes of `values` where `signs` is negative, and may clear them
 /// where it is zero.
-Term applySigns(KernelBuilder &b, Term values, Term signs);
+Term applySigns(CpuBuilder &b, Term values, Term signs);
 
 /// Keeps LLVM from reassociating a sum across this point, which would hold all
 /// its terms at once and spill them.
-Term pin(KernelBuilder &b, Term sum);
+Term pin(CpuBuilder &b, Term sum);
 
 } // namespace mlir::quant_peft
 

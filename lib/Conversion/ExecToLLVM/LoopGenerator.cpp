@@ -60,7 +60,7 @@ static int64_t getPreferredLanes(Block &kernel, Value computed,
 namespace {
 class LoopGenerator : public KernelGenerator {
 public:
-  LoopGenerator(KernelBuilder &builder, ElementEmitter &elements, Value result);
+  LoopGenerator(CpuBuilder &builder, CpuEmitter &elements, Value result);
 
   Term countItems() override { return b.multiply(itemExtents); }
   int64_t getGrain() override { return grain; }
@@ -72,8 +72,8 @@ private:
   void emitLanes(const Position &position);
   void emitParts(tensor::ConcatOp concat, Position position);
 
-  KernelBuilder &b;
-  ElementEmitter &elements;
+  CpuBuilder &b;
+  CpuEmitter &elements;
   /// Set if the kernel writes only a slice of its result.
   tensor::InsertSliceOp update;
   Value computed;
@@ -91,7 +91,7 @@ private:
 };
 } // namespace
 
-LoopGenerator::LoopGenerator(KernelBuilder &builder, ElementEmitter &elements,
+LoopGenerator::LoopGenerator(CpuBuilder &builder, CpuEmitter &elements,
                              Value result)
     : b(builder), elements(elements),
       update(result.getDefiningOp<tensor::InsertSliceOp>()),
@@ -233,16 +233,15 @@ void LoopGenerator::emitItem(Term item) {
 }
 
 std::unique_ptr<KernelGenerator>
-quant_peft::createLoopGenerator(KernelBuilder &builder,
-                                ElementEmitter &elements, Value result) {
+quant_peft::createLoopGenerator(CpuBuilder &builder, CpuEmitter &elements,
+                                Value result) {
   return std::make_unique<LoopGenerator>(builder, elements, result);
 }
 
 namespace {
 class SerialGenerator : public KernelGenerator {
 public:
-  SerialGenerator(KernelBuilder &builder, ElementEmitter &elements,
-                  scf::ForOp loop)
+  SerialGenerator(CpuBuilder &builder, CpuEmitter &elements, scf::ForOp loop)
       : b(builder), elements(elements), loop(loop) {}
 
   Term countItems() override { return b.index(1); }
@@ -250,14 +249,14 @@ public:
   void emitItem(Term) override { elements.emitUpdates(loop); }
 
 private:
-  KernelBuilder &b;
-  ElementEmitter &elements;
+  CpuBuilder &b;
+  CpuEmitter &elements;
   scf::ForOp loop;
 };
 } // namespace
 
 std::unique_ptr<KernelGenerator>
-quant_peft::createSerialGenerator(KernelBuilder &builder,
-                                  ElementEmitter &elements, scf::ForOp loop) {
+quant_peft::createSerialGenerator(CpuBuilder &builder, CpuEmitter &elements,
+                                  scf::ForOp loop) {
   return std::make_unique<SerialGenerator>(builder, elements, loop);
 }

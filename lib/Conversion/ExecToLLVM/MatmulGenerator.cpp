@@ -16,7 +16,7 @@ using namespace mlir;
 using namespace mlir::quant_peft;
 using exec::DepthAttr;
 using exec::PanelsAttr;
-using Terms = KernelBuilder::Terms;
+using Terms = CpuBuilder::Terms;
 
 static constexpr int64_t width = PanelsAttr::width;
 static constexpr int64_t sumBytes = width * 4;
@@ -24,7 +24,7 @@ static constexpr int64_t sumBytes = width * 4;
 namespace {
 class MatmulGenerator : public KernelGenerator {
 public:
-  MatmulGenerator(KernelBuilder &builder, ElementEmitter &elements,
+  MatmulGenerator(CpuBuilder &builder, CpuEmitter &elements,
                   exec::MatmulOp matmul, Value result);
 
   Term countItems() override {
@@ -53,14 +53,14 @@ private:
   void applyEpilogue(const Item &item);
   void finishColumns(Position position, Term panel, Address sums);
 
-  KernelBuilder &b;
-  ElementEmitter &elements;
+  CpuBuilder &b;
+  CpuEmitter &elements;
   const CpuTuning &tuning;
   exec::MatmulOp matmul;
   Value result;
   exec::TilesAttr tiles;
   PanelsAttr panels;
-  TiledRows rows;
+  MatmulRows rows;
   TileKernel kernel;
   int64_t rowsPerBlock, panelsPerRun = 1, panelRuns;
   Term rowBlocks;
@@ -73,12 +73,12 @@ bool MatmulGenerator::mayStage() const {
          (rows.perBatch <= tiles.getHeight()).getConstant().value_or(0) == 0;
 }
 
-MatmulGenerator::MatmulGenerator(KernelBuilder &builder,
-                                 ElementEmitter &elements,
+MatmulGenerator::MatmulGenerator(CpuBuilder &builder, CpuEmitter &elements,
                                  exec::MatmulOp matmul, Value result)
     : b(builder), elements(elements), tuning(builder.target.getTuning()),
-      matmul(matmul), result(result), tiles(matmul.getTiles()),
-      panels(matmul.getPanels()), rows(elements, matmul.getRows(), tiles),
+      matmul(matmul), result(result), tiles(matmul.getTilesAttr()),
+      panels(cast<PanelsAttr>(matmul.getPanels())),
+      rows(b, elements, matmul.getRows(), tiles.getBatches()),
       kernel(builder, tiles, panels) {
   int64_t height = tiles.getHeight();
   int64_t limit =
@@ -255,8 +255,7 @@ void MatmulGenerator::emitItem(Term number) {
 }
 
 std::unique_ptr<KernelGenerator>
-quant_peft::createMatmulGenerator(KernelBuilder &builder,
-                                  ElementEmitter &elements,
+quant_peft::createMatmulGenerator(CpuBuilder &builder, CpuEmitter &elements,
                                   exec::MatmulOp matmul, Value result) {
   return std::make_unique<MatmulGenerator>(builder, elements, matmul, result);
 }

@@ -7,7 +7,7 @@
 #ifndef QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_PANELREADER_H
 #define QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_PANELREADER_H
 
-#include "KernelBuilder.h"
+#include "CpuBuilder.h"
 
 #include "quant-peft/Dialect/Exec/Exec.h"
 
@@ -17,7 +17,7 @@ namespace mlir::quant_peft {
 /// vector has one lane for each column of a panel.
 class PanelReader {
 public:
-  PanelReader(KernelBuilder &builder, exec::PanelsAttr panels)
+  PanelReader(CpuBuilder &builder, exec::PanelsAttr panels)
       : b(builder), panels(panels), scheme(panels.getScheme()) {}
 
   /// What to multiply the codes of the group at `group` by.
@@ -35,7 +35,7 @@ private:
   Term loadWords(Address from, int64_t lanes);
   Term extractCodes(Term words, Term::Operand bitOffset);
 
-  KernelBuilder &b;
+  CpuBuilder &b;
   exec::PanelsAttr panels;
   SchemeAttr scheme;
 };

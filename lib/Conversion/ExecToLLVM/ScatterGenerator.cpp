@@ -26,7 +26,7 @@ static constexpr int64_t queueSize = 512;
 namespace {
 class ScatterGenerator : public KernelGenerator {
 public:
-  ScatterGenerator(KernelBuilder &builder, ElementEmitter &elements,
+  ScatterGenerator(CpuBuilder &builder, CpuEmitter &elements,
                    exec::ScatterOp op, Address output);
 
   Term countItems() override { return b.multiply(itemExtents); }
@@ -49,8 +49,8 @@ private:
   void applyThroughQueue(const Position &position, const Range &row,
                          const Range &owned);
 
-  KernelBuilder &b;
-  ElementEmitter &elements;
+  CpuBuilder &b;
+  CpuEmitter &elements;
   IndexAlgebra &indices;
   exec::ScatterOp op;
   Address output;
@@ -64,9 +64,8 @@ private:
 };
 } // namespace
 
-ScatterGenerator::ScatterGenerator(KernelBuilder &builder,
-                                   ElementEmitter &elements, exec::ScatterOp op,
-                                   Address output)
+ScatterGenerator::ScatterGenerator(CpuBuilder &builder, CpuEmitter &elements,
+                                   exec::ScatterOp op, Address output)
     : b(builder), elements(elements), indices(elements.indices), op(op),
       output(output), element(op.getType().getElementType()),
       elementBytes(exec::getElementBytes(element)), axis(op.getAxis()),
@@ -231,8 +230,7 @@ void ScatterGenerator::emitItem(Term item) {
 }
 
 std::unique_ptr<KernelGenerator>
-quant_peft::createScatterGenerator(KernelBuilder &builder,
-                                   ElementEmitter &elements, exec::ScatterOp op,
-                                   Address output) {
+quant_peft::createScatterGenerator(CpuBuilder &builder, CpuEmitter &elements,
+                                   exec::ScatterOp op, Address output) {
   return std::make_unique<ScatterGenerator>(builder, elements, op, output);
 }

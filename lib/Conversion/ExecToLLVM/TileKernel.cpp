@@ -13,7 +13,7 @@ using namespace mlir::quant_peft;
 using exec::DepthAttr;
 using exec::PanelsAttr;
 using exec::TilesAttr;
-using Terms = KernelBuilder::Terms;
+using Terms = CpuBuilder::Terms;
 
 static constexpr int64_t width = PanelsAttr::width;
 static constexpr int64_t cacheLine = 64;

@@ -15,9 +15,9 @@ namespace mlir::quant_peft {
 /// lane per column of the panel.
 class TileKernel {
 public:
-  using Terms = KernelBuilder::Terms;
+  using Terms = CpuBuilder::Terms;
 
-  TileKernel(KernelBuilder &builder, exec::TilesAttr tiles,
+  TileKernel(CpuBuilder &builder, exec::TilesAttr tiles,
              exec::PanelsAttr panels)
       : b(builder), tiles(tiles), panels(panels), reader(builder, panels) {}
 
@@ -43,7 +43,7 @@ private:
   Term broadcastWord(Address from, Type lane);
   void prefetchAhead(Address weights, int64_t bytes);
 
-  KernelBuilder &b;
+  CpuBuilder &b;
   exec::TilesAttr tiles;
   exec::PanelsAttr panels;
   PanelReader reader;

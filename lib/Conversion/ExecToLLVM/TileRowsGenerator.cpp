@@ -20,10 +20,11 @@ using exec::TilesAttr;
 namespace {
 class TileRowsGenerator : public KernelGenerator {
 public:
-  TileRowsGenerator(KernelBuilder &builder, ElementEmitter &elements,
+  TileRowsGenerator(CpuBuilder &builder, CpuEmitter &elements,
                     exec::TileRowsOp op, Address output)
       : b(builder), elements(elements), input(op.getInput()),
-        tiles(op.getTiles()), rows(elements, op, tiles), output(output) {}
+        tiles(op.getTiles()), rows(b, elements, op, tiles.getBatches()),
+        output(output) {}
 
   Term countItems() override { return rows.total; }
   int64_t getGrain() override {
@@ -38,11 +39,11 @@ private:
                      int64_t count);
   void storeQuantized(Term values, Address record);
 
-  KernelBuilder &b;
-  ElementEmitter &elements;
+  CpuBuilder &b;
+  CpuEmitter &elements;
   Value input;
   TilesAttr tiles;
-  TiledRows rows;
+  MatmulRows rows;
   Address output;
 };
 } // namespace
@@ -126,8 +127,7 @@ void TileRowsGenerator::emitItem(Term row) {
 }
 
 std::unique_ptr<KernelGenerator>
-quant_peft::createTileRowsGenerator(KernelBuilder &builder,
-                                    ElementEmitter &elements,
+quant_peft::createTileRowsGenerator(CpuBuilder &builder, CpuEmitter &elements,
                                     exec::TileRowsOp op, Address output) {
   return std::make_unique<TileRowsGenerator>(builder, elements, op, output);
 }

@@ -33,9 +33,9 @@ static Value mapGroups(TensorBuilder &b, Type resultType, Value input,
       scheme.isGrouped() ? b.getI64IntegerAttr(scheme.getGroupSize()) : nullptr,
       /*is_signed=*/!scheme.dividesByScale());
   SmallVector<Type> arguments = {getTensorType(input).getElementType()};
-  arguments.append(buildScalarRegion(b, op.getPrepare(), arguments, prepare));
+  arguments.append(b.buildScalarRegion(op.getPrepare(), arguments, prepare));
   if (apply)
-    buildScalarRegion(b, op.getApply(), arguments, apply);
+    b.buildScalarRegion(op.getApply(), arguments, apply);
   return op;
 }
 

@@ -29,8 +29,8 @@ using Pair = std::array<Term, 2>;
 /// The counters of one digit stay in L1.
 static constexpr int digitBits = 11;
 static constexpr int64_t digits = 1 << digitBits;
-/// Large enough that clearing and adding up the counters does not matter.
-static constexpr int64_t pieceSize = 1 << 18;
+/// A search scans the sums of so many counters, and then one run of them.
+static constexpr int64_t runLength = 64;
 static constexpr int64_t minElementsToSample = 1 << 20, maxSampleSize = 1 << 15;
 /// The half-width of the window, in standard deviations of a sample's position.
 static constexpr double windowDeviations = 4;
@@ -49,9 +49,9 @@ class RadixSelector {
 public:
   /// `values` has rank 1.
   RadixSelector(TensorBuilder &builder, const PrunedTensor &tensor,
-                Value values)
-      : b(builder), tensor(tensor), values(values), word(b.getI32Type()),
-        unused(tensor.countUnusedBits()) {}
+                Value values, int64_t pieceSize)
+      : b(builder), tensor(tensor), values(values), pieceSize(pieceSize),
+        word(b.getI32Type()), unused(tensor.countUnusedBits()) {}
 
   Search start(Pair positions) {
     Term zero = b.constant(word, 0);
@@ -70,6 +70,7 @@ private:
   TensorBuilder &b;
   const PrunedTensor &tensor;
   Value values;
+  int64_t pieceSize;
   Type word;
   int unused;
 };
@@ -94,27 +95,45 @@ RadixSelector::countAndFind(Pair positions, int64_t numBins, Term enabled,
       b, RankedTensorType::get({pieces, columns}, word), bins, enabled,
       pieceSize);
   Term zero = positions[0].like(0);
-  counts = b.reduce(2, b.whole(counts),
-                    b.along(b.fill(b.getShape(columns), zero), 1),
-                    [](ArrayRef<Term> x) -> SmallVector<Value> {
-                      return {x[1] + x[0].to(x[1].getType())};
-                    })
-               .front();
+  auto sumAlong = [&](Value matrix, int64_t kept) {
+    return b
+        .reduce(2, b.whole(matrix),
+                b.along(b.fill(b.getShape(matrix)[kept], zero), kept),
+                [](ArrayRef<Term> x) -> SmallVector<Value> {
+                  return {x[1] + x[0].to(x[1].getType())};
+                })
+        .front();
+  };
+  counts = sumAlong(counts, 1);
+  Value runs = sumAlong(b.reshape(tensor::ExtractSliceOp::create(
+                                      b, counts, b.getShape(1),
+                                      b.getShape(numBins), b.getShape(1)),
+                                  {numBins / runLength, runLength}),
+                        0);
 
   Value found = b.generate(b.getShape({3}), {}, [&](ArrayRef<Term>) {
     Term which = b.loopIndex(0),
          position = which.equals(1).select(positions[1], positions[0]);
-    return b
-        .loop(0, columns, {zero, zero},
-              [&](Term column, ArrayRef<Term> state) -> Terms {
-                Term count = b.extract(counts, column),
-                     total = state[0] + count;
-                return {total,
-                        state[1] +
-                            (total <= position)
-                                .select(which.equals(2).select(count, 1), 0)};
-              })
-        .back();
+    // The state is the total so far, and the number and the sum of the counts
+    // that end before the position.
+    auto scan = [&](Value source, Term first, int64_t length, Term start) {
+      return b.loop(0, length, {start, b.index(0), start},
+                    [&](Term step, ArrayRef<Term> state) -> Terms {
+                      Term total = state[0] + b.extract(source, first + step),
+                           isBefore = total <= position;
+                      return {total, state[1] + isBefore.to(b.getIndexType()),
+                              isBefore.select(total, state[2])};
+                    });
+    };
+    // The last run is always scanned, so that there is one.
+    Term negative = b.extract(counts, b.index(0));
+    Terms coarse = scan(runs, b.index(0), numBins / runLength - 1, negative);
+    Term first = coarse[1] * runLength + 1;
+    Terms fine = scan(counts, first, runLength, coarse[2]);
+    return (negative <= position)
+        .select(which.equals(2).select(fine[2],
+                                       (first + fine[1]).to(zero.getType())),
+                0);
   });
   auto read = [&](int64_t index) { return b.extract(found, b.index(index)); };
   return {read(0).to(word) - 1, read(1).to(word) - 1, read(2)};
@@ -169,7 +188,7 @@ Pair RadixSelector::guessWindow(Term position) {
   Term reach = (middle * (-share + 1).abs()).abs().apply<math::SqrtOp>() *
                    windowDeviations +
                2;
-  RadixSelector sampled(b, tensor, sample);
+  RadixSelector sampled(b, tensor, sample, pieceSize);
   auto findKey = [&](Term place) {
     place =
         place.to(position.getType()).clamp(0, size.to(position.getType()) - 1);
@@ -199,9 +218,9 @@ Search RadixSelector::searchWindow(Pair positions) {
 }
 
 Pair quant_peft::selectByRadix(TensorBuilder &b, const PrunedTensor &tensor,
-                               Pair positions) {
+                               Pair positions, int64_t pieceSize) {
   Value values = b.flatten(tensor.values);
-  RadixSelector selector(b, tensor, values);
+  RadixSelector selector(b, tensor, values, pieceSize);
   int64_t size = getTensorType(values).getDimSize(0);
   if (ShapedType::isStatic(size) && size < minElementsToSample)
     return selector.finish(selector.start(positions), sortKeyBits,

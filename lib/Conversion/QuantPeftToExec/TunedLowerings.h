@@ -19,12 +19,8 @@ void populateNarrowAffinePatterns(RewritePatternSet &patterns);
 
 /// A Selector that makes one histogram for each digit of the keys.
 std::array<Term, 2> selectByRadix(TensorBuilder &b, const PrunedTensor &tensor,
-                                  std::array<Term, 2> positions);
-
-/// Fills a region of an `exec` op, and returns the types that it yields.
-SmallVector<Type> buildScalarRegion(TensorBuilder &b, Region &region,
-                                    TypeRange arguments,
-                                    TensorBuilder::MultiBody body);
+                                  std::array<Term, 2> positions,
+                                  int64_t pieceSize);
 
 } // namespace mlir::quant_peft
 

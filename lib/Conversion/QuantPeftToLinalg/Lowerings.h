@@ -16,6 +16,7 @@ namespace mlir::quant_peft {
 
 Value lower(TensorBuilder &b, LayerOpInterface op);
 Value lower(TensorBuilder &b, EmbedOp op);
+Value lower(TensorBuilder &b, AttentionOp op);
 
 SmallVector<Value> lower(TensorBuilder &b, QuantizeOp op);
 Value lower(TensorBuilder &b, DequantizeOp op);
@@ -47,6 +48,9 @@ SmallVector<Value> lower(TensorBuilder &b, ResetOptimizerOp op);
 /// Checks that a dynamic `axis` holds whole blocks of ggml's Q4_0.
 void requireWholeBlocks(TensorBuilder &b, Operation *op, Value tensor,
                         int64_t axis);
+
+/// Checks that the dynamic extents of the operands agree.
+void requireAttentionExtents(TensorBuilder &b, AttentionOp op);
 
 /// Adds a pattern that replaces each `Op` by what `build` returns for it.
 template <typename Op, typename Build>

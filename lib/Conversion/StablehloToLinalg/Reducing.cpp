@@ -150,6 +150,9 @@ static Values convertReduce(TensorBuilder &b, SourceOp &op) {
           incoming.push_back(x[i].to(x[count + i].getType()));
         return applyReducer(b, op, x.take_back(count), incoming);
       });
+  if (count > 1)
+    results.front().getDefiningOp()->setDiscardableAttr(associativeAttrName,
+                                                        b.getUnitAttr());
   for (auto [i, result] : llvm::enumerate(results))
     result = b.convert(result, op.getResultType(i).getElementType());
   return results;

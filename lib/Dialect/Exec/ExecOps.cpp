@@ -18,6 +18,7 @@ using namespace mlir::quant_peft;
 using namespace mlir::quant_peft::exec;
 
 #include "quant-peft/Dialect/Exec/ExecDialect.cpp.inc"
+#include "quant-peft/Dialect/Exec/ExecInterfaces.cpp.inc"
 
 #define GET_TYPEDEF_CLASSES
 #include "quant-peft/Dialect/Exec/ExecTypes.cpp.inc"
@@ -30,7 +31,7 @@ using namespace mlir::quant_peft::exec;
 
 void ExecDialect::initialize() {
   addTypes<BufferType>();
-  addAttributes<DepthAttr, PanelsAttr, TilesAttr>();
+  addAttributes<DepthAttr, FragmentsAttr, PanelsAttr, TilesAttr>();
   addOperations<
 #define GET_OP_LIST
 #include "quant-peft/Dialect/Exec/ExecOps.cpp.inc"
@@ -57,7 +58,7 @@ int64_t exec::countExtents(TypeRange types) {
 //===----------------------------------------------------------------------===//
 
 static LogicalResult verifyPacked(Operation *op, Value packed,
-                                  PanelsAttr panels) {
+                                  PackedLayout panels) {
   if (!getTensorType(packed).hasStaticShape() ||
       getByteSize(packed.getType()) != panels.getByteSize())
     return op->emitOpError("has panels of ")
@@ -66,24 +67,29 @@ static LogicalResult verifyPacked(Operation *op, Value packed,
 }
 
 /// Checks that `matrix` has the leading axes of `rows`, then `count` elements.
-static LogicalResult verifyRows(Operation *op, Value rows, TilesAttr tiles,
-                                Value matrix, int64_t count) {
-  ArrayRef<int64_t> rowShape = getTensorType(rows).getShape();
+static LogicalResult verifyMatrix(Operation *op, Value rows, Value matrix,
+                                  int64_t count) {
+  ArrayRef<int64_t> leading = getTensorType(rows).getShape().drop_back();
   ArrayRef<int64_t> shape = getTensorType(matrix).getShape();
-  if (rowShape.empty() || rowShape.back() != tiles.getRowBytes())
-    return op->emitOpError("has rows of ")
-           << tiles.getRowBytes() << " bytes in " << rows.getType();
-  size_t leading = rowShape.size() - 1;
-  if (shape.take_front(leading) != rowShape.drop_back() ||
-      ShapedType::isDynamicShape(shape.drop_front(leading)) ||
-      ShapedType::getNumElements(shape.drop_front(leading)) != count)
+  if (shape.take_front(leading.size()) != leading ||
+      ShapedType::isDynamicShape(shape.drop_front(leading.size())) ||
+      ShapedType::getNumElements(shape.drop_front(leading.size())) != count)
     return op->emitOpError("has rows of ")
            << count << " values in " << matrix.getType();
   return success();
 }
 
+static LogicalResult verifyRows(Operation *op, Value rows, TilesAttr tiles) {
+  RankedTensorType type = getTensorType(rows);
+  if (type.getRank() == 0 || type.getShape().back() != tiles.getRowBytes() ||
+      !type.getElementType().isInteger(8))
+    return op->emitOpError("has rows of ")
+           << tiles.getRowBytes() << " bytes in " << type;
+  return success();
+}
+
 LogicalResult PackOp::verify() {
-  PanelsAttr panels = getPanels();
+  PackedLayout panels = getPanels();
   RankedTensorType values = getValues().getType();
   if (std::ssize(getOrder()) != values.getRank() ||
       !isPermutationVector(getOrder()) ||
@@ -93,12 +99,9 @@ LogicalResult PackOp::verify() {
       !getScale() != !panels.getScheme())
     return emitOpError("has operands or an order that do not fit its panels");
   if (getScale()) {
-    // The depth is on the last axes in `order`.
-    SmallVector<int64_t> axes;
-    int64_t depth = 1;
-    for (int64_t axis : llvm::reverse(getOrder()))
-      if (axes.empty() || depth < panels.getDepth().getSize())
-        depth *= values.getDimSize(axes.emplace_back(axis));
+    auto axes = llvm::to_vector(getOrder().take_back(
+        countDepthAxes(applyPermutation(values.getShape(), getOrder()),
+                       panels.getDepth().getSize())));
     llvm::sort(axes);
     if (failed(verifyCodesAndScale(getLoc(), panels.getScheme(), values,
                                    getScale().getType(), axes)))
@@ -108,7 +111,7 @@ LogicalResult PackOp::verify() {
 }
 
 LogicalResult UnpackOp::verify() {
-  PanelsAttr panels = getPanels();
+  PackedLayout panels = getPanels();
   auto expected = RankedTensorType::get(
       {panels.getBatches(), panels.getColumns(), panels.getDepth().getSize()},
       Float32Type::get(getContext()));
@@ -118,18 +121,38 @@ LogicalResult UnpackOp::verify() {
 }
 
 LogicalResult TileRowsOp::verify() {
-  return verifyRows(*this, getResult(), getTiles(), getInput(),
-                    getTiles().getDepth().getSize());
+  return success(succeeded(verifyRows(*this, getResult(), getTiles())) &&
+                 succeeded(verifyMatrix(*this, getResult(), getInput(),
+                                        getTiles().getDepth().getSize())));
+}
+
+static LogicalResult verifyRows(MatmulOp op, PanelsAttr panels) {
+  TilesAttr tiles = op.getTilesAttr();
+  if (!tiles || tiles.getDepth() != panels.getDepth() ||
+      tiles.getBatches() != panels.getBatches() ||
+      (tiles.isQuantized() && !panels.getScheme()))
+    return op.emitOpError("has tiles that do not fit its panels");
+  return verifyRows(op, op.getRows(), tiles);
+}
+
+static LogicalResult verifyRows(MatmulOp op, FragmentsAttr fragments) {
+  RankedTensorType rows = op.getRows().getType();
+  int64_t slots = fragments.getSlotsPerRow();
+  if (op.getTiles() || !rows.getElementType().isFloat() ||
+      rows.getRank() == 0 ||
+      !llvm::is_contained({slots, 3 * slots}, rows.getShape().back()))
+    return op.emitOpError("needs no tiles, and rows of ")
+           << slots << " or " << 3 * slots << " floats";
+  return success();
 }
 
 LogicalResult MatmulOp::verify() {
-  if (getTiles().getDepth() != getPanels().getDepth() ||
-      getTiles().getBatches() != getPanels().getBatches() ||
-      (getTiles().isQuantized() && !getPanels().getScheme()))
-    return emitOpError("has tiles that do not fit its panels");
-  return success(succeeded(verifyPacked(*this, getPacked(), getPanels())) &&
-                 succeeded(verifyRows(*this, getRows(), getTiles(), getResult(),
-                                      getPanels().getColumns())));
+  auto panels = dyn_cast<PanelsAttr>(getPanels());
+  if (failed(panels ? verifyRows(*this, panels)
+                    : verifyRows(*this, cast<FragmentsAttr>(getPanels()))) ||
+      failed(verifyPacked(*this, getPacked(), getPanels())))
+    return failure();
+  return verifyMatrix(*this, getRows(), getResult(), getPanels().getColumns());
 }
 
 //===----------------------------------------------------------------------===//
@@ -161,6 +184,10 @@ LogicalResult exec::ScatterOp::verifyRegions() {
   Type element = getType().getElementType();
   return verifyYieldsElement(
       *this, verifyScalarRegion(getCombiner(), {element, element}));
+}
+
+LogicalResult exec::AttentionOp::verify() {
+  return verifyAttention(*this, getMask(), getBias());
 }
 
 LogicalResult HistogramOp::verify() {

@@ -6,6 +6,10 @@
 
 #include "quant-peft/Dialect/Exec/Exec.h"
 
+#include "quant-peft/Runtime/Format.h"
+
+#include <numeric>
+
 using namespace mlir;
 using namespace mlir::quant_peft;
 using namespace mlir::quant_peft::exec;
@@ -20,6 +24,27 @@ int64_t exec::getElementBytes(Type elementType) {
 int64_t exec::getByteSize(Type tensorType) {
   auto type = cast<RankedTensorType>(tensorType);
   return type.getNumElements() * getElementBytes(type.getElementType());
+}
+
+int64_t exec::assignOffsets(ModuleOp module) {
+  uint64_t end = 0;
+  for (auto global : module.getOps<GlobalOp>()) {
+    global.setOffset(llvm::alignTo(end, qpf::format::bufferAlignment));
+    end = global.getOffset() + getByteSize(global.getValue().getType());
+  }
+  return static_cast<int64_t>(end);
+}
+
+size_t exec::countDepthAxes(ArrayRef<int64_t> shape, int64_t depth) {
+  size_t count = 0;
+  for (int64_t covered = 1;
+       count < shape.size() && (count == 0 || covered < depth);)
+    covered *= shape[shape.size() - ++count];
+  return count;
+}
+
+DepthAttr PackedLayout::getDepth() const {
+  return llvm::cast<DepthAttr>(getAnyDepth());
 }
 
 LogicalResult DepthAttr::verify(function_ref<InFlightDiagnostic()> emitError,
@@ -88,6 +113,64 @@ int64_t PanelsAttr::getPanelBytes() const {
 
 int64_t PanelsAttr::getByteSize() const {
   return getBatches() * getPanelsPerBatch() * getPanelBytes();
+}
+
+RankedTensorType PanelsAttr::getPackedType() const {
+  return RankedTensorType::get(getByteSize(),
+                               IntegerType::get(getContext(), 8));
+}
+
+LogicalResult
+FragmentsAttr::verify(function_ref<InFlightDiagnostic()> emitError,
+                      int64_t batches, int64_t columns, DepthAttr,
+                      SchemeAttr scheme) {
+  if (batches < 1 || columns < 1 || !scheme.hasCodes())
+    return emitError() << "fragments need batches, columns, and a scheme with "
+                          "integer codes";
+  return success();
+}
+
+int64_t FragmentsAttr::getSlotsPerGroup() const {
+  int64_t unit = hasOneGroup() ? stepSlots : tileSlots;
+  return divideCeilSigned(getDepth().getGroup(), unit) * unit;
+}
+
+int64_t FragmentsAttr::getSlotsPerSegment() const {
+  return std::gcd(getSlotsPerGroup(), stepSlots);
+}
+
+int64_t FragmentsAttr::getSlotsPerRow() const {
+  constexpr int64_t piece = 8;
+  return (getDepth().getNumGroups() - 1) * getSlotsPerGroup() +
+         divideCeilSigned(getDepth().getLastGroupSize(), piece) * piece;
+}
+
+int64_t FragmentsAttr::getNumSteps() const {
+  return divideCeilSigned(getSlotsPerRow(), stepSlots);
+}
+
+int64_t FragmentsAttr::getPanelsPerBatch() const {
+  return divideCeilSigned(getColumns(), width);
+}
+
+int64_t FragmentsAttr::getScaleBytes() const {
+  return width * getElementBytes(getScheme().getScaleType());
+}
+
+int64_t FragmentsAttr::getRecordBytes() const {
+  int64_t segments = hasOneGroup() ? 0 : stepSlots / getSlotsPerSegment();
+  return getCodeBytes() + segments * getScaleBytes();
+}
+
+int64_t FragmentsAttr::getByteSize() const {
+  return getBatches() * getPanelsPerBatch() *
+         (getNumSteps() * getRecordBytes() +
+          (hasOneGroup() ? getScaleBytes() : 0));
+}
+
+RankedTensorType FragmentsAttr::getPackedType() const {
+  return RankedTensorType::get(getByteSize() / 4,
+                               IntegerType::get(getContext(), 32));
 }
 
 LogicalResult TilesAttr::verify(function_ref<InFlightDiagnostic()> emitError,

@@ -6,9 +6,9 @@
 //
 // Walks backwards, passing from each op to its operands the ways in which
 // kernels read them. A value that costs something joins its reader only if that
-// computes each element once. A reduction or a matmul joins only a reader that
-// is elementwise all the way, which becomes its epilogue. So does a map over
-// groups, whose own operand is fused although it is read twice.
+// computes each element once. A reduction, a matmul or attention joins only a
+// reader that is elementwise all the way, which becomes its epilogue. So does a
+// map over groups, whose own operand is fused although it is read twice.
 //
 //===----------------------------------------------------------------------===//
 
@@ -72,7 +72,7 @@ static bool isTensor(Value value) {
 static bool isFree(Operation *op) {
   auto structured = dyn_cast<linalg::LinalgOp>(op);
   if (!structured)
-    return !isa<exec::MatmulOp, exec::MapGroupsOp>(op);
+    return !isa<exec::MatmulOp, exec::MapGroupsOp, exec::AttentionOp>(op);
   return isMapLike(structured) &&
          llvm::all_of(*structured.getBlock(), [](Operation &inner) {
            return isa<CastOpInterface, linalg::IndexOp, arith::ConstantOp,
@@ -82,8 +82,9 @@ static bool isFree(Operation *op) {
 
 static bool isAnchor(Operation *op) {
   auto structured = dyn_cast<linalg::LinalgOp>(op);
-  return structured ? !isMapLike(structured)
-                    : isa<exec::MatmulOp, exec::MapGroupsOp>(op);
+  return structured
+             ? !isMapLike(structured)
+             : isa<exec::MatmulOp, exec::MapGroupsOp, exec::AttentionOp>(op);
 }
 
 void FusionAnalysis::addRead(Value value, const Read &read) {
@@ -148,14 +149,16 @@ void FusionAnalysis::passToOperands(Operation *op, Read read) {
   auto update = dyn_cast<tensor::InsertSliceOp>(op);
   auto scatter = dyn_cast<exec::ScatterOp>(op);
   for (OpOperand &operand : op->getOpOperands()) {
-    bool skips = isa<tensor::ExtractSliceOp>(op) ||
+    // Attention repeats its queries too, but they are few then.
+    bool repeats = isa<exec::AttentionOp>(op) && operand.getOperandNumber() > 0;
+    bool skips = isa<tensor::ExtractSliceOp, exec::AttentionOp>(op) ||
                  (scatter && &operand == &scatter.getUpdatesMutable());
     if (isa<exec::MatmulOp, exec::UnpackOp>(op) ||
         (update && &operand == &update.getDestMutable()))
       stored.insert(operand.get());
     else
-      addRead(operand.get(), read.through(llvm::hash_value(&operand),
-                                          /*repeats=*/false, skips));
+      addRead(operand.get(),
+              read.through(llvm::hash_value(&operand), repeats, skips));
   }
 }
 

@@ -103,8 +103,8 @@ static bool isSupported(Operation *op) {
              tensor::ExpandShapeOp, tensor::ConcatOp, tensor::ExtractSliceOp,
              tensor::InsertSliceOp, exec::ConstantOp, exec::UnpackOp,
              exec::TileRowsOp, exec::MatmulOp, exec::ScatterOp,
-             exec::HistogramOp, exec::MapGroupsOp, cf::AssertOp,
-             func::ReturnOp>(op);
+             exec::HistogramOp, exec::MapGroupsOp, exec::AttentionOp,
+             cf::AssertOp, func::ReturnOp>(op);
 }
 
 LogicalResult quant_peft::checkKernelOps(Operation *function) {

@@ -6,7 +6,6 @@
 
 #include "SliceCloner.h"
 
-#include "quant-peft/Runtime/Format.h"
 #include "quant-peft/Transforms/Passes.h"
 #include "quant-peft/Weights/Evaluator.h"
 
@@ -83,15 +82,9 @@ struct OutlineGlobals
     getOperation().walk([&](exec::ConstantOp use) {
       ordered.insert(symbols.lookup(use.getGlobal()));
     });
-    uint64_t offset = 0;
     for (Operation *op : llvm::reverse(ordered))
       op->moveBefore(getOperation().getBody(), getOperation().begin());
-    for (auto global : getOperation().getOps<exec::GlobalOp>()) {
-      global.setOffset(offset);
-      offset =
-          llvm::alignTo(offset + exec::getByteSize(global.getValue().getType()),
-                        qpf::format::bufferAlignment);
-    }
+    exec::assignOffsets(getOperation());
   }
 };
 } // namespace

@@ -5,12 +5,14 @@
 //===----------------------------------------------------------------------===//
 
 #include "../DeadOps.h"
+#include "Packing.h"
 
 #include "quant-peft/Analysis/LinalgMatchers.h"
 #include "quant-peft/Analysis/WeightPath.h"
 #include "quant-peft/Transforms/Passes.h"
 #include "quant-peft/Weights/Evaluator.h"
 
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
 namespace mlir::quant_peft {
@@ -54,10 +56,10 @@ struct Kernel {
 };
 
 struct Layout {
-  PanelsAttr panels;
+  PackedLayout panels;
   SmallVector<int64_t> order;
 
-  static std::optional<Layout> choose(const Kernel &kernel,
+  static std::optional<Layout> choose(TargetKind target, const Kernel &kernel,
                                       ArrayRef<int64_t> batchAxes,
                                       ArrayRef<int64_t> columnAxes,
                                       ArrayRef<int64_t> depthAxes);
@@ -75,13 +77,15 @@ struct Product {
 };
 } // namespace
 
-std::optional<Layout> Layout::choose(const Kernel &kernel,
+std::optional<Layout> Layout::choose(TargetKind target, const Kernel &kernel,
                                      ArrayRef<int64_t> batchAxes,
                                      ArrayRef<int64_t> columnAxes,
                                      ArrayRef<int64_t> depthAxes) {
   RankedTensorType type = getTensorType(kernel.values);
   if (!type.hasStaticShape() || type.getNumElements() == 0 ||
-      type.getElementType().isF64() || depthAxes.empty())
+      type.getElementType().isF64() || depthAxes.empty() ||
+      (target == TargetKind::Cuda &&
+       (!kernel.scheme || !getTensorType(kernel.scale).hasStaticShape())))
     return std::nullopt;
   int64_t depth = multiplyExtents(kernel.values, depthAxes), group = depth;
   if (kernel.scheme && kernel.scheme.isGrouped())
@@ -92,12 +96,16 @@ std::optional<Layout> Layout::choose(const Kernel &kernel,
   MLIRContext *context = type.getContext();
   Attribute content = kernel.scheme ? Attribute(kernel.scheme)
                                     : TypeAttr::get(type.getElementType());
-  return Layout{
-      PanelsAttr::get(context, multiplyExtents(kernel.values, batchAxes),
-                      multiplyExtents(kernel.values, columnAxes),
-                      DepthAttr::get(context, depth, group), content),
-      llvm::to_vector_of<int64_t>(
-          llvm::concat<const int64_t>(batchAxes, columnAxes, depthAxes))};
+  int64_t batches = multiplyExtents(kernel.values, batchAxes),
+          columns = multiplyExtents(kernel.values, columnAxes);
+  auto groups = DepthAttr::get(context, depth, group);
+  return Layout{target == TargetKind::Cuda
+                    ? PackedLayout(FragmentsAttr::get(context, batches, columns,
+                                                      groups, kernel.scheme))
+                    : PackedLayout(PanelsAttr::get(context, batches, columns,
+                                                   groups, content)),
+                llvm::to_vector_of<int64_t>(llvm::concat<const int64_t>(
+                    batchAxes, columnAxes, depthAxes))};
 }
 
 /// A float kernel without the widening that would only double its size.
@@ -111,15 +119,17 @@ static Kernel getNarrowest(TensorBuilder &b, Value values) {
 
 static Value packConstant(TensorBuilder &b, const Kernel &kernel,
                           const Layout &layout) {
-  return PackOp::create(
-      b, RankedTensorType::get(layout.panels.getByteSize(), b.getI8Type()),
-      kernel.values, kernel.scale, layout.panels, layout.order);
+  return PackOp::create(b, layout.panels.getPackedType(), kernel.values,
+                        kernel.scale, layout.panels, layout.order);
 }
 
-/// Panels of floats are a padded transpose, which fuses with its producer.
-static Value packAtRunTime(TensorBuilder &b, Value values,
+static Value packAtRunTime(TensorBuilder &b, const Kernel &kernel,
                            const Layout &layout) {
-  PanelsAttr panels = layout.panels;
+  Value values = kernel.values;
+  if (kernel.scheme)
+    return buildPacking(b, values, kernel.scale, layout.panels, layout.order);
+  // Panels of floats are a padded transpose, which fuses with its producer.
+  auto panels = cast<PanelsAttr>(layout.panels);
   int64_t batches = panels.getBatches(), count = panels.getPanelsPerBatch();
   int64_t depth = panels.getDepth().getSize(),
           slots = panels.getDepth().getNumSlots();
@@ -135,7 +145,7 @@ static Value packAtRunTime(TensorBuilder &b, Value values,
 
 static Value unpackConstant(TensorBuilder &b, const Kernel &kernel,
                             const Layout &layout, Type elementType) {
-  PanelsAttr panels = layout.panels;
+  PackedLayout panels = layout.panels;
   auto type = RankedTensorType::get(
       {panels.getBatches(), panels.getColumns(), panels.getDepth().getSize()},
       b.getF32Type());
@@ -158,8 +168,21 @@ static Value castTo(TensorBuilder &b, Value tensor, Type type) {
                                   : tensor::CastOp::create(b, type, tensor);
 }
 
+static TileRowsOp tileRows(TensorBuilder &b, Value input, size_t numLeading,
+                           PackedLayout panels, bool toInt8) {
+  auto tiles = TilesAttr::get(b.getContext(), panels.getBatches(),
+                              getTileHeight(toInt8), panels.getDepth(),
+                              toInt8 ? Type(b.getI8Type()) : b.getF32Type());
+  SmallVector<int64_t> shape(
+      getTensorType(input).getShape().take_front(numLeading));
+  shape.push_back(tiles.getRowBytes());
+  return TileRowsOp::create(b, RankedTensorType::get(shape, b.getI8Type()),
+                            b.convert(input, b.getF32Type()), tiles);
+}
+
+/// `rounded` is what tensor cores get in place of f32, or null.
 static Value buildMatmul(TensorBuilder &b, const Product &product, Value packed,
-                         PanelsAttr panels) {
+                         PackedLayout panels, Type rounded) {
   const Contraction &contraction = product.contraction;
   ArrayRef<int64_t> kernelShape =
       getTensorType(product.kernel.values).getShape();
@@ -174,25 +197,26 @@ static Value buildMatmul(TensorBuilder &b, const Product &product, Value packed,
                  Contraction::findAxes(contraction.input, contraction.kernel)))
     if (axis < std::ssize(kernelShape))
       extent = kernelShape[axis];
-  Value input =
-      castTo(b, product.input, getTensorType(product.input).clone(inputShape));
+  auto fragments = dyn_cast<FragmentsAttr>(panels);
+  Value input = product.input;
+  // Widened activations would only be split again.
+  if (Value narrow = matchUnary<arith::ExtFOp>(input); narrow && fragments)
+    input = narrow;
+  input = castTo(b, input, getTensorType(input).clone(inputShape));
   Contraction::Labels inputLabels = labels;
   llvm::append_range(inputLabels, contraction.getKernelLabels(
                                       contraction.getContractedAxes()));
-  input = b.convert(
-      b.transpose(input, Contraction::findAxes(inputLabels, contraction.input)),
-      b.getF32Type());
+  input =
+      b.transpose(input, Contraction::findAxes(inputLabels, contraction.input));
 
-  auto tiles = TilesAttr::get(
-      b.getContext(), panels.getBatches(),
-      getTileHeight(product.int8Activations), panels.getDepth(),
-      product.int8Activations ? Type(b.getI8Type()) : b.getF32Type());
-  SmallVector<int64_t> shape(
-      getTensorType(input).getShape().take_front(labels.size()));
-  shape.push_back(tiles.getRowBytes());
-  Value rows = TileRowsOp::create(
-      b, RankedTensorType::get(shape, b.getI8Type()), input, tiles);
-  shape.pop_back();
+  Value rows =
+      fragments
+          ? stageActivations(b, input, std::ssize(labels), fragments,
+                             {product.int8Activations, rounded})
+          : tileRows(b, input, labels.size(), panels, product.int8Activations);
+  TilesAttr tiles =
+      fragments ? TilesAttr() : rows.getDefiningOp<TileRowsOp>().getTiles();
+  SmallVector<int64_t> shape(getTensorType(rows).getShape().drop_back());
   for (int64_t axis : contraction.getFeatureAxes()) {
     shape.push_back(kernelShape[axis]);
     labels.push_back(contraction.kernel[axis]);
@@ -247,13 +271,14 @@ static Product describe(linalg::LinalgOp op, MatchedContraction matched) {
           result};
 }
 
-static bool isWorthPackingAtRunTime(const Product &product, PanelsAttr panels) {
+static bool isWorthPackingAtRunTime(const Product &product,
+                                    PackedLayout panels) {
   const Contraction &contraction = product.contraction;
   int64_t rows = multiplyExtents(
       product.input,
       Contraction::findAxes(contraction.getRowLabels(), contraction.input));
   // Packing a dequantized weight would make a float copy of it.
-  return !product.kernel.scheme &&
+  return (!product.kernel.scheme || isa<FragmentsAttr>(panels)) &&
          !product.kernel.values.getDefiningOp<DequantizeOp>() &&
          (ShapedType::isDynamic(rows) || rows >= minRowsToPackAtRunTime) &&
          panels.getColumns() >= PanelsAttr::width / 2 &&
@@ -262,7 +287,22 @@ static bool isWorthPackingAtRunTime(const Product &product, PanelsAttr panels) {
 
 namespace {
 class PackLayers : public quant_peft::impl::PackLayersPassBase<PackLayers> {
+public:
+  using Base::Base;
+
+private:
   void runOnOperation() override {
+    Builder types(&getContext());
+    rounded = llvm::StringSwitch<Type>(roundActivations)
+                  .Case("f16", types.getF16Type())
+                  .Case("bf16", types.getBF16Type())
+                  .Default(nullptr);
+    if (!roundActivations.empty() && (!rounded || target != TargetKind::Cuda)) {
+      emitError(UnknownLoc::get(&getContext()))
+          << "cannot round activations to '" << roundActivations
+          << "'; the cuda target rounds to f16 or bf16";
+      return signalPassFailure();
+    }
     layouts.clear();
     getOperation().walk([&](Operation *op) {
       TensorBuilder b(op->getLoc(), op);
@@ -288,7 +328,7 @@ class PackLayers : public quant_peft::impl::PackLayersPassBase<PackLayers> {
         {product.input.getType(), product.kernel.values.getType(),
          product.bias ? product.bias.getType() : resultType, resultType});
     std::optional<Layout> layout = Layout::choose(
-        product.kernel, contraction.getBatchAxes(),
+        target, product.kernel, contraction.getBatchAxes(),
         contraction.getFeatureAxes(), contraction.getContractedAxes());
     Attribute key = product.kernel.getKey();
     Value replacement;
@@ -298,8 +338,8 @@ class PackLayers : public quant_peft::impl::PackLayersPassBase<PackLayers> {
       if (key)
         layouts.try_emplace(key, *layout);
       Value packed = key ? packConstant(b, product.kernel, *layout)
-                         : packAtRunTime(b, product.kernel.values, *layout);
-      replacement = buildMatmul(b, product, packed, layout->panels);
+                         : packAtRunTime(b, product.kernel, *layout);
+      replacement = buildMatmul(b, product, packed, layout->panels, rounded);
     } else {
       ++numGeneric;
       // Linalg sums in the result's type, which may be too narrow.
@@ -330,7 +370,7 @@ class PackLayers : public quant_peft::impl::PackLayersPassBase<PackLayers> {
       (isDepth ? depthAxes : columnAxes).push_back(axis);
     }
     std::optional<Layout> layout =
-        Layout::choose(kernel, {}, columnAxes, depthAxes);
+        Layout::choose(target, kernel, {}, columnAxes, depthAxes);
     if (!layout)
       return;
     // Share a layer's panels, unless they group the codes in another way.
@@ -353,5 +393,6 @@ class PackLayers : public quant_peft::impl::PackLayersPassBase<PackLayers> {
 
   /// The layout of each constant kernel, by its key.
   DenseMap<Attribute, Layout> layouts;
+  Type rounded;
 };
 } // namespace

@@ -9,6 +9,7 @@
 
 #include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
 
+#include "mlir/IR/BuiltinOps.h"
 #include "mlir/IR/SymbolTable.h"
 #include "mlir/Interfaces/ControlFlowInterfaces.h"
 
@@ -16,6 +17,12 @@
 
 #define GET_TYPEDEF_CLASSES
 #include "quant-peft/Dialect/Exec/ExecTypes.h.inc"
+
+namespace mlir::quant_peft::exec {
+class DepthAttr;
+} // namespace mlir::quant_peft::exec
+
+#include "quant-peft/Dialect/Exec/ExecInterfaces.h.inc"
 
 #define GET_ATTRDEF_CLASSES
 #include "quant-peft/Dialect/Exec/ExecAttrs.h.inc"
@@ -40,6 +47,12 @@ int64_t getElementBytes(Type elementType);
 
 /// The bytes that a tensor of static shape takes in a buffer.
 int64_t getByteSize(Type tensorType);
+
+/// Lays out the globals in their order, and returns where the last one ends.
+int64_t assignOffsets(ModuleOp module);
+
+/// How many of the last axes of `shape` make up a contraction of `depth`.
+size_t countDepthAxes(ArrayRef<int64_t> shape, int64_t depth);
 
 /// How many dynamic extents and indices stand in `types`.
 int64_t countExtents(TypeRange types);

@@ -55,9 +55,25 @@ def Exec_DepthAttr : AttrDef<Exec_Dialect, "Depth"> {
   }];
 }
 
-def Exec_PanelsAttr : AttrDef<Exec_Dialect, "Panels"> {
+def Exec_PackedLayout : AttrInterface<"PackedLayout"> {
+  let cppNamespace = "::mlir::quant_peft::exec";
+  let description = "How a target lays out a matmul's right operand.";
+  let methods = [
+    InterfaceMethod<"", "int64_t", "getBatches">,
+    InterfaceMethod<"", "int64_t", "getColumns">,
+    InterfaceMethod<"Untyped, since the interface precedes the attributes.", "::mlir::Attribute",
+                    "getAnyDepth", (ins), "return $_attr.getDepth();">,
+    InterfaceMethod<"Null for floats.", "::mlir::quant_peft::SchemeAttr", "getScheme">,
+    InterfaceMethod<"", "::mlir::Type", "getElementType">,
+    InterfaceMethod<"", "int64_t", "getByteSize">,
+    InterfaceMethod<"What `exec.pack` returns.", "::mlir::RankedTensorType", "getPackedType">
+  ];
+  let extraClassDeclaration = "DepthAttr getDepth() const;";
+}
+
+def Exec_PanelsAttr : AttrDef<Exec_Dialect, "Panels", [Exec_PackedLayout]> {
   let mnemonic = "panels";
-  let summary = "The packed layout of a matmul's right operand";
+  let summary = "The packed layout of a matmul's right operand on a CPU";
   let description = [{
     Each batch is cut into panels of 16 columns, the last one padded. A panel
     holds its groups in order: 16 scales, if `content` is a scheme, and then the
@@ -93,6 +109,89 @@ def Exec_PanelsAttr : AttrDef<Exec_Dialect, "Panels"> {
     int64_t getGroupBytes() const;
     int64_t getPanelBytes() const;
     int64_t getByteSize() const;
+    RankedTensorType getPackedType() const;
+  }];
+}
+
+def Exec_FragmentsAttr : AttrDef<Exec_Dialect, "Fragments", [Exec_PackedLayout]> {
+  let mnemonic = "fragments";
+  let summary = "The packed layout of quantized weights for tensor cores";
+  let description = [{
+    Here a group is padded to whole *tiles* of 16 slots, and the depth to whole
+    *steps* of 128. Each batch holds its steps in order, and each step one
+    *record* per panel of 16 columns, so that any block of threads finds its part
+    of a step in one piece.
+
+    A record holds codes, made unsigned, such that a 16-byte load gives a thread
+    its registers of the A operand of `mma` or `wgmma` for several tiles. Then
+    come 16 scales per *segment*, which is the longest stretch of a step that
+    never straddles groups. If there is only one group, the scales follow all
+    records instead.
+
+    The packers and the kernel generators all take their offsets from here.
+  }];
+  let parameters = (ins "int64_t":$batches, "int64_t":$columns, "DepthAttr":$depth,
+                        "SchemeAttr":$scheme);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    static constexpr int64_t width = 16, tileSlots = 16, stepSlots = 128;
+    /// What one load by each thread of a warp covers.
+    static constexpr int64_t chunkWords = 32 * 4;
+
+    Type getElementType() const { return getScheme().getCodeType(); }
+    int64_t getBits() const { return getScheme().getBits(); }
+    int64_t getCodeBias() const { return -getScheme().getMinCode(); }
+    bool hasOneGroup() const { return getDepth().getNumGroups() == 1; }
+    int64_t getSlotsPerGroup() const;
+    int64_t getSlotsPerSegment() const;
+    /// The slots in a row of activations, which is made of 16-byte pieces.
+    int64_t getSlotsPerRow() const;
+    int64_t getNumSteps() const;
+    int64_t getPanelsPerBatch() const;
+
+    /// The bytes of a record's codes, of 16 scales, and of a whole record.
+    int64_t getCodeBytes() const { return width * stepSlots * getBits() / 8; }
+    int64_t getScaleBytes() const;
+    int64_t getRecordBytes() const;
+    int64_t getByteSize() const;
+    RankedTensorType getPackedType() const;
+
+    template <typename Index>
+    Index getRecordOffset(Index batch, Index step, Index panel) const {
+      return ((batch * getNumSteps() + step) * getPanelsPerBatch() + panel) * getRecordBytes();
+    }
+    /// Of the 16 scales that apply to a slot of a step.
+    template <typename Index>
+    Index getScalesOffset(Index batch, Index step, Index panel, Index slot) const {
+      if (hasOneGroup())
+        return (batch * getPanelsPerBatch() + panel) * getScaleBytes() +
+               getRecordOffset<int64_t>(getBatches(), 0, 0);
+      return getRecordOffset(batch, step, panel) + getCodeBytes() +
+             slot / getSlotsPerSegment() * getScaleBytes();
+    }
+    /// The place among those of a panel's column. A thread's two are adjacent.
+    template <typename Index>
+    static Index getScalePlace(Index column) { return column % 8 * 2 + column / 8; }
+    template <typename Index>
+    static Index getScaleColumn(Index place) { return place % 2 * 8 + place / 2; }
+
+    /// The word of a record, and the bit in it, at which a code starts.
+    template <typename Index>
+    std::pair<Index, Index> locate(Index column, Index slot) const {
+      int64_t perWord = 16 / getBits();
+      Index thread = column % 8 * 4 + slot % 8 / 2, reg = slot / 8 * 2 + column / 8,
+            word = reg / perWord;
+      return {word / 4 * chunkWords + thread * 4 + word % 4,
+              reg % perWord * getBits() + slot % 2 * 16};
+    }
+    /// The inverse of locate(): the column and the slot.
+    template <typename Index>
+    std::pair<Index, Index> identify(Index word, int64_t bit) const {
+      Index thread = word % chunkWords / 4,
+            reg = (word / chunkWords * 4 + word % 4) * (16 / getBits()) + bit % 16 / getBits();
+      return {reg % 2 * 8 + thread / 4, reg / 2 * 8 + thread % 4 * 2 + bit / 16};
+    }
   }];
 }
 

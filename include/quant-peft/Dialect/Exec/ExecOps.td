@@ -11,6 +11,7 @@ include "mlir/IR/SymbolInterfaces.td"
 include "mlir/Interfaces/ControlFlowInterfaces.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 include "quant-peft/Dialect/Exec/ExecBase.td"
+include "quant-peft/Dialect/QuantPeft/AttentionBase.td"
 
 class Exec_Op<string mnemonic, list<Trait> traits = []>
     : Op<Exec_Dialect, mnemonic, traits>;
@@ -32,12 +33,12 @@ def Exec_PackOp : Exec_PackedOp<"pack"> {
     are broadcast to one per column and group.
   }];
   let arguments = (ins AnyStaticShapeTensor:$values, Optional<AnyStaticShapeTensor>:$scale,
-                       Exec_PanelsAttr:$panels, DenseI64ArrayAttr:$order);
+                       Exec_PackedLayout:$panels, DenseI64ArrayAttr:$order);
 }
 
 def Exec_UnpackOp : Exec_PackedOp<"unpack"> {
   let summary = "The `f32` values in panels, as `[batch, column, depth]`";
-  let arguments = (ins AnyStaticShapeTensor:$packed, Exec_PanelsAttr:$panels);
+  let arguments = (ins AnyStaticShapeTensor:$packed, Exec_PackedLayout:$panels);
 }
 
 def Exec_TileRowsOp : Exec_PackedOp<"tile_rows"> {
@@ -50,13 +51,17 @@ def Exec_TileRowsOp : Exec_PackedOp<"tile_rows"> {
 }
 
 def Exec_MatmulOp : Exec_PackedOp<"matmul"> {
-  let summary = "Multiplies tiles by panels";
+  let summary = "Multiplies activations by packed weights";
   let description = [{
     The `f32` result has the leading axes of `rows`, then axes that count the
     columns.
+
+    With `#exec.panels` the rows are `tiles`. With `#exec.fragments` each is a
+    16-bit float per slot, or three such rows on end whose sum is meant.
   }];
-  let arguments = (ins RankedTensorOf<[I8]>:$rows, AnyStaticShapeTensor:$packed,
-                       Exec_TilesAttr:$tiles, Exec_PanelsAttr:$panels);
+  let arguments = (ins RankedTensorOf<[I8, F16, BF16]>:$rows,
+                       AnyStaticShapeTensor:$packed, OptionalAttr<Exec_TilesAttr>:$tiles,
+                       Exec_PackedLayout:$panels);
 }
 
 //===----------------------------------------------------------------------===//
@@ -67,18 +72,31 @@ def Exec_ScatterOp : Exec_Op<"scatter", [NoMemoryEffect, AllTypesMatch<["data", 
     AllElementTypesMatch<["data", "updates"]>, AllRanksMatch<["data", "indices", "updates"]>]> {
   let summary = "A scatter whose indices are known to be in range";
   let description = [{
-    The region combines an old value and an update. Extents are as for
-    `quant_peft.scatter`.
+    The region combines an old value and an update. Extents and `unique` are as
+    for `quant_peft.scatter`.
   }];
   let arguments = (ins AnyRankedTensor:$data, RankedTensorOf<[Index]>:$indices,
-                       AnyRankedTensor:$updates, SI64Attr:$axis);
+                       AnyRankedTensor:$updates, SI64Attr:$axis, UnitAttr:$unique);
   let results = (outs AnyRankedTensor:$result);
   let regions = (region SizedRegion<1>:$combiner);
   let assemblyFormat = [{
-    $updates `into` $data `at` $indices `axis` $axis $combiner attr-dict
+    $updates `into` $data `at` $indices `axis` $axis (`unique` $unique^)?
+    $combiner attr-dict
     `:` type($updates) `,` type($data) `,` type($indices)
   }];
   let hasRegionVerifier = 1;
+}
+
+def Exec_AttentionOp : Exec_Op<"attention", [Pure, AttrSizedOperandSegments]> {
+  let summary = "A `quant_peft.attention` whose extents are known to agree";
+  let arguments = QuantPeft_Attention.arguments;
+  let results = (outs QuantPeft_NarrowFloatTensor:$result);
+  let assemblyFormat = QuantPeft_Attention.syntax;
+  let extraClassDeclaration = [{
+    /// The largest depth, and the most features, that fit in shared memory.
+    static constexpr int64_t maxHeadSize = 256;
+  }];
+  let hasVerifier = 1;
 }
 
 def Exec_HistogramOp : Exec_Op<"histogram", [Pure]> {
@@ -133,11 +151,12 @@ def Exec_GlobalOp : Exec_Op<"global", [Symbol, IsolatedFromAbove]> {
   let summary = "A tensor in the weights section";
   let description = [{
     The body says how to compute it from weights and constants, which happens
-    when the file is written.
+    when the file is written. An `external` one is left out of the file.
   }];
-  let arguments = (ins SymbolNameAttr:$sym_name, ConfinedAttr<I64Attr, [IntNonNegative]>:$offset);
+  let arguments = (ins SymbolNameAttr:$sym_name, ConfinedAttr<I64Attr, [IntNonNegative]>:$offset,
+                       UnitAttr:$external);
   let regions = (region SizedRegion<1>:$body);
-  let assemblyFormat = "$sym_name `at` $offset attr-dict-with-keyword $body";
+  let assemblyFormat = "(`external` $external^)? $sym_name `at` $offset attr-dict-with-keyword $body";
   let extraClassDeclaration = [{
     Value getValue() { return getBody().front().getTerminator()->getOperand(0); }
   }];

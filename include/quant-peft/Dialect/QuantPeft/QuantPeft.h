@@ -57,6 +57,19 @@ inline constexpr StringLiteral unsignedAttrName = "quant_peft.unsigned";
 inline constexpr StringLiteral donatedAttrName = "quant_peft.donated_to";
 /// On a layer: why quantization left it in float.
 inline constexpr StringLiteral floatReasonAttrName = "quant_peft.float_reason";
+/// On a linalg reduction: its body is associative, and takes running values as
+/// well as it takes elements.
+inline constexpr StringLiteral associativeAttrName = "quant_peft.associative";
+
+/// The rules for the shapes of attention, whose first operands are the query,
+/// the key and the value. `mask` and `bias` may be null.
+LogicalResult verifyAttention(Operation *op, Value mask, Value bias);
+
+template <typename Attention>
+float getHiddenScore(Attention op) {
+  std::optional<APFloat> given = op.getHiddenScore();
+  return given ? given->convertToFloat() : -INFINITY;
+}
 
 /// How many activations share a step under `int8_activations`.
 inline constexpr int64_t activationBlockSize = 32;

@@ -8,6 +8,7 @@
 #define QUANT_PEFT_DIALECT_QUANTPEFT_QUANTPEFTOPS_TD
 
 include "quant-peft/Dialect/QuantPeft/AffineOps.td"
+include "quant-peft/Dialect/QuantPeft/AttentionOps.td"
 include "quant-peft/Dialect/QuantPeft/KeyOps.td"
 include "quant-peft/Dialect/QuantPeft/LayerOps.td"
 include "quant-peft/Dialect/QuantPeft/PruningOps.td"

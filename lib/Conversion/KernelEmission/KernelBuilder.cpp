@@ -115,30 +115,18 @@ Term KernelBuilder::concatenate(ArrayRef<Term> vectors) {
 Term KernelBuilder::reduceLanes(vector::CombiningKind kind, Term vector) {
   if (!isa<VectorType>(vector.getType()))
     return vector;
-  int64_t lanes = cast<VectorType>(vector.getType()).getNumElements(),
-          usual = target.getTuning().lanes;
-  if (!vector.getElementType().isInteger(1) || lanes <= usual ||
-      lanes % usual || !target.hasFeature("avx2"))
-    return term(Value(vector::ReductionOp::create(*this, kind, vector)));
-  // LLVM would pack the registers of a mask into one before it tests them.
-  Term words =
-           vector.select(constant(getLanesType(getI32Type(), lanes), -1), 0),
-       combined;
-  for (int64_t first = 0; first < lanes; first += usual) {
-    Term part = hide(getLanes(words, first, usual));
-    combined = first ? term(vector::makeArithReduction(*this, getLoc(), kind,
-                                                       combined, part))
-                     : part;
-  }
-  return reduceLanes(kind, combined < 0);
+  return term(Value(vector::ReductionOp::create(*this, kind, vector)));
 }
 
-Term KernelBuilder::hide(Term vector) {
-  return term(Value(LLVM::InlineAsmOp::create(
-                        *this, vector.getType(), ValueRange(vector), "", "=x,0",
-                        /*has_side_effects=*/true, /*is_align_stack=*/false,
-                        LLVM::TailCallKind::None, nullptr, nullptr)
-                        .getRes()));
+Term KernelBuilder::fillLanes(Type scalar, int64_t lanes,
+                              function_ref<Term(Term)> getLane) {
+  return loop(0, lanes, zeros(scalar, lanes),
+              [&](Term lane, ArrayRef<Term> partial) -> Terms {
+                return {term(Value(
+                    vector::InsertOp::create(*this, getLane(lane), partial[0],
+                                             OpFoldResult(Value(lane)))))};
+              })
+      .front();
 }
 
 Term KernelBuilder::reinterpret(Term vector, Type element) {
@@ -207,53 +195,25 @@ static Type getStorageType(Builder &builder, Type element) {
   return builder.getIntegerType(exec::getElementBytes(element) * 8);
 }
 
-Term KernelBuilder::load(Type element, int64_t lanes, Address from) {
+Term KernelBuilder::load(Type element, int64_t lanes, Address from,
+                         int64_t alignment) {
   Term stored = term(Value(LLVM::LoadOp::create(
       *this, getLanesType(getStorageType(*this, element), lanes), from,
-      /*alignment=*/1)));
+      getAlignment(element, alignment))));
   if (element.isInteger(1))
     return stored.equals(0) ^ 1;
   return element == getRegisterType(element) ? stored.to(element)
                                              : fromBits(stored, element);
 }
 
-static Term toStorage(KernelBuilder &b, Term value, Type element) {
-  return element == b.getRegisterType(element)
-             ? value.to(getStorageType(b, element))
-             : b.toBits(value, element);
+Term KernelBuilder::toStorage(Term value, Type element) {
+  return element == getRegisterType(element)
+             ? value.to(getStorageType(*this, element))
+             : toBits(value, element);
 }
 
-void KernelBuilder::store(Term value, Type element, Address to) {
-  LLVM::StoreOp::create(*this, toStorage(*this, value, element), to,
-                        /*alignment=*/1);
-}
-
-void KernelBuilder::stream(Term value, Type element, Address to, Term bypass) {
-  // The most that malloc, and so NumPy, promises.
-  constexpr int64_t alignment = 16;
-  auto type = dyn_cast<VectorType>(value.getType());
-  if (!target.getTriple().isX86() || !type ||
-      type.getNumElements() * exec::getElementBytes(element) % alignment)
-    return store(value, element, to);
-  value = toStorage(*this, value, element);
-  Term address = term(Value(LLVM::PtrToIntOp::create(*this, getI64Type(), to)));
-  ifElse(
-      bypass & (address & (alignment - 1)).equals(0),
-      [&] {
-        LLVM::StoreOp::create(*this, value, to, alignment).setNontemporal(true);
-        // Keeps LLVM from merging the two stores into an ordinary one.
-        LLVM::FenceOp::create(*this, LLVM::AtomicOrdering::release,
-                              "singlethread");
-      },
-      [&] { LLVM::StoreOp::create(*this, value, to, /*alignment=*/1); });
-}
-
-void KernelBuilder::fenceStreams() {
-  if (target.getTriple().isX86())
-    LLVM::CallIntrinsicOp::create(*this, getStringAttr("llvm.x86.sse.sfence"),
-                                  ValueRange());
-}
-
-void KernelBuilder::prefetch(Address address) {
-  LLVM::Prefetch::create(*this, address, /*rw=*/0, /*hint=*/3, /*cache=*/1);
+void KernelBuilder::store(Term value, Type element, Address to,
+                          int64_t alignment) {
+  LLVM::StoreOp::create(*this, toStorage(value, element), to,
+                        getAlignment(element, alignment));
 }

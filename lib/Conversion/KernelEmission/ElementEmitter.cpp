@@ -6,9 +6,8 @@
 
 #include "ElementEmitter.h"
 #include "quant-peft/Analysis/KernelAccess.h"
-#include "quant-peft/Runtime/Format.h"
 
-#include "PanelReader.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -22,12 +21,21 @@ static Type getElementType(Value tensor) {
   return getTensorType(tensor).getElementType();
 }
 
+KernelArguments::KernelArguments(KernelBuilder &b, ValueRange values) {
+  for (Value value : values) {
+    if (isa<LLVM::LLVMPointerType>(value.getType()))
+      inputs.emplace_back(b, value);
+    else
+      extents.push_back(b.term(value).to(b.getIndexType()));
+  }
+  output = inputs.pop_back_val();
+}
+
 ElementEmitter::ElementEmitter(KernelBuilder &builder, func::FuncOp kernel,
                                const KernelArguments &arguments)
     : ExtentResolver(builder), indices(builder), b(builder),
       result(kernel.front().getTerminator()->getOperand(0)),
-      frame(arguments.frame), output(arguments.output),
-      checks(exec::findChecks(kernel)),
+      output(arguments.output), checks(exec::findChecks(kernel)),
       flatTensors(findFlatTensors(kernel.front())) {
   const Address *input = arguments.inputs.begin();
   const Term *extent = arguments.extents.begin();
@@ -59,8 +67,8 @@ Term ElementEmitter::getIndex(OpFoldResult index) {
 }
 
 Term ElementEmitter::emit(Value tensor, ArrayRef<LaneIndex> position) {
-  if (tensor == bound.first)
-    return bound.second;
+  if (Term value = bound.lookup(tensor))
+    return value;
   SmallVector<intptr_t> key = {
       reinterpret_cast<intptr_t>(tensor.getAsOpaquePointer()), indices.lanes};
   for (const LaneIndex &index : position)
@@ -118,20 +126,12 @@ void ElementEmitter::forEachVector(
 
 Term ElementEmitter::emitLaneByLane(Type element,
                                     function_ref<Term(LaneOf, Term)> emitLane) {
-  int64_t lanes = indices.lanes;
-  return b
-      .loop(0, lanes, b.zeros(b.getRegisterType(element), lanes),
-            [&](Term lane, ArrayRef<Term> partial) -> KernelBuilder::Terms {
-              auto laneOf = [&](const LaneIndex &index) {
-                return LaneIndex{index.base} +
-                       indices.uniform(lane) * index.stride;
-              };
-              Term scalar =
-                  withLanes(1, [&] { return emitLane(laneOf, lane); });
-              return {b.term(Value(vector::InsertOp::create(
-                  b, scalar, partial[0], OpFoldResult(Value(lane)))))};
-            })
-      .front();
+  return b.fillLanes(b.getRegisterType(element), indices.lanes, [&](Term lane) {
+    auto laneOf = [&](const LaneIndex &index) {
+      return LaneIndex{index.base} + indices.uniform(lane) * index.stride;
+    };
+    return withLanes(1, [&] { return emitLane(laneOf, lane); });
+  });
 }
 
 Term ElementEmitter::tryEmit(Value tensor, ArrayRef<LaneIndex> position) {
@@ -174,15 +174,12 @@ Term ElementEmitter::emitLoad(Value argument, ArrayRef<LaneIndex> position) {
   Type element = getElementType(argument);
   int64_t size = exec::getElementBytes(element);
   Address first = getAddress(argument) + indices.getBase(*flat * size);
-  RankedTensorType type = getTensorType(argument);
-  if (prefetchDistance && flat->stride == 1 &&
-      (!type.hasStaticShape() ||
-       exec::getByteSize(type) >= b.target.getTuning().minStreamedBytes))
-    for (int64_t line = 0; line < indices.lanes * size;
-         line += qpf::format::bufferAlignment)
-      b.prefetch(first + (prefetchDistance * size + line));
-  if (flat->stride == 0 || flat->stride == 1)
-    return b.load(element, flat->isUniform() ? 1 : indices.lanes, first);
+  if (flat->isUniform())
+    return b.load(element, 1, first);
+  if (flat->stride == 1) {
+    prepareLoad(argument, first);
+    return b.load(element, indices.lanes, first, (*flat * size).getAlignment());
+  }
   SmallVector<Value> scalars;
   for (int64_t lane : llvm::seq(indices.lanes))
     scalars.push_back(b.load(element, 1, first + lane * flat->stride * size));
@@ -190,7 +187,7 @@ Term ElementEmitter::emitLoad(Value argument, ArrayRef<LaneIndex> position) {
       b, VectorType::get(indices.lanes, scalars[0].getType()), scalars)));
 }
 
-SmallVector<int64_t> ElementEmitter::getWidths(int64_t lanes) {
+int64_t ElementEmitter::fitLanes(int64_t lanes) {
   auto fit = [&](int64_t extent) {
     lanes = ShapedType::isDynamic(extent) ? 1 : std::gcd(lanes, extent);
   };
@@ -208,42 +205,16 @@ SmallVector<int64_t> ElementEmitter::getWidths(int64_t lanes) {
                     .getRHS()
                     .getLargestKnownDivisor());
   }
-  int64_t usual = b.target.getTuning().lanes;
-  if (lanes <= usual)
-    return {usual};
-  return {lanes, usual};
-}
-
-Term ElementEmitter::loadThreadCount() {
-  return b.load(b.getIndexType(), 1,
-                frame + offsetof(qpf::format::Frame, threads));
-}
-
-void ElementEmitter::streamResult(Term runLength) {
-  // Lines that are written in part are slow to stream.
-  const CpuTuning &tuning = b.target.getTuning();
-  int64_t bytes = exec::getElementBytes(getElementType(result));
-  Term isWorthIt =
-      (b.multiply(getExtents(result)) * bytes >= tuning.minStreamedBytes) &
-      (runLength * bytes >= tuning.minStreamedRunBytes);
-  if (!isInPlace && isWorthIt.getConstant() != 0)
-    isStreamed = isWorthIt;
-}
-
-void ElementEmitter::finish() {
-  if (isStreamed)
-    b.ifElse(isStreamed, [&] { b.fenceStreams(); });
+  return lanes;
 }
 
 void ElementEmitter::store(Term value, ArrayRef<LaneIndex> position) {
   Type element = getElementType(result);
   SmallVector<Term> extents = getExtents(result);
   auto storeAt = [&](Term lanes, const LaneIndex &flat) {
-    Address address =
-        output + indices.getBase(flat * exec::getElementBytes(element));
-    if (isStreamed)
-      return b.stream(lanes, element, address, isStreamed);
-    b.store(lanes, element, address);
+    LaneIndex offset = flat * exec::getElementBytes(element);
+    storeLanes(lanes, element, output + indices.getBase(offset),
+               offset.getAlignment());
   };
   std::optional<LaneIndex> flat = indices.linearize(position, extents);
   if (flat && (flat->stride == 1 || indices.lanes == 1))
@@ -347,19 +318,4 @@ Term ElementEmitter::emitConcat(tensor::ConcatOp op, ValueRange parts,
         position[axis] = position[axis] + indices.uniform(boundary) * -1;
         return emitParts(back, position);
       });
-}
-
-Term ElementEmitter::emitUnpack(exec::UnpackOp op,
-                                ArrayRef<LaneIndex> position) {
-  exec::PanelsAttr panels = op.getPanels();
-  auto column = indices.divide(position[1], b.index(exec::PanelsAttr::width));
-  if (!position[0].isUniform() || !position[2].isUniform() || !column ||
-      !column->first.isUniform() || column->second.stride > 1)
-    return {};
-  Term panel =
-      indices.getBase(position[0] * panels.getPanelsPerBatch() + column->first);
-  return PanelReader(b, panels).readExactly(
-      getAddress(op.getPacked()) + panel * panels.getPanelBytes(),
-      indices.getBase(position[2]), indices.getBase(column->second),
-      column->second.isUniform() ? 1 : indices.lanes);
 }

@@ -5,10 +5,9 @@
 //===----------------------------------------------------------------------===//
 
 #include "ElementEmitter.h"
-#include "quant-peft/Runtime/Format.h"
 
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/Transforms/RegionUtils.h"
@@ -131,14 +130,7 @@ void ElementEmitter::emitScalarOp(Operation *op, Scope &scope) {
 void ElementEmitter::emitCheck(Operation *op, Term condition) {
   condition = b.reduceLanes(vector::CombiningKind::AND, condition);
   b.ifElse(condition ^ 1, [&] {
-    // Several threads may fail at once.
-    LLVM::StoreOp::create(
-        b,
-        b.constant(b.getI64Type(),
-                   1 + (llvm::find(checks, op) - checks.begin())),
-        b.loadAddress(frame + offsetof(qpf::format::Frame, failure)),
-        alignof(int64_t))
-        .setOrdering(LLVM::AtomicOrdering::monotonic);
+    recordFailure(1 + (llvm::find(checks, op) - checks.begin()));
   });
   cf::AssertOp::create(b, condition, "");
 }

@@ -4,12 +4,14 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_LANEINDEX_H
-#define QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_LANEINDEX_H
+#ifndef QUANT_PEFT_LIB_CONVERSION_KERNELEMISSION_LANEINDEX_H
+#define QUANT_PEFT_LIB_CONVERSION_KERNELEMISSION_LANEINDEX_H
 
 #include "KernelBuilder.h"
 
 #include "mlir/IR/AffineExpr.h"
+
+#include <numeric>
 
 namespace mlir::quant_peft {
 
@@ -20,6 +22,11 @@ struct LaneIndex {
   int64_t stride = 0;
 
   bool isUniform() const { return stride == 0; }
+  /// A power of two, up to the size of the widest load, that divides the base.
+  int64_t getAlignment() const {
+    constexpr int64_t widest = 16;
+    return std::gcd(base.getLargestKnownDivisor(), widest);
+  }
   LaneIndex operator+(const LaneIndex &rhs) const {
     return {base + rhs.base, stride + rhs.stride};
   }
@@ -70,6 +77,16 @@ private:
   DenseMap<Value, unsigned> symbolNumbers;
 };
 
+/// The position of a work item in a grid of `extents`.
+inline Position locateItem(IndexAlgebra &indices, Term item,
+                           ArrayRef<Term> extents) {
+  Position position = *indices.delinearize(indices.uniform(item), extents);
+  // Plain symbols keep the later index expressions small.
+  for (LaneIndex &index : position)
+    index = indices.uniform(indices.getBase(index));
+  return position;
+}
+
 } // namespace mlir::quant_peft
 
-#endif // QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_LANEINDEX_H
+#endif // QUANT_PEFT_LIB_CONVERSION_KERNELEMISSION_LANEINDEX_H

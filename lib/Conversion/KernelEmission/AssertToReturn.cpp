@@ -35,9 +35,6 @@ static void convertAssertions(LLVM::LLVMFuncOp function) {
 namespace {
 struct AssertToReturn
     : quant_peft::impl::AssertToReturnPassBase<AssertToReturn> {
-  void runOnOperation() override {
-    llvm::for_each(getOperation().getOps<LLVM::LLVMFuncOp>(),
-                   convertAssertions);
-  }
+  void runOnOperation() override { getOperation().walk(convertAssertions); }
 };
 } // namespace

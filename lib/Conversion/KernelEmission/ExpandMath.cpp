@@ -42,6 +42,14 @@ static bool needsLibm(StringRef name) {
                             name);
 }
 
+/// A GPU has instructions for these.
+static bool isNativeOnDevice(StringRef name) {
+  return llvm::is_contained({"math.absf", "math.ceil", "math.floor", "math.fma",
+                             "math.round", "math.roundeven", "math.rsqrt",
+                             "math.sqrt", "math.trunc"},
+                            name);
+}
+
 /// The polynomial for log treats a subnormal as the smallest normal number.
 static void rescaleSubnormals(math::LogOp op) {
   if (!getElementTypeOrSelf(op.getType()).isF32())
@@ -56,14 +64,19 @@ static void rescaleSubnormals(math::LogOp op) {
 
 namespace {
 struct ExpandMath : quant_peft::impl::ExpandMathPassBase<ExpandMath> {
+  using Base::Base;
+
   void runOnOperation() override {
     getOperation().walk(rescaleSubnormals);
     RewritePatternSet patterns(&getContext());
     populateMathToLibmConversionPatterns(patterns);
     llvm::erase_if(patterns.getNativePatterns(),
-                   [](const std::unique_ptr<RewritePattern> &pattern) {
+                   [&](const std::unique_ptr<RewritePattern> &pattern) {
                      std::optional<OperationName> root = pattern->getRootKind();
-                     return !root || !needsLibm(root->getStringRef());
+                     return !root ||
+                            (target == quant_peft::TargetKind::Cuda
+                                 ? isNativeOnDevice(root->getStringRef())
+                                 : !needsLibm(root->getStringRef()));
                    });
     populateMathPolynomialApproximationPatterns(patterns, hasGoodPolynomial,
                                                 /*benefit=*/2);

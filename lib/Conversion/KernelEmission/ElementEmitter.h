@@ -4,8 +4,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_ELEMENTEMITTER_H
-#define QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_ELEMENTEMITTER_H
+#ifndef QUANT_PEFT_LIB_CONVERSION_KERNELEMISSION_ELEMENTEMITTER_H
+#define QUANT_PEFT_LIB_CONVERSION_KERNELEMISSION_ELEMENTEMITTER_H
 
 #include "LaneIndex.h"
 
@@ -24,10 +24,12 @@ namespace mlir::quant_peft {
 
 /// What a launch passes to a kernel.
 struct KernelArguments {
-  Address frame;
   SmallVector<Address> inputs;
   Address output;
   SmallVector<Term> extents;
+
+  /// `values` has the inputs, the output, and then the extents.
+  KernelArguments(KernelBuilder &b, ValueRange values);
 };
 
 /// Emits the code for some lanes of any tensor in a kernel, by following its
@@ -55,24 +57,14 @@ public:
   /// Stores into the kernel's result.
   void store(Term value, ArrayRef<LaneIndex> position);
 
-  /// Widths for forEachVector() that start as close to `lanes` as they can
-  /// without a vector straddling a boundary in one of the kernel's tensors.
-  SmallVector<int64_t> getWidths(int64_t lanes);
-
-  Term loadThreadCount();
+  /// As close to `lanes` as a vector can be without straddling a boundary in
+  /// one of the kernel's tensors.
+  int64_t fitLanes(int64_t lanes);
   /// Whether the result may be in the buffer of an input.
   bool writesInPlace() const { return isInPlace; }
 
-  /// Lets store() bypass the caches if the result is too large for them. The
-  /// kernel must write all of it, in runs of `runLength` elements.
-  void streamResult(Term runLength);
-  /// Makes each vector load of a large input fetch so many elements ahead.
-  void prefetchInputs(Term distance) { prefetchDistance = distance; }
-  /// Ends a thread's share of the kernel.
-  void finish();
-
   /// Makes `value` stand for `tensor`, wherever that is read next.
-  void bind(Value tensor, Term value) { bound = {tensor, value}; }
+  void bind(Value tensor, Term value) { bound[tensor] = value; }
 
   /// Runs `body` with another number of lanes.
   template <typename Body>
@@ -104,6 +96,32 @@ public:
                                         const llvm::SmallBitVector &dropped,
                                         ArrayRef<LaneIndex> position);
 
+  /// The indices of the loops of `op` at `position` in a result, with 0 for the
+  /// loops that reduce.
+  Position locateLoops(linalg::LinalgOp op, unsigned result,
+                       ArrayRef<LaneIndex> position);
+  Term getLoopExtent(linalg::LinalgOp op, unsigned loop);
+  Term emitOperand(Value tensor, AffineMap map, ArrayRef<LaneIndex> loops);
+  /// `running` holds the outputs' values so far; if it is empty, they are read.
+  KernelBuilder::Terms emitBody(linalg::LinalgOp op, ArrayRef<LaneIndex> loops,
+                                ArrayRef<Term> running);
+
+protected:
+  /// Returns null if the lanes must be computed one by one.
+  virtual Term emitUnpack(exec::UnpackOp op, ArrayRef<LaneIndex> position) = 0;
+  /// Tells the runtime that the kernel's check `number`, from 1, has failed.
+  virtual void recordFailure(int64_t number) = 0;
+  /// The lanes, widest first and ending in 1, in which one thread reduces.
+  virtual SmallVector<int64_t> getReductionWidths() const = 0;
+  /// Comes before each load of consecutive lanes of an input.
+  virtual void prepareLoad(Value argument, Address first) {}
+  virtual void storeLanes(Term lanes, Type element, Address to,
+                          int64_t alignment) {
+    b.store(lanes, element, to, alignment);
+  }
+
+  Value getResult() const { return result; }
+
 private:
   /// The values of a linalg body, and the indices among them that are known.
   struct Scope {
@@ -120,7 +138,6 @@ private:
   Term emitCollapse(tensor::CollapseShapeOp op, ArrayRef<LaneIndex> position);
   Term emitExpand(tensor::ExpandShapeOp op, ArrayRef<LaneIndex> position);
   Term emitConcat(tensor::ConcatOp op, ValueRange parts, Position position);
-  Term emitUnpack(exec::UnpackOp op, ArrayRef<LaneIndex> position);
 
   /// Builds a vector from `emitLane`, which gets a function from an index to
   /// its value in that lane, and the lane.
@@ -130,16 +147,13 @@ private:
   // In StructuredOps.cpp.
   Term emitStructured(linalg::LinalgOp op, unsigned result,
                       ArrayRef<LaneIndex> position);
-  KernelBuilder::Terms emitBody(linalg::LinalgOp op, ArrayRef<LaneIndex> loops,
-                                ArrayRef<Term> running);
+
   KernelBuilder::Terms emitReduction(linalg::LinalgOp op, Position &loops,
                                      ArrayRef<unsigned> remaining,
                                      ArrayRef<Term> running,
                                      bool vectorizeLast);
   Term emitVectorReduction(linalg::LinalgOp op, Position &loops, unsigned loop,
                            Term running);
-  Term emitOperand(Value tensor, AffineMap map, ArrayRef<LaneIndex> loops);
-  Term getLoopExtent(linalg::LinalgOp op, unsigned loop);
 
   // In ScalarOps.cpp.
   KernelBuilder::Terms emitBlock(Block &block, Scope &scope);
@@ -154,19 +168,40 @@ private:
 
   KernelBuilder &b;
   Value result;
-  Address frame, output;
+  Address output;
   bool isInPlace = false;
-  /// Null if the result is never streamed.
-  Term isStreamed;
-  Term prefetchDistance;
   SmallVector<Operation *> checks;
   DenseSet<Value> flatTensors;
   DenseMap<Value, Address> addresses;
   DenseMap<Value, SmallVector<Term>> argumentExtents;
   /// The scalars outside any body.
   Scope outer;
-  std::pair<Value, Term> bound;
+  DenseMap<Value, Term> bound;
   std::map<SmallVector<intptr_t>, Term> emitted;
+};
+
+/// The rows of a matmul's left operand, which are all of its axes but the last.
+class MatmulRows {
+public:
+  MatmulRows(KernelBuilder &b, ElementEmitter &elements, Value operand,
+             int64_t batches)
+      : elements(elements), extents(elements.getExtents(operand)) {
+    extents.pop_back();
+    total = b.multiply(extents);
+    perBatch = total / batches;
+  }
+
+  /// The position of a row, counted over all batches.
+  Position locate(Term row) const {
+    return elements.indices.delinearize(elements.indices.uniform(row), extents)
+        .value_or(Position());
+  }
+
+  Term total, perBatch;
+
+private:
+  ElementEmitter &elements;
+  SmallVector<Term> extents;
 };
 
 /// Repeats an `arith` or `math` op on registers, any of which may be vectors.
@@ -174,6 +209,17 @@ Term repeatOp(KernelBuilder &b, Operation *op, ArrayRef<Term> operands);
 
 /// Stands in for a dynamic extent when estimating costs.
 inline constexpr int64_t typicalExtent = 256;
+
+/// The associative op that folds each value into the one result, or null.
+Operation *findCombiner(linalg::LinalgOp op);
+
+/// One loop of the reduction `op`. A float sum that grew one term at a time
+/// would stop taking in small terms, so each block of steps and each loop
+/// starts afresh.
+using StepBody = function_ref<KernelBuilder::Terms(Term, ArrayRef<Term>)>;
+KernelBuilder::Terms loopOverSteps(KernelBuilder &b, linalg::LinalgOp op,
+                                   Term steps, ArrayRef<Term> running,
+                                   StepBody body);
 
 /// The loop of `op` along which most of its input lies in consecutive memory.
 std::optional<unsigned> findContiguousLoop(linalg::LinalgOp op);
@@ -183,4 +229,4 @@ bool reducesAcrossLanes(linalg::LinalgOp op);
 
 } // namespace mlir::quant_peft
 
-#endif // QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_ELEMENTEMITTER_H
+#endif // QUANT_PEFT_LIB_CONVERSION_KERNELEMISSION_ELEMENTEMITTER_H

@@ -24,21 +24,14 @@ std::optional<unsigned> quant_peft::findContiguousLoop(linalg::LinalgOp op) {
   for (OpOperand *input : op.getDpsInputOperands()) {
     if (!isa<RankedTensorType>(input->get().getType()))
       continue;
-    MappedOperand operand{input->get(), op.getMatchingIndexingMap(input)};
-    while (std::optional<MappedOperand> source =
-               matchRearrangement(operand.tensor))
-      operand = {source->tensor, source->map.compose(operand.map)};
+    MappedOperand operand =
+        skipRearrangements({input->get(), op.getMatchingIndexingMap(input)});
     double size = 1;
-    AffineExpr innermost;
-    for (auto [index, extent] :
-         llvm::zip(operand.map.getResults(),
-                   getTensorType(operand.tensor).getShape())) {
+    for (int64_t extent : getTensorType(operand.tensor).getShape())
       size *= static_cast<double>(ShapedType::isDynamic(extent) ? typicalExtent
                                                                 : extent);
-      innermost = extent == 1 ? innermost : index;
-    }
-    if (auto loop = dyn_cast_if_present<AffineDimExpr>(innermost))
-      scores[loop.getPosition()] += size;
+    if (std::optional<unsigned> loop = findInnermostLoop(operand))
+      scores[*loop] += size;
   }
   const double *best = llvm::max_element(scores);
   if (scores.empty() || *best == 0)
@@ -50,8 +43,7 @@ static bool hasInnerLoop(linalg::LinalgOp op) {
   return !op.getBlock()->getOps<scf::ForOp>().empty();
 }
 
-/// The associative op that folds each value into the one result, or null.
-static Operation *findCombiner(linalg::LinalgOp op) {
+Operation *quant_peft::findCombiner(linalg::LinalgOp op) {
   if (op->getNumResults() != 1)
     return nullptr;
   BlockArgument running = op.getRegionOutputArgs().front();
@@ -85,7 +77,6 @@ Term ElementEmitter::emitOperand(Value tensor, AffineMap map,
       });
 }
 
-/// `running` holds the outputs' values so far; if it is empty, they are read.
 Terms ElementEmitter::emitBody(linalg::LinalgOp op, ArrayRef<LaneIndex> loops,
                                ArrayRef<Term> running) {
   Scope scope;
@@ -112,8 +103,6 @@ Term ElementEmitter::getLoopExtent(linalg::LinalgOp op, unsigned loop) {
       "linalg verifies that an operand gives each loop its extent");
 }
 
-using StepBody = function_ref<Terms(Term, ArrayRef<Term>)>;
-
 /// Sums `[begin, end)` from zero, in nested blocks of at most `span` steps.
 static Term sumInBlocks(KernelBuilder &b, Term begin, Term end, int64_t span,
                         Term zero, StepBody body) {
@@ -130,10 +119,9 @@ static Term sumInBlocks(KernelBuilder &b, Term begin, Term end, int64_t span,
       .front();
 }
 
-/// One loop of a reduction. A float sum that grew one term at a time would stop
-/// taking in small terms, so each block and each loop starts afresh.
-static Terms loopOverSteps(KernelBuilder &b, linalg::LinalgOp op, Term steps,
-                           ArrayRef<Term> running, StepBody body) {
+Terms quant_peft::loopOverSteps(KernelBuilder &b, linalg::LinalgOp op,
+                                Term steps, ArrayRef<Term> running,
+                                StepBody body) {
   auto sum = dyn_cast_if_present<arith::AddFOp>(findCombiner(op));
   if (!sum || sum.getType() != running[0].getElementType() ||
       steps.getConstant() == 1)
@@ -173,9 +161,8 @@ Term ElementEmitter::emitVectorReduction(linalg::LinalgOp op, Position &loops,
     running = repeatOp(b, combiner, {running, partial});
   };
 
-  const CpuTuning &tuning = b.target.getTuning();
   Term done = b.index(0);
-  for (int64_t lanes : {tuning.reductionLanes, tuning.lanes, int64_t(1)}) {
+  for (int64_t lanes : getReductionWidths()) {
     Term steps = (extent - done) / lanes;
     if (steps.getConstant() != 0)
       reduceSteps(known ? indices.uniform(done)
@@ -207,17 +194,23 @@ Terms ElementEmitter::emitReduction(linalg::LinalgOp op, Position &loops,
                        });
 }
 
-Term ElementEmitter::emitStructured(linalg::LinalgOp op, unsigned result,
-                                    ArrayRef<LaneIndex> position) {
-  // Lanes could disagree on how often an inner loop runs.
-  if (indices.lanes > 1 && hasInnerLoop(op))
-    return {};
+Position ElementEmitter::locateLoops(linalg::LinalgOp op, unsigned result,
+                                     ArrayRef<LaneIndex> position) {
   Position loops(op.getNumLoops(), indices.constant(0));
   for (auto [expr, index] : llvm::zip(
            op.getMatchingIndexingMap(op.getDpsInitOperand(result)).getResults(),
            position))
     if (auto loop = dyn_cast<AffineDimExpr>(expr))
       loops[loop.getPosition()] = index;
+  return loops;
+}
+
+Term ElementEmitter::emitStructured(linalg::LinalgOp op, unsigned result,
+                                    ArrayRef<LaneIndex> position) {
+  // Lanes could disagree on how often an inner loop runs.
+  if (indices.lanes > 1 && hasInnerLoop(op))
+    return {};
+  Position loops = locateLoops(op, result, position);
   if (op.isAllParallelLoops())
     return emitBody(op, loops, {})[result];
 

@@ -4,12 +4,11 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_KERNELBUILDER_H
-#define QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_KERNELBUILDER_H
+#ifndef QUANT_PEFT_LIB_CONVERSION_KERNELEMISSION_KERNELBUILDER_H
+#define QUANT_PEFT_LIB_CONVERSION_KERNELEMISSION_KERNELBUILDER_H
 
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "quant-peft/Builders/ScalarBuilder.h"
-#include "quant-peft/Target/CpuTarget.h"
 
 namespace mlir::quant_peft {
 
@@ -27,7 +26,7 @@ private:
   KernelBuilder *builder = nullptr;
 };
 
-/// The vocabulary of the CPU kernel generators. Whatever is constant folds as
+/// The vocabulary of all kernel generators. Whatever is constant folds as
 /// it is built, loops and branches included, so one generator serves static and
 /// dynamic shapes.
 ///
@@ -35,10 +34,11 @@ private:
 /// rounded, because few CPUs compute with them and LLVM falls back to calls.
 class KernelBuilder : public ScalarBuilder {
 public:
-  KernelBuilder(Location location, const CpuTarget &target)
-      : ScalarBuilder(location, location.getContext()), target(target) {}
-
-  const CpuTarget &target;
+  explicit KernelBuilder(Location location)
+      : ScalarBuilder(location, location.getContext()) {}
+  KernelBuilder(const KernelBuilder &) = delete;
+  KernelBuilder &operator=(const KernelBuilder &) = delete;
+  virtual ~KernelBuilder() = default;
 
   Term multiply(ArrayRef<Term> extents) {
     Term product = index(1);
@@ -69,9 +69,10 @@ public:
   Term getLanes(Term vector, int64_t first, int64_t count, int64_t step = 1);
   Term concatenate(ArrayRef<Term> vectors);
   /// Combines all lanes, of which there may be one.
-  Term reduceLanes(vector::CombiningKind kind, Term vector);
-  /// An AVX register that LLVM cannot see through.
-  Term hide(Term vector);
+  virtual Term reduceLanes(vector::CombiningKind kind, Term vector);
+  /// Builds a vector one lane at a time.
+  virtual Term fillLanes(Type scalar, int64_t lanes,
+                         function_ref<Term(Term)> getLane);
   /// The same bits as lanes of another width.
   Term reinterpret(Term vector, Type element);
   /// `a * b + c`, fused where the CPU can.
@@ -79,22 +80,25 @@ public:
 
   Address allocateOnStack(int64_t bytes);
   Address loadAddress(Address from);
-  /// Loads and stores consecutive elements, at any alignment.
-  Term load(Type element, int64_t lanes, Address from);
-  void store(Term value, Type element, Address to);
-  /// Like store(), but past the caches if `bypass` holds and the CPU can. Such
-  /// stores reach other threads only after fenceStreams().
-  void stream(Term value, Type element, Address to, Term bypass);
-  void fenceStreams();
-  void prefetch(Address address);
+  /// Loads and stores consecutive elements. `alignment` is what their offset
+  /// into a buffer is known to be a multiple of.
+  Term load(Type element, int64_t lanes, Address from, int64_t alignment = 1);
+  void store(Term value, Type element, Address to, int64_t alignment = 1);
 
   /// Between an element in a register and its integer bit pattern.
   Term toBits(Term value, Type element);
   Term fromBits(Term bits, Type element);
   /// For a result of arithmetic on bf16, whose NaNs have no low bits to lose.
   Term roundArithmeticToBF16(Term value);
+
+protected:
+  /// The alignment to claim for an access of load() or store().
+  virtual int64_t getAlignment(Type element, int64_t ofOffset) const {
+    return 1;
+  }
+  Term toStorage(Term value, Type element);
 };
 
 } // namespace mlir::quant_peft
 
-#endif // QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_KERNELBUILDER_H
+#endif // QUANT_PEFT_LIB_CONVERSION_KERNELEMISSION_KERNELBUILDER_H

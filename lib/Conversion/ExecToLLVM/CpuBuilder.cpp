@@ -1,0 +1,73 @@
+//===- CpuBuilder.cpp - What only CPU kernels need ------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "CpuBuilder.h"
+
+#include "quant-peft/Dialect/Exec/Exec.h"
+
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+Term CpuBuilder::reduceLanes(vector::CombiningKind kind, Term vector) {
+  if (!isa<VectorType>(vector.getType()))
+    return vector;
+  int64_t lanes = cast<VectorType>(vector.getType()).getNumElements(),
+          usual = target.getTuning().lanes;
+  if (!vector.getElementType().isInteger(1) || lanes <= usual ||
+      lanes % usual || !target.hasFeature("avx2"))
+    return KernelBuilder::reduceLanes(kind, vector);
+  // LLVM would pack the registers of a mask into one before it tests them.
+  Term words =
+           vector.select(constant(getLanesType(getI32Type(), lanes), -1), 0),
+       combined;
+  for (int64_t first = 0; first < lanes; first += usual) {
+    Term part = hide(getLanes(words, first, usual));
+    combined = first ? term(vector::makeArithReduction(*this, getLoc(), kind,
+                                                       combined, part))
+                     : part;
+  }
+  return reduceLanes(kind, combined < 0);
+}
+
+Term CpuBuilder::hide(Term vector) {
+  return term(Value(LLVM::InlineAsmOp::create(
+                        *this, vector.getType(), ValueRange(vector), "", "=x,0",
+                        /*has_side_effects=*/true, /*is_align_stack=*/false,
+                        LLVM::TailCallKind::None, nullptr, nullptr)
+                        .getRes()));
+}
+
+void CpuBuilder::stream(Term value, Type element, Address to, Term bypass) {
+  // The most that malloc, and so NumPy, promises.
+  constexpr int64_t alignment = 16;
+  auto type = dyn_cast<VectorType>(value.getType());
+  if (!target.getTriple().isX86() || !type ||
+      type.getNumElements() * exec::getElementBytes(element) % alignment)
+    return store(value, element, to);
+  value = toStorage(value, element);
+  Term address = term(Value(LLVM::PtrToIntOp::create(*this, getI64Type(), to)));
+  ifElse(
+      bypass & (address & (alignment - 1)).equals(0),
+      [&] {
+        LLVM::StoreOp::create(*this, value, to, alignment).setNontemporal(true);
+        // Keeps LLVM from merging the two stores into an ordinary one.
+        LLVM::FenceOp::create(*this, LLVM::AtomicOrdering::release,
+                              "singlethread");
+      },
+      [&] { LLVM::StoreOp::create(*this, value, to, /*alignment=*/1); });
+}
+
+void CpuBuilder::fenceStreams() {
+  if (target.getTriple().isX86())
+    LLVM::CallIntrinsicOp::create(*this, getStringAttr("llvm.x86.sse.sfence"),
+                                  ValueRange());
+}
+
+void CpuBuilder::prefetch(Address address) {
+  LLVM::Prefetch::create(*this, address, /*rw=*/0, /*hint=*/3, /*cache=*/1);
+}

@@ -1,0 +1,36 @@
+//===- CpuBuilder.h - What only CPU kernels need ----------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_CPUBUILDER_H
+#define QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_CPUBUILDER_H
+
+#include "../KernelEmission/KernelBuilder.h"
+
+#include "quant-peft/Target/CpuTarget.h"
+
+namespace mlir::quant_peft {
+
+class CpuBuilder : public KernelBuilder {
+public:
+  CpuBuilder(Location location, const CpuTarget &target)
+      : KernelBuilder(location), target(target) {}
+
+  const CpuTarget &target;
+
+  Term reduceLanes(vector::CombiningKind kind, Term vector) override;
+  /// An AVX register that LLVM cannot see through.
+  Term hide(Term vector);
+
+  /// Like store(), but past the caches if `bypass` holds and the CPU can. Such
+  /// stores reach other threads only after fenceStreams().
+  void stream(Term value, Type element, Address to, Term bypass);
+  void fenceStreams();
+  void prefetch(Address address);
+};
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_CPUBUILDER_H

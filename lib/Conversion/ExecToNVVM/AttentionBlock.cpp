@@ -1,0 +1,121 @@
+//===- AttentionBlock.cpp - Masks, scores and tiles -----------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "AttentionBlock.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+AttentionBlock::AttentionBlock(GridContext context, exec::AttentionOp op)
+    : batchExtents(context.elements.getExtents(op.getKey())),
+      depth(op.getKey().getType().getShape().back()),
+      features(op.getType().getShape().back()), b(context.b),
+      elements(context.elements), op(op) {
+  batchExtents.pop_back();
+  numKeys = batchExtents.pop_back_val();
+  rowExtents.assign(ArrayRef(elements.getExtents(op.getQuery()))
+                        .drop_front(batchExtents.size())
+                        .drop_back());
+  numRows = b.multiply(rowExtents);
+}
+
+Position AttentionBlock::locateRow(Term row, const LaneIndex &last) {
+  Position position = batch;
+  position.append(locateItem(elements.indices,
+                             (firstRow + row).min(numRows - 1), rowExtents));
+  position.push_back(last);
+  return position;
+}
+
+Position AttentionBlock::locateKey(Term key, const LaneIndex &last) {
+  Position position = batch;
+  position.append({elements.indices.uniform(key), last});
+  return position;
+}
+
+Term AttentionBlock::isVisible(Term row, Term key) {
+  if (!op.getMask())
+    return b.constant(b.getI1Type(), 1);
+  return elements.emit(op.getMask(),
+                       locateRow(row, elements.indices.uniform(key)));
+}
+
+Term AttentionBlock::sees(Term row, Term key) {
+  if ((numKeys % getTileKeys()).getConstant() == 0)
+    return isVisible(row, key);
+  return (key < numKeys) & isVisible(row, key.min(numKeys - 1));
+}
+
+Term AttentionBlock::computeScore(Term product, Term row, Term key,
+                                  Term isSeen) {
+  Term score = product * op.getScale().convertToFloat();
+  if (std::optional<APFloat> cap = op.getSoftCap())
+    score = (score * (1 / cap->convertToFloat())).apply<math::TanhOp>() *
+            cap->convertToFloat();
+  if (op.getBias())
+    score = score + elements.emit(op.getBias(),
+                                  locateRow(row, elements.indices.uniform(
+                                                     key.min(numKeys - 1))));
+  return isSeen.select(score, -INFINITY);
+}
+
+/// Turns alternate between two sets of flags, so that one barrier is enough.
+Term AttentionBlock::uniteBits(Term bits, Term turn) {
+  Type type = bits.getType();
+  int64_t size = exec::getElementBytes(type);
+  Term thread = elements.state.thread;
+  Address flags = b.getSharedMemory() + turn % 2 * (flagBytes / 2);
+  bits = b.uniteBitsInWarp(bits);
+  b.ifElse((thread % warpSize).equals(0),
+           [&] { b.store(bits, type, flags + thread / warpSize * size); });
+  b.syncThreads();
+  return b.reduceLanes(vector::CombiningKind::OR,
+                       b.load(type, warps, flags, vectorBytes));
+}
+
+void AttentionBlock::copyTile(
+    Value tensor, int64_t rows, int64_t width, Type type, Address to,
+    int64_t pitch, function_ref<Position(Term, const LaneIndex &)> locate,
+    function_ref<Term(Term)> isRead) {
+  // A few loads are under way at once, before their stores.
+  constexpr int64_t maxBatch = 4;
+  int64_t extent = getTensorType(tensor).getShape().back(),
+          size = exec::getElementBytes(type),
+          lanes =
+              std::gcd(elements.chooseLanes(tensor, b.index(extent)), width),
+          perRow = width / lanes,
+          turns = llvm::divideCeilSigned(rows * perRow, threads),
+          batchSize = std::gcd(turns, maxBatch);
+  Term zeros = b.zeros(b.getF32Type(), lanes);
+  b.forEach(0, turns / batchSize, [&](Term group) {
+    SmallVector<std::array<Term, 3>, maxBatch> loaded;
+    for (int64_t turn : llvm::seq(batchSize)) {
+      Term number =
+               (group * batchSize + turn) * threads + elements.state.thread,
+           row = number / perRow, vector = number % perRow;
+      Term values = b.choose(
+          (row < rows) & (vector < extent / lanes) & isRead(row.min(rows - 1)),
+          zeros.getType(),
+          [&] {
+            return elements.withLanes(lanes, [&] {
+              return elements.emit(
+                  tensor,
+                  locate(row, elements.indices.consecutive(
+                                  elements.indices.uniform(vector) * lanes)));
+            });
+          },
+          [&] { return zeros; });
+      loaded.push_back({row, vector, values});
+    }
+    for (auto [row, vector, values] : loaded)
+      b.ifElse(row < rows, [&] {
+        b.store(values, type, to + (row * pitch + vector * (lanes * size)),
+                std::gcd(lanes * size, vectorBytes));
+      });
+  });
+}

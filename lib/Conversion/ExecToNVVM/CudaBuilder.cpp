@@ -1,0 +1,238 @@
+//===- CudaBuilder.cpp - Threads, and how they talk -----------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "CudaBuilder.h"
+
+#include "quant-peft/Dialect/Exec/Exec.h"
+
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
+#include <numbers>
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+static constexpr unsigned globalSpace = 1, sharedSpace = 3;
+
+int64_t CudaBuilder::getAlignment(Type element, int64_t ofOffset) const {
+  return std::max(exec::getElementBytes(element), ofOffset);
+}
+
+Term CudaBuilder::fillLanes(Type scalar, int64_t lanes,
+                            function_ref<Term(Term)> getLane) {
+  if (lanes == 1)
+    return getLane(index(0));
+  auto values =
+      llvm::map_to_vector(llvm::seq(lanes), [&](int64_t lane) -> Value {
+        return getLane(index(lane));
+      });
+  return term(Value(vector::FromElementsOp::create(
+      *this, VectorType::get(lanes, scalar), values)));
+}
+
+static CudaBuilder::Terms toTerms(CudaBuilder &b, ValueRange values) {
+  return llvm::map_to_vector(values,
+                             [&](Value value) { return b.term(value); });
+}
+
+CudaBuilder::Terms CudaBuilder::onlyIf(Term condition, ArrayRef<Term> state,
+                                       function_ref<Terms()> body) {
+  auto op = scf::IfOp::create(
+      *this, condition,
+      [&](OpBuilder &, Location) {
+        scf::YieldOp::create(*this, llvm::to_vector_of<Value>(body()));
+      },
+      [&](OpBuilder &, Location) {
+        scf::YieldOp::create(*this, llvm::to_vector_of<Value>(state));
+      });
+  return toTerms(*this, op.getResults());
+}
+
+CudaBuilder::Terms
+CudaBuilder::repeat(ArrayRef<Term> state,
+                    function_ref<Terms(ArrayRef<Term>)> body) {
+  auto first = llvm::to_vector_of<Value>(state);
+  auto op = scf::WhileOp::create(
+      *this, ValueRange(first).getTypes(), first,
+      [&](OpBuilder &, Location, ValueRange current) {
+        auto next = llvm::to_vector_of<Value>(body(toTerms(*this, current)));
+        scf::ConditionOp::create(*this, next.front(),
+                                 ArrayRef(next).drop_front());
+      },
+      [&](OpBuilder &, Location, ValueRange next) {
+        scf::YieldOp::create(*this, next);
+      });
+  return toTerms(*this, op.getResults());
+}
+
+Type CudaBuilder::getGlobalPointerType() {
+  return getType<LLVM::LLVMPointerType>(globalSpace);
+}
+
+template <typename Op>
+static Term readIndex(CudaBuilder &b, int64_t count) {
+  if (count == 1)
+    return b.index(0);
+  auto range = LLVM::ConstantRangeAttr::get(
+      b.getContext(), 32, 0, std::clamp<int64_t>(count, 1, INT32_MAX));
+  return b.term(Value(Op::create(b, b.getI32Type(), range)))
+      .to(b.getIndexType());
+}
+
+Term CudaBuilder::getThreadIndex(int64_t count) {
+  return readIndex<NVVM::ThreadIdXOp>(*this, count);
+}
+
+Term CudaBuilder::getBlockIndex(std::optional<int64_t> count) {
+  return readIndex<NVVM::BlockIdXOp>(*this, count.value_or(INT32_MAX));
+}
+
+Address CudaBuilder::getSharedMemory() {
+  constexpr StringLiteral name = "shared";
+  auto module = getInsertionBlock()->getParentOp()->getParentOfType<ModuleOp>();
+  auto global = module.lookupSymbol<LLVM::GlobalOp>(name);
+  if (!global) {
+    InsertionGuard guard(*this);
+    setInsertionPointToStart(module.getBody());
+    global = LLVM::GlobalOp::create(
+        *this, LLVM::LLVMArrayType::get(getI8Type(), 0), /*isConstant=*/false,
+        LLVM::Linkage::External, name, Attribute(),
+        /*alignment=*/1024, sharedSpace);
+  }
+  return {*this, LLVM::AddressOfOp::create(*this, global)};
+}
+
+//===----------------------------------------------------------------------===//
+// Within a block
+//===----------------------------------------------------------------------===//
+
+void CudaBuilder::syncThreads() { NVVM::Barrier0Op::create(*this); }
+
+Term CudaBuilder::syncThreadsAny(Term condition) {
+  auto op = NVVM::BarrierOp::create(
+      *this, getI32Type(), Value(), Value(),
+      getAttr<NVVM::BarrierReductionAttr>(NVVM::BarrierReduction::OR),
+      condition.to(getI32Type()));
+  return term(Value(op.getRes())) > 0;
+}
+
+void CudaBuilder::syncWarp() {
+  NVVM::SyncWarpOp::create(*this, getWholeWarp());
+}
+
+Term CudaBuilder::exchange(Term value, int64_t distance) {
+  Type type = value.getElementType(), word = getI32Type();
+  if (auto vector = dyn_cast<VectorType>(value.getType()))
+    return fillLanes(type, vector.getNumElements(), [&](Term lane) {
+      return exchange(getLanes(value, *lane.getConstant(), 1), distance);
+    });
+  if (type.isIndex())
+    return exchange(value.to(getI64Type()), distance).to(type);
+  if (type.isFloat())
+    return exchange(value.bitcast(getIntegerType(type.getIntOrFloatBitWidth())),
+                    distance)
+        .bitcast(type);
+  if (type.getIntOrFloatBitWidth() > 32)
+    return exchange(value.to(word), distance).zeroExtend(type) |
+           exchange((value >> 32).to(word), distance).zeroExtend(type) << 32;
+  return term(Value(NVVM::ShflOp::create(
+                  *this, word, getWholeWarp(), value.to(word),
+                  constant(word, distance), constant(word, warpSize - 1),
+                  NVVM::ShflKind::bfly, UnitAttr())))
+      .to(type);
+}
+
+Term CudaBuilder::reduceThreads(Term value, int64_t count,
+                                function_ref<Term(Term, Term)> combine) {
+  for (int64_t distance = 1; distance < count; distance *= 2)
+    value = combine(value, exchange(value, distance));
+  return value;
+}
+
+Term CudaBuilder::uniteBitsInWarp(Term bits) {
+  return term(Value(NVVM::ReduxOp::create(
+      *this, bits.getType(), bits, NVVM::ReduxKind::OR, getWholeWarp())));
+}
+
+//===----------------------------------------------------------------------===//
+// Memory
+//===----------------------------------------------------------------------===//
+
+Term CudaBuilder::atomic(Atomic kind, Address address, Term value) {
+  using LLVM::AtomicBinOp;
+  constexpr std::array kinds = {AtomicBinOp::add, AtomicBinOp::xchg,
+                                AtomicBinOp::umin, AtomicBinOp::umax};
+  return term(Value(LLVM::AtomicRMWOp::create(
+      *this, kinds[static_cast<size_t>(kind)], address, value,
+      LLVM::AtomicOrdering::monotonic, "device")));
+}
+
+void CudaBuilder::fenceDevice() {
+  NVVM::MembarOp::create(*this, NVVM::MemScopeKind::GPU);
+}
+
+Term CudaBuilder::loadFresh(Type element, int64_t lanes, Address from) {
+  Type stored = element.isInteger(1) || element.isInteger(4) ? getI8Type()
+                : element.isIndex()                          ? getI64Type()
+                                                             : element;
+  auto alignment =
+      std::gcd(lanes * exec::getElementBytes(element), vectorBytes);
+  return term(Value(LLVM::LoadOp::create(*this, getLanesType(stored, lanes),
+                                         from, alignment, /*isVolatile=*/true)))
+      .to(element);
+}
+
+void CudaBuilder::prefetchToL2(Address address) {
+  emitPtx("prefetch.global.L2 [$0];", "l", {}, address);
+}
+
+void CudaBuilder::copyAsync(Address to, Address from, Term isReal) {
+  Value size =
+      isReal ? isReal.select(constant(getI32Type(), vectorBytes), 0) : Value();
+  NVVM::CpAsyncOp::create(*this, to, from, vectorBytes,
+                          NVVM::LoadCacheModifierKind::CG, size);
+}
+
+void CudaBuilder::commitCopies() { NVVM::CpAsyncCommitGroupOp::create(*this); }
+
+void CudaBuilder::waitForCopies(int64_t groupsLeft) {
+  NVVM::CpAsyncWaitGroupOp::create(*this, groupsLeft);
+}
+
+//===----------------------------------------------------------------------===//
+// Inline PTX
+//===----------------------------------------------------------------------===//
+
+CudaBuilder::Terms CudaBuilder::emitPtx(const Twine &text,
+                                        const Twine &constraints,
+                                        TypeRange results, ValueRange operands,
+                                        bool hasEffects) {
+  SmallVector<Type> types(results);
+  if (results.size() > 1)
+    types = {LLVM::LLVMStructType::getLiteral(getContext(), types)};
+  auto op = LLVM::InlineAsmOp::create(
+      *this, types, operands, text.str(), constraints.str(), hasEffects,
+      /*is_align_stack=*/false, LLVM::TailCallKind::None, nullptr, nullptr);
+  return llvm::map_to_vector(
+      llvm::seq<int64_t>(std::ssize(results)), [&](int64_t result) {
+        return term(results.size() == 1 ? Value(op.getRes())
+                                        : Value(LLVM::ExtractValueOp::create(
+                                              *this, op.getRes(), result)));
+      });
+}
+
+Term CudaBuilder::approximateReciprocal(Term value) {
+  return emitPtx("rcp.approx.f32 $0, $1;", "=f,f", getF32Type(), value,
+                 /*hasEffects=*/false)
+      .front();
+}
+
+Term CudaBuilder::approximateExp(Term value) {
+  return emitPtx("ex2.approx.f32 $0, $1;", "=f,f", getF32Type(),
+                 value * std::numbers::log2e, /*hasEffects=*/false)
+      .front();
+}

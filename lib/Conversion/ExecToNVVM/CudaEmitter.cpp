@@ -1,0 +1,102 @@
+//===- CudaEmitter.cpp - Elements on a GPU --------------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "CudaEmitter.h"
+
+#include "quant-peft/Runtime/Format.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+using exec::FragmentsAttr;
+using qpf::format::DeviceStatus;
+
+const int64_t CudaEmitter::maxCounters =
+    std::tuple_size_v<decltype(DeviceStatus::arrivals)>;
+
+int64_t CudaEmitter::chooseLanes(Value tensor, Term extent, int64_t limit) {
+  int64_t lanes = vectorBytes /
+                  exec::getElementBytes(getTensorType(tensor).getElementType());
+  return std::gcd(std::min(lanes, limit), extent.getConstant().value_or(1));
+}
+
+void CudaEmitter::finish(Value anchor, Term value,
+                         ArrayRef<LaneIndex> position) {
+  bind(anchor, value);
+  store(emit(getResult(), position), position);
+}
+
+void CudaEmitter::forEachShare(Term count, int64_t threads,
+                               function_ref<void(Term)> body) {
+  Term steps = (count % threads).getConstant() == 0
+                   ? count / threads
+                   : (count - state.thread).divideCeil(threads);
+  b.forEach(0, steps, [&](Term step) { body(step * threads + state.thread); });
+}
+
+void CudaEmitter::forEachShareUnrolled(int64_t count, int64_t threads,
+                                       function_ref<void(Term)> body) {
+  for (int64_t first = 0; first + threads <= count; first += threads)
+    body(state.thread + first);
+  if (int64_t rest = count % threads)
+    b.ifElse(state.thread < rest, [&] { body(state.thread + (count - rest)); });
+}
+
+Term CudaEmitter::isLastToArrive(Term counter, Term blocks) {
+  Type word = b.getI32Type();
+  b.fenceDevice();
+  b.syncThreads();
+  return b.syncThreadsAny(b.choose(
+      state.thread.equals(0), b.getI1Type(),
+      [&] {
+        Address arrivals =
+            state.status + offsetof(DeviceStatus, arrivals) + counter * 4;
+        Term completes =
+            b.atomic(CudaBuilder::Atomic::Add, arrivals, b.constant(word, 1))
+                .equals((blocks - 1).to(word));
+        b.ifElse(completes,
+                 [&] { b.store(b.constant(word, 0), word, arrivals); });
+        b.fenceDevice();
+        return completes;
+      },
+      [&] { return b.constant(b.getI1Type(), 0); }));
+}
+
+void CudaEmitter::recordFailure(int64_t number) {
+  b.atomic(CudaBuilder::Atomic::Max,
+           state.status + offsetof(DeviceStatus, failure),
+           (state.launchNumber << 32 | number) ^ -1);
+}
+
+Term CudaEmitter::emitUnpack(exec::UnpackOp op, ArrayRef<LaneIndex> position) {
+  if (!llvm::all_of(position, std::mem_fn(&LaneIndex::isUniform)))
+    return {};
+  auto layout = cast<FragmentsAttr>(op.getPanels());
+  int64_t groupSize = layout.getDepth().getGroup();
+  Term batch = indices.getBase(position[0]),
+       column = indices.getBase(position[1]),
+       depth = indices.getBase(position[2]);
+  Term slot = depth / groupSize * layout.getSlotsPerGroup() + depth % groupSize,
+       step = slot / FragmentsAttr::stepSlots,
+       panel = column / FragmentsAttr::width;
+  slot = slot % FragmentsAttr::stepSlots;
+  column = column % FragmentsAttr::width;
+
+  Address packed = getAddress(op.getPacked());
+  Type i32 = b.getI32Type(), scaleType = layout.getScheme().getScaleType();
+  auto [word, bit] = layout.locate(column, slot);
+  Term field =
+      b.load(i32, 1,
+             packed + layout.getRecordOffset(batch, step, panel) + word * 4) >>
+      bit.to(i32);
+  Term code = ((field & (2 * layout.getCodeBias() - 1)) - layout.getCodeBias())
+                  .to(b.getF32Type());
+  Term scale =
+      b.load(scaleType, 1,
+             packed + layout.getScalesOffset(batch, step, panel, slot) +
+                 FragmentsAttr::getScalePlace(column) *
+                     exec::getElementBytes(scaleType));
+  return layout.getScheme().dividesByScale() ? code / scale : code * scale;
+}

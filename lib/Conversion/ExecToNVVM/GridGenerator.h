@@ -1,0 +1,79 @@
+//===- GridGenerator.h - Kernels as grids of threads ------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_LIB_CONVERSION_EXECTONVVM_GRIDGENERATOR_H
+#define QUANT_PEFT_LIB_CONVERSION_EXECTONVVM_GRIDGENERATOR_H
+
+#include "CudaEmitter.h"
+
+namespace mlir::quant_peft {
+
+/// One launch. A kernel may take several, which run in order.
+struct Grid {
+  /// Says in the kernel's symbol what it does.
+  std::string name;
+  /// May be 0.
+  Term blocks;
+  int64_t threads;
+  /// Emits the code of one thread.
+  std::function<void()> emit;
+  int64_t sharedBytes = 0;
+  /// May be null.
+  Term workspaceBytes = {};
+  /// Runs while the launch before may still be at work, so it may only give
+  /// hints. May be null.
+  std::function<void()> prefetch = {};
+};
+using Grids = SmallVector<Grid, 1>;
+
+/// The functions below are called once on the host, which takes the sizes, and
+/// once in each launch's own code. So only `emit` and `prefetch` may use a GPU.
+struct GridContext {
+  CudaBuilder &b;
+  CudaEmitter &elements;
+  /// What the kernel returns, and where that goes.
+  Value result;
+  Address output;
+};
+
+/// Each of these takes the op that shapes the kernel. Those that may have an
+/// epilogue take one from which `result` comes by elementwise ops.
+Grids planMatmul(GridContext context, exec::MatmulOp op);
+Grids planAttention(GridContext context, exec::AttentionOp op);
+Grids planGroups(GridContext context, exec::MapGroupsOp op);
+Grids planScatter(GridContext context, exec::ScatterOp op);
+Grids planHistogram(GridContext context, exec::HistogramOp op);
+/// These two return nothing if `op` does not suit them.
+Grids planContraction(GridContext context, linalg::LinalgOp op);
+Grids planReduction(GridContext context, linalg::LinalgOp op);
+/// For any kernel: a thread computes a vector of the result.
+Grids planElements(GridContext context);
+
+/// A grid in which a thread runs `body` for each number below `count`.
+Grid mapNumbers(GridContext context, StringRef name, Term count,
+                const std::function<void(Term)> &body);
+/// A grid in which `body` runs once for each position in `extents`, with as
+/// many lanes on the last axis that is longer than 1 as suit `tensor`.
+Grid mapPositions(GridContext context, StringRef name, Value tensor,
+                  SmallVector<Term> extents,
+                  std::function<void(Position)> body);
+
+/// The last axis that is longer than 1, or else 0.
+inline int64_t findLastLongAxis(ArrayRef<Term> extents) {
+  int64_t last = std::max<int64_t>(std::ssize(extents) - 1, 0);
+  while (last > 0 && extents[last].getConstant() == 1)
+    --last;
+  return last;
+}
+
+/// A stand-in for an extent when sizes are chosen.
+inline int64_t estimate(Term extent) {
+  return std::max<int64_t>(extent.getConstant().value_or(typicalExtent), 1);
+}
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_LIB_CONVERSION_EXECTONVVM_GRIDGENERATOR_H

@@ -1,0 +1,397 @@
+//===- MatmulBlock.cpp - The pipelines of a matmul ------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "MatmulBlock.h"
+#include "TensorCores.h"
+
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+using exec::FragmentsAttr;
+using Terms = KernelBuilder::Terms;
+
+static constexpr int64_t tilesPerStep =
+    FragmentsAttr::stepSlots / FragmentsAttr::tileSlots;
+/// The 16-byte pieces in a step of one row, and in a half of that.
+static constexpr int64_t piecesPerStep =
+                             FragmentsAttr::stepSlots * 2 / vectorBytes,
+                         piecesPerHalf = piecesPerStep / 2;
+
+MatmulShape::MatmulShape(exec::MatmulOp op, const CudaTarget &target,
+                         int64_t rows)
+    : layout(cast<FragmentsAttr>(op.getPanels())),
+      activationType(op.getRows().getType().getElementType()),
+      parts(op.getRows().getType().getShape().back() / layout.getSlotsPerRow()),
+      tile(target.chooseTile(rows, layout.getDepth().getSize(),
+                             layout.getColumns())) {
+  while (tile.rows > swizzleRows && tile.rows / 2 >= rows)
+    tile.rows /= 2;
+  while (getPanels() / 2 >= layout.getPanelsPerBatch() &&
+         (tile.panels > 1 || tile.warps > (tile.usesWarpGroups ? 4 : 1)))
+    (tile.panels > 1 ? tile.panels : tile.warps) /= 2;
+  // With fewer stages than these, no copy is under way during a step.
+  int64_t minStages = tile.usesWarpGroups ? 4 : 2;
+  while (getSharedBytes() > target.getSharedBytes()) {
+    if (tile.stages > minStages)
+      --tile.stages;
+    else
+      tile.rows /= 2;
+  }
+}
+
+int64_t MatmulShape::getStageBytes() const {
+  return static_cast<int64_t>(
+      llvm::alignTo(getRecordsOffset() + getPanels() * layout.getRecordBytes(),
+                    swizzleBytes * swizzleRows));
+}
+
+int64_t MatmulShape::getBarriersOffset() const {
+  return std::max(tile.stages * getStageBytes(), tile.rows * getSumsPitch());
+}
+
+namespace {
+/// A thread's sums are those of its first panel, 4 for each 8 rows, and then
+/// those of its second. Steps count from the block's first.
+class BlockMultiplier {
+public:
+  BlockMultiplier(CudaBuilder &builder, CudaEmitter &elements,
+                  const MatmulShape &shape, const MatmulWork &work)
+      : b(builder), elements(elements), shape(shape), tile(shape.tile),
+        layout(shape.layout), work(work), cores(b, shape.activationType),
+        thread(elements.state.thread), lane(thread % warpSize),
+        ownPanel(thread / warpSize * tile.panels), shared(b.getSharedMemory()),
+        sumsPerPanel(tile.rows / 2),
+        tilesPerSegment(layout.getSlotsPerSegment() /
+                        FragmentsAttr::tileSlots) {}
+
+  void run() {
+    Terms zeros(tile.panels * sumsPerPanel, b.zeros(b.getF32Type(), 1));
+    storeSums(tile.usesWarpGroups ? runWarpGroups(zeros) : runWarps(zeros));
+  }
+
+private:
+  /// What to multiply the sums of a thread's near and far column by.
+  using Factors = std::array<Term, 2>;
+
+  Term getStageNumber(Term step) {
+    return (step.to(b.getI32Type()).apply<arith::RemUIOp>(tile.stages))
+        .to(b.getIndexType());
+  }
+  Address getStage(Term step) {
+    return shared + getStageNumber(step) * shape.getStageBytes();
+  }
+  Address getRecord(Address stage, int64_t panel) {
+    return stage + shape.getRecordsOffset() +
+           (ownPanel + panel) * layout.getRecordBytes();
+  }
+  Address getWeights(Term step) {
+    return work.packed + layout.getRecordOffset(work.batch,
+                                                work.firstStep + step,
+                                                work.firstPanel);
+  }
+
+  void copyRows(Term step);
+  void copyRecords(Term step);
+  Factors loadFactors(Address scales);
+  Factors loadSegmentFactors(Address record, int64_t segment);
+  void accumulate(MutableArrayRef<Term> sums, ArrayRef<Term> products,
+                  const Factors &factors);
+  Terms multiplyInWarps(Address stage, ArrayRef<Term> sums);
+  Terms multiplyInWarpGroups(Address stage, ArrayRef<Term> sums);
+  Terms runWarps(ArrayRef<Term> zeros);
+  Terms runWarpGroups(ArrayRef<Term> zeros);
+  void storeSums(ArrayRef<Term> sums);
+
+  CudaBuilder &b;
+  CudaEmitter &elements;
+  const MatmulShape &shape;
+  const MatmulTile &tile;
+  FragmentsAttr layout;
+  const MatmulWork &work;
+  TensorCores cores;
+  Term thread, lane, ownPanel;
+  Address shared;
+  int64_t sumsPerPanel, tilesPerSegment;
+};
+} // namespace
+
+//===----------------------------------------------------------------------===//
+// Copies
+//===----------------------------------------------------------------------===//
+
+/// Rows and panels past the end are left as they are, since only their own sums
+/// see them. The depth past the end must be zeros.
+void BlockMultiplier::copyRows(Term step) {
+  constexpr int64_t swizzleRows = MatmulShape::swizzleRows;
+  int64_t rowsPerPass = shape.getThreads() / piecesPerStep,
+          partBytes = layout.getSlotsPerRow() * 2,
+          rowBytes = shape.parts * partBytes;
+  Term piece = thread % piecesPerStep, row = thread / piecesPerStep,
+       offset = ((work.firstStep + step) * piecesPerStep + piece) * vectorBytes,
+       isReal;
+  if (layout.getSlotsPerRow() % FragmentsAttr::stepSlots) {
+    isReal = offset < partBytes;
+    offset = isReal.select(offset, 0);
+  }
+  Address source = work.rows + (row * rowBytes + offset),
+          target =
+              getStage(step) + (piece / piecesPerHalf * shape.getHalfBytes() +
+                                row * MatmulShape::swizzleBytes);
+  for (int64_t first = 0; first < tile.rows; first += rowsPerPass) {
+    Term place =
+        (piece ^ (row + first % swizzleRows)) % piecesPerHalf * vectorBytes;
+    b.ifElse(row + first < work.rowCount, [&] {
+      for (int64_t part : llvm::seq(shape.parts))
+        b.copyAsync(target + place +
+                        (part * 2 * shape.getHalfBytes() +
+                         first * MatmulShape::swizzleBytes),
+                    source + (first * rowBytes + part * partBytes), isReal);
+    });
+  }
+}
+
+void BlockMultiplier::copyRecords(Term step) {
+  Address source = getWeights(step),
+          target = getStage(step) + shape.getRecordsOffset();
+  int64_t pieces = layout.getRecordBytes() / vectorBytes;
+  elements.forEachShareUnrolled(
+      shape.getPanels() * pieces, shape.getThreads(), [&](Term piece) {
+        b.ifElse(piece < work.panelCount * pieces, [&] {
+          b.copyAsync(target + piece * vectorBytes,
+                      source + piece * vectorBytes);
+        });
+      });
+}
+
+//===----------------------------------------------------------------------===//
+// One step
+//===----------------------------------------------------------------------===//
+
+BlockMultiplier::Factors BlockMultiplier::loadFactors(Address scales) {
+  SchemeAttr scheme = layout.getScheme();
+  int64_t pairBytes = 2 * exec::getElementBytes(scheme.getScaleType());
+  Term pair = b.load(scheme.getScaleType(), 2, scales + lane / 4 * pairBytes,
+                     pairBytes);
+  Factors factors = {b.getLanes(pair, 0, 1), b.getLanes(pair, 1, 1)};
+  if (scheme.dividesByScale())
+    for (Term &factor : factors)
+      factor = b.approximateReciprocal(factor);
+  return factors;
+}
+
+/// Null if there is one group, whose scales apply at the end.
+BlockMultiplier::Factors BlockMultiplier::loadSegmentFactors(Address record,
+                                                             int64_t segment) {
+  if (layout.hasOneGroup())
+    return {};
+  return loadFactors(
+      record + (layout.getCodeBytes() + segment * layout.getScaleBytes()));
+}
+
+/// Tensor cores truncate as they add, so even unscaled sums move out of them
+/// after every step.
+void BlockMultiplier::accumulate(MutableArrayRef<Term> sums,
+                                 ArrayRef<Term> products,
+                                 const Factors &factors) {
+  for (auto [index, sum, product] : llvm::enumerate(sums, products))
+    sum = factors[0] ? product.fma(factors[index / 2 % 2], sum) : sum + product;
+}
+
+Terms BlockMultiplier::multiplyInWarps(Address stage, ArrayRef<Term> sums) {
+  constexpr int64_t swizzleRows = MatmulShape::swizzleRows;
+  SmallVector<TensorCores::Record, 2> records;
+  for (int64_t panel : llvm::seq(tile.panels))
+    records.emplace_back(cores, layout, getRecord(stage, panel), lane);
+
+  // One load covers two tiles of 8 rows.
+  std::map<std::array<int64_t, 3>, Fragment> loaded;
+  auto getRows = [&](int64_t firstRow, int64_t part, int64_t depthTile) {
+    Fragment &pair = loaded[{firstRow, part, depthTile / 2}];
+    int64_t firstPiece = depthTile / 2 * 4;
+    if (pair.empty())
+      pair = cores.loadMatrices(
+          stage +
+          (lane % swizzleRows * MatmulShape::swizzleBytes +
+           ((lane / swizzleRows + firstPiece % piecesPerHalf) ^
+            lane % swizzleRows) *
+               vectorBytes) +
+          ((part * 2 + firstPiece / piecesPerHalf) * shape.getHalfBytes() +
+           firstRow * MatmulShape::swizzleBytes));
+    return ArrayRef(pair).slice(depthTile % 2 * 2, 2);
+  };
+
+  Terms next(sums);
+  for (int64_t first = 0; first < tilesPerStep; first += tilesPerSegment) {
+    SmallVector<SmallVector<Fragment, 0>> weights(tile.panels);
+    SmallVector<Factors, 2> factors;
+    for (int64_t panel : llvm::seq(tile.panels)) {
+      for (int64_t offset : llvm::seq(tilesPerSegment))
+        weights[panel].push_back(records[panel].decode(first + offset));
+      factors.push_back(
+          loadSegmentFactors(getRecord(stage, panel), first / tilesPerSegment));
+    }
+    for (int64_t row = 0; row < tile.rows; row += swizzleRows) {
+      for (int64_t panel : llvm::seq(tile.panels)) {
+        Fragment products(4, b.zeros(b.getF32Type(), 1));
+        // The smallest part first, which truncation would lose otherwise.
+        for (int64_t part : llvm::reverse(llvm::seq(shape.parts)))
+          for (int64_t offset : llvm::seq(tilesPerSegment))
+            products =
+                cores.multiply(weights[panel][offset],
+                               getRows(row, part, first + offset), products);
+        accumulate(
+            MutableArrayRef(next).slice(panel * sumsPerPanel + row / 2, 4),
+            products, factors[panel]);
+      }
+    }
+  }
+  return next;
+}
+
+Terms BlockMultiplier::multiplyInWarpGroups(Address stage,
+                                            ArrayRef<Term> sums) {
+  constexpr int64_t tilesPerHalf = tilesPerStep / 2;
+  Term rows = cores.describe(stage);
+  Terms next(sums);
+  for (int64_t panel : llvm::seq(tile.panels)) {
+    TensorCores::Record record(cores, layout, getRecord(stage, panel), lane);
+    for (int64_t first = 0; first < tilesPerStep; first += tilesPerSegment) {
+      auto weights = llvm::map_to_vector<0>(
+          llvm::seq(first, first + tilesPerSegment),
+          [&](int64_t depthTile) { return record.decode(depthTile); });
+      Factors factors =
+          loadSegmentFactors(getRecord(stage, panel), first / tilesPerSegment);
+      SmallVector<std::pair<Fragment, Term>, 0> products;
+      for (int64_t part : llvm::reverse(llvm::seq(shape.parts)))
+        for (int64_t depthTile : llvm::seq(first, first + tilesPerSegment))
+          products.emplace_back(weights[depthTile - first],
+                                rows + ((part * 2 + depthTile / tilesPerHalf) *
+                                            shape.getHalfBytes() / vectorBytes +
+                                        depthTile % tilesPerHalf * 2));
+      accumulate(
+          MutableArrayRef(next).slice(panel * sumsPerPanel, sumsPerPanel),
+          cores.multiplyInWarpGroup(products, tile.rows), factors);
+    }
+  }
+  return next;
+}
+
+//===----------------------------------------------------------------------===//
+// All steps
+//===----------------------------------------------------------------------===//
+
+/// After the barrier of a step, the stage of the step before is free.
+Terms BlockMultiplier::runWarps(ArrayRef<Term> zeros) {
+  auto fetch = [&](Term step) {
+    b.ifElse(step < work.stepCount, [&] {
+      copyRecords(step);
+      copyRows(step);
+    });
+    b.commitCopies();
+  };
+  int64_t ahead = tile.stages - 1;
+  b.forEach(0, ahead, fetch);
+  return b.loop(0, work.stepCount, zeros, [&](Term step, ArrayRef<Term> sums) {
+    b.waitForCopies(ahead - 1);
+    b.syncThreads();
+    fetch(step + ahead);
+    return multiplyInWarps(getStage(step), sums);
+  });
+}
+
+/// Each stage has an mbarrier, which opens when its bulk copy of weights is
+/// done and every thread has announced its copies of rows. A thread announces
+/// one step ahead, so warp groups can drift apart, and one decodes while
+/// another multiplies. An open barrier also shows that the stage two steps back
+/// is free.
+Terms BlockMultiplier::runWarpGroups(ArrayRef<Term> zeros) {
+  Type word = b.getI32Type();
+  auto getBarrier = [&](Term step) {
+    return shared + shape.getBarriersOffset() + getStageNumber(step) * 8;
+  };
+  // Bulk copies and wgmma do not otherwise see what threads wrote.
+  auto publish = [&] {
+    NVVM::FenceProxyOp::create(
+        b, NVVM::ProxyKind::async_shared,
+        b.getAttr<NVVM::SharedSpaceAttr>(NVVM::SharedSpace::shared_cta));
+  };
+  auto fetch = [&](Term step) {
+    b.ifElse(step < work.stepCount, [&] {
+      b.ifElse(thread.equals(0), [&] {
+        Term bytes = (work.panelCount * layout.getRecordBytes()).to(word);
+        NVVM::MBarrierExpectTxOp::create(b, getBarrier(step), bytes);
+        b.emitPtx("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::"
+                  "bytes [$0], [$1], $2, [$3];",
+                  "l,l,r,l", {},
+                  {getStage(step) + shape.getRecordsOffset(), getWeights(step),
+                   bytes, getBarrier(step)});
+      });
+      copyRows(step);
+    });
+    b.commitCopies();
+  };
+  int64_t ahead = tile.stages - 2;
+  auto announce = [&](Term step) {
+    b.waitForCopies(ahead - 1);
+    publish();
+    NVVM::MBarrierArriveOp::create(b, b.getI64Type(), getBarrier(step),
+                                   /*count=*/Value());
+  };
+
+  b.ifElse(thread < tile.stages, [&] {
+    NVVM::MBarrierInitOp::create(b, getBarrier(thread),
+                                 b.constant(word, shape.getThreads()),
+                                 /*predicate=*/Value());
+    publish();
+  });
+  b.syncThreads();
+  b.forEach(0, ahead, fetch);
+  announce(b.index(0));
+  return b.loop(0, work.stepCount, zeros, [&](Term step, ArrayRef<Term> sums) {
+    Term parity = step.to(word).apply<arith::DivUIOp>(tile.stages) & 1;
+    b.repeat({}, [&](ArrayRef<Term>) -> Terms {
+      return {
+          b.emitPtx("mbarrier.try_wait.parity.shared::cta.b64 $0, [$1], $2;",
+                    "=b,l,r", b.getI1Type(), {getBarrier(step), parity})
+              .front() ^
+          1};
+    });
+    fetch(step + ahead);
+    announce(step + 1);
+    b.syncWarp();
+    return multiplyInWarpGroups(getStage(step), sums);
+  });
+}
+
+void BlockMultiplier::storeSums(ArrayRef<Term> sums) {
+  b.syncThreads();
+  for (int64_t panel : llvm::seq(tile.panels)) {
+    Factors factors;
+    if (layout.hasOneGroup()) {
+      Term real = work.firstPanel + (ownPanel + panel).min(work.panelCount - 1);
+      factors = loadFactors(
+          work.packed +
+          layout.getScalesOffset(work.batch, b.index(0), real, b.index(0)));
+    }
+    Address corner =
+        shared + (lane % 4 * 2 * shape.getSumsPitch() +
+                  ((ownPanel + panel) * FragmentsAttr::width + lane / 4) * 4);
+    for (int64_t index : llvm::seq(sumsPerPanel)) {
+      Term sum = sums[panel * sumsPerPanel + index];
+      int64_t row = index / 4 * 8 + index % 2, isFar = index / 2 % 2;
+      b.store(factors[isFar] ? sum * factors[isFar] : sum, b.getF32Type(),
+              corner + (row * shape.getSumsPitch() + isFar * 8 * 4));
+    }
+  }
+  b.syncThreads();
+}
+
+void quant_peft::multiplyBlock(CudaBuilder &b, CudaEmitter &elements,
+                               const MatmulShape &shape,
+                               const MatmulWork &work) {
+  BlockMultiplier(b, elements, shape, work).run();
+}

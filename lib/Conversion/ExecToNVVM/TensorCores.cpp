@@ -1,0 +1,177 @@
+//===- TensorCores.cpp - Fragments, and their products --------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "TensorCores.h"
+
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+using exec::FragmentsAttr;
+
+static StringRef spell(Type type) { return type.isF16() ? "f16" : "bf16"; }
+
+//===----------------------------------------------------------------------===//
+// Codes as floats
+//===----------------------------------------------------------------------===//
+
+/// `(bits & mask) ^ flipped` on both halves, in one instruction.
+Term TensorCores::combineBits(Term bits, int32_t mask, int32_t flipped) {
+  auto repeat = [&](int64_t half) { return b.constant(word, half * 0x10001); };
+  return b
+      .emitPtx("lop3.b32 $0, $1, $2, $3, 0x6a;", "=r,r,r,r", word,
+               {bits, repeat(mask), repeat(flipped)}, /*hasEffects=*/false)
+      .front();
+}
+
+Term TensorCores::repeatHalf(double value) {
+  return b.constant(
+      word,
+      FloatAttr::get(type, value).getValue().bitcastToAPInt().getZExtValue() *
+          0x10001);
+}
+
+Term TensorCores::multiplyAddPairs(Term lhs, double factor, Term addend) {
+  return b
+      .emitPtx("fma.rn." + spell(type) + "x2 $0, $1, $2, $3;", "=r,r,r,r", word,
+               {lhs, repeatHalf(factor), addend}, /*hasEffects=*/false)
+      .front();
+}
+
+/// Puts a field of each half of `codes` into the mantissa of the power of two
+/// whose last place is 1, and subtracts that and the bias. All of it is exact.
+Term TensorCores::decodePair(Term codes, int64_t field, int64_t bits) {
+  const int32_t mask = (1 << bits) - 1, bias = 1 << (bits - 1);
+  if (type.isF16()) {
+    constexpr int32_t pattern = 0x6400, power = 1024;
+    // The mantissa has room for a high nibble where it is.
+    int64_t byte = field * bits / 8, place = field * bits % 8;
+    return multiplyAddPairs(
+        combineBits(codes.shiftRightLogical(byte * 8), mask << place, pattern),
+        1.0 / (1 << place), repeatHalf(-(power >> place) - bias));
+  }
+  constexpr int32_t pattern = 0x4300, power = 128;
+  codes = codes.shiftRightLogical(field * bits);
+  if (bits == 4)
+    return multiplyAddPairs(combineBits(codes, mask, pattern), 1,
+                            repeatHalf(-power - bias));
+  // Seven bits fit. The eighth decides whether 128 or 256 is subtracted.
+  return multiplyAddPairs(combineBits(codes, bias, pattern | bias), -1,
+                          combineBits(codes, bias - 1, pattern));
+}
+
+TensorCores::Record::Record(TensorCores &cores, FragmentsAttr layout,
+                            Address record, Term lane)
+    : cores(cores), layout(layout) {
+  constexpr int64_t perLoad = vectorBytes / 4;
+  for (int64_t offset = 0; offset < layout.getCodeBytes();
+       offset += FragmentsAttr::chunkWords * 4) {
+    Term loaded = cores.b.load(
+        cores.word, perLoad, record + lane * vectorBytes + offset, vectorBytes);
+    for (int64_t index : llvm::seq(perLoad))
+      words.push_back(cores.b.getLanes(loaded, index, 1));
+  }
+}
+
+Fragment TensorCores::Record::decode(int64_t tile) {
+  Fragment operand;
+  // The registers hold the near and the far columns, of each half of the depth.
+  for (int64_t slot : {0, 8}) {
+    for (int64_t column : {0, 8}) {
+      auto [word, bit] =
+          layout.locate(column, tile * FragmentsAttr::tileSlots + slot);
+      operand.push_back(cores.decodePair(
+          words[word / FragmentsAttr::chunkWords * 4 + word % 4],
+          bit / layout.getBits(), layout.getBits()));
+    }
+  }
+  return operand;
+}
+
+//===----------------------------------------------------------------------===//
+// Products
+//===----------------------------------------------------------------------===//
+
+static Type getStruct(Type member) {
+  return LLVM::LLVMStructType::getLiteral(member.getContext(),
+                                          SmallVector<Type>(4, member));
+}
+
+static Fragment unpack(CudaBuilder &b, Value packed) {
+  return llvm::map_to_vector(llvm::seq<int64_t>(4), [&](int64_t index) {
+    return b.term(Value(LLVM::ExtractValueOp::create(b, packed, index)));
+  });
+}
+
+Fragment TensorCores::loadMatrices(Address row, bool transposes) {
+  return unpack(b, NVVM::LdMatrixOp::create(
+                       b, getStruct(word), row, 4,
+                       transposes ? NVVM::MMALayout::col : NVVM::MMALayout::row,
+                       b.getAttr<NVVM::LdStMatrixShapeAttr>(8, 8),
+                       NVVM::LdStMatrixEltType::B16));
+}
+
+Fragment TensorCores::multiply(ArrayRef<Term> a, ArrayRef<Term> rhs,
+                               ArrayRef<Term> sums) {
+  // NVVM wants pairs of f16 as vectors, and pairs of bf16 as integers.
+  auto asOperand = [&](ArrayRef<Term> registers) {
+    return llvm::map_to_vector(registers, [&](Value pair) -> Value {
+      return type.isF16()
+                 ? LLVM::BitcastOp::create(b, VectorType::get(2, type), pair)
+                 : pair;
+    });
+  };
+  NVVM::MMATypes kind =
+      type.isF16() ? NVVM::MMATypes::f16 : NVVM::MMATypes::bf16;
+  return unpack(b,
+                NVVM::MmaOp::create(
+                    b, getStruct(b.getF32Type()), asOperand(a), asOperand(rhs),
+                    llvm::to_vector_of<Value>(sums), {16, 8, 16}, std::nullopt,
+                    std::nullopt, std::array{kind, kind},
+                    std::array{NVVM::MMALayout::row, NVVM::MMALayout::col}));
+}
+
+Term TensorCores::describe(Address rows) {
+  // 8 rows follow each other at 1,024 bytes. A swizzle has no leading offset.
+  constexpr int64_t leading = 1LL << 16, stride = 1024LL / 16 << 32,
+                    swizzle128 = 1LL << 62;
+  Term address =
+      b.term(Value(LLVM::PtrToIntOp::create(b, b.getI64Type(), rows)));
+  return (address & 0x3ffff) >> 4 | (leading | stride | swizzle128);
+}
+
+/// One piece of PTX from the fence to the wait, so that nothing can touch the
+/// registers in between.
+Fragment
+TensorCores::multiplyInWarpGroup(ArrayRef<std::pair<Fragment, Term>> products,
+                                 int64_t columns) {
+  int64_t numSums = columns / 2;
+  SmallVector<std::string> constraints(numSums, "=f");
+  SmallVector<Value> operands;
+  auto list = [](int64_t first, int64_t count) {
+    return llvm::join(llvm::map_to_vector(llvm::seq(first, first + count),
+                                          [](int64_t number) {
+                                            return "$" + std::to_string(number);
+                                          }),
+                      ", ");
+  };
+  std::string text = "wgmma.fence.sync.aligned;\n";
+  for (const auto &[a, descriptor] : products) {
+    int64_t first = std::ssize(constraints);
+    text +=
+        llvm::formatv("wgmma.mma_async.sync.aligned.m64n{0}k16.f32.{1}.{1} "
+                      "{{{2}}, {{{3}}, {4}, {5}, 1, 1, 0;\n",
+                      columns, spell(type), list(0, numSums), list(first, 4),
+                      list(first + 4, 1), int(!operands.empty()));
+    operands.append(a.begin(), a.end());
+    operands.push_back(descriptor);
+    constraints.append({"r", "r", "r", "r", "l"});
+  }
+  text += "wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;";
+  return b.emitPtx(text, llvm::join(constraints, ","),
+                   SmallVector<Type>(numSums, b.getF32Type()), operands);
+}

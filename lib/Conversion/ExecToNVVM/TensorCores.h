@@ -1,0 +1,63 @@
+//===- TensorCores.h - Fragments, and their products ------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_LIB_CONVERSION_EXECTONVVM_TENSORCORES_H
+#define QUANT_PEFT_LIB_CONVERSION_EXECTONVVM_TENSORCORES_H
+
+#include "CudaBuilder.h"
+
+#include "quant-peft/Dialect/Exec/Exec.h"
+
+namespace mlir::quant_peft {
+
+/// A thread's registers of a matrix, as the PTX manual lays them out. An
+/// operand holds pairs of 16-bit floats in `i32`.
+using Fragment = KernelBuilder::Terms;
+
+/// Builds the instructions for operands of one 16-bit type.
+class TensorCores {
+public:
+  TensorCores(CudaBuilder &builder, Type type)
+      : b(builder), type(type), word(b.getI32Type()) {}
+
+  /// The A operand of each tile of the record at `record`, on demand.
+  class Record {
+  public:
+    Record(TensorCores &cores, exec::FragmentsAttr layout, Address record,
+           Term lane);
+    Fragment decode(int64_t tile);
+
+  private:
+    TensorCores &cores;
+    exec::FragmentsAttr layout;
+    Fragment words;
+  };
+
+  /// Four 8 by 8 matrices. Each thread gives the address of one row.
+  Fragment loadMatrices(Address row, bool transposes = false);
+  /// `a * rhs + sums` for 16 by 16 by 8, within a warp.
+  Fragment multiply(ArrayRef<Term> a, ArrayRef<Term> rhs, ArrayRef<Term> sums);
+
+  /// Describes swizzled rows in shared memory to `wgmma`. Adding to it moves it
+  /// by 16 bytes.
+  Term describe(Address rows);
+  /// The sum of the products of 64 by 16 by `columns`, within four warps.
+  Fragment multiplyInWarpGroup(ArrayRef<std::pair<Fragment, Term>> products,
+                               int64_t columns);
+
+private:
+  Term combineBits(Term bits, int32_t mask, int32_t flipped);
+  Term repeatHalf(double value);
+  Term multiplyAddPairs(Term lhs, double factor, Term addend);
+  Term decodePair(Term codes, int64_t field, int64_t bits);
+
+  CudaBuilder &b;
+  Type type, word;
+};
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_LIB_CONVERSION_EXECTONVVM_TENSORCORES_H

@@ -1,0 +1,207 @@
+//===- PackWeights.cpp - Packing as a kernel ------------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+//
+// What lib/Weights/Packer.cpp does while compiling, byte for byte.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Packing.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+using namespace mlir::quant_peft::exec;
+
+namespace {
+/// Reads codes and scales by batch, column, group and slot within the group.
+class QuantizedSource {
+public:
+  QuantizedSource(TensorBuilder &builder, Value codes, Value scale,
+                  PackedLayout layout, ArrayRef<int64_t> order);
+
+  /// The bits of a code plus `bias`. Past the end of a group the code is 0.
+  Term readCode(Term batch, Term column, Term group, Term slot, int64_t bias,
+                Term isReal);
+  /// The word of the scales at two places, or of one if that fills it.
+  Term readScaleWord(Term batch, Term group, Term word,
+                     function_ref<Term(Term)> getColumn);
+
+private:
+  TensorBuilder &b;
+  PackedLayout layout;
+  DepthAttr depth;
+  Type i32;
+  /// `[batch, column, depth]` and `[batch, column, group]`.
+  Value codes, scales;
+};
+} // namespace
+
+QuantizedSource::QuantizedSource(TensorBuilder &builder, Value codes,
+                                 Value scale, PackedLayout layout,
+                                 ArrayRef<int64_t> order)
+    : b(builder), layout(layout), depth(layout.getDepth()),
+      i32(b.getI32Type()) {
+  codes = b.transpose(codes, order);
+  scale = b.transpose(scale, order);
+  SmallVector<int64_t> shape(getTensorType(codes).getShape());
+  size_t count = countDepthAxes(shape, depth.getSize());
+  llvm::copy(getTensorType(scale).getShape().take_back(count),
+             shape.end() - count);
+  scale = b.generate(b.getShape(shape), b.broadcasting(scale),
+                     [](ArrayRef<Term> x) { return x[0]; });
+  this->codes = b.reshape(
+      codes, {layout.getBatches(), layout.getColumns(), depth.getSize()});
+  scales = b.reshape(
+      scale, {layout.getBatches(), layout.getColumns(), depth.getNumGroups()});
+}
+
+Term QuantizedSource::readCode(Term batch, Term column, Term group, Term slot,
+                               int64_t bias, Term isReal) {
+  Term position = group * depth.getGroup() + slot;
+  Term code = b.extract(codes, {batch, column.min(layout.getColumns() - 1),
+                                position.min(depth.getSize() - 1)});
+  isReal = isReal & (slot < depth.getGroup()) & (position < depth.getSize());
+  return (isReal.select(code.to(i32), 0) + bias) &
+         ((1 << layout.getScheme().getBits()) - 1);
+}
+
+Term QuantizedSource::readScaleWord(Term batch, Term group, Term word,
+                                    function_ref<Term(Term)> getColumn) {
+  auto read = [&](Term place) {
+    return b.extract(scales,
+                     {batch, getColumn(place).min(layout.getColumns() - 1),
+                      group.min(depth.getNumGroups() - 1)});
+  };
+  if (layout.getScheme().getScaleType().isF32())
+    return read(word).bitcast(i32);
+  auto readHalf = [&](Term place) {
+    return read(place).bitcast(b.getI16Type()).zeroExtend(i32);
+  };
+  return readHalf(word * 2) | readHalf(word * 2 + 1) << 16;
+}
+
+/// Words whose indices `body` gets.
+static Value generateWords(TensorBuilder &b, ArrayRef<int64_t> shape,
+                           function_ref<Term(ArrayRef<Term>)> body) {
+  return b.generate(b.getShape(shape), {}, [&](ArrayRef<Term>) {
+    return body(
+        llvm::map_to_vector(llvm::seq<int64_t>(std::ssize(shape)),
+                            [&](int64_t loop) { return b.loopIndex(loop); }));
+  });
+}
+
+static Value concatenate(TensorBuilder &b, Value front, Value back) {
+  return tensor::ConcatOp::create(b, getTensorType(front).getRank() - 1,
+                                  {front, back});
+}
+
+static Value packFragments(TensorBuilder &b, QuantizedSource &source,
+                           FragmentsAttr layout) {
+  int64_t batches = layout.getBatches(), steps = layout.getNumSteps(),
+          panels = layout.getPanelsPerBatch(),
+          groupSlots = layout.getSlotsPerGroup(),
+          scaleWords = layout.getScaleBytes() / 4;
+  Value codes = generateWords(
+      b, {batches, steps, panels, layout.getCodeBytes() / 4},
+      [&](ArrayRef<Term> at) {
+        Term word = b.constant(b.getI32Type(), 0);
+        for (int64_t bit = 0; bit < 32; bit += layout.getBits()) {
+          auto [column, slot] = layout.identify(at[3], bit);
+          column = column + at[2] * FragmentsAttr::width;
+          slot = slot + at[1] * FragmentsAttr::stepSlots;
+          word = word | source.readCode(at[0], column, slot / groupSlots,
+                                        slot % groupSlots, layout.getCodeBias(),
+                                        column < layout.getColumns())
+                            << bit;
+        }
+        return word;
+      });
+
+  auto readScales = [&](Term batch, Term panel, Term group, Term word) {
+    return source.readScaleWord(batch, group, word, [&](Term place) {
+      return panel * FragmentsAttr::width +
+             FragmentsAttr::getScaleColumn(place);
+    });
+  };
+  if (layout.hasOneGroup())
+    return concatenate(
+        b, b.flatten(codes),
+        b.flatten(generateWords(
+            b, {batches, panels, scaleWords}, [&](ArrayRef<Term> at) {
+              return readScales(at[0], at[1], b.index(0), at[2]);
+            })));
+  int64_t words = (layout.getRecordBytes() - layout.getCodeBytes()) / 4;
+  return concatenate(
+      b, codes,
+      generateWords(b, {batches, steps, panels, words}, [&](ArrayRef<Term> at) {
+        Term slot = at[1] * FragmentsAttr::stepSlots +
+                    at[3] / scaleWords * layout.getSlotsPerSegment();
+        return readScales(at[0], at[2], slot / groupSlots, at[3] % scaleWords);
+      }));
+}
+
+static Value packQuantizedPanels(TensorBuilder &b, QuantizedSource &source,
+                                 PanelsAttr layout) {
+  int64_t perWord = layout.getSlotsPerWord(),
+          groupWords = layout.getGroupBytes() / 4,
+          scaleWords = layout.getScaleBytes() / 4;
+  DepthAttr depth = layout.getDepth();
+  return generateWords(
+      b,
+      {layout.getBatches(), layout.getPanelsPerBatch(),
+       layout.getPanelBytes() / 4},
+      [&](ArrayRef<Term> at) {
+        Term group = at[2] / groupWords, inGroup = at[2] % groupWords,
+             firstColumn = at[1] * PanelsAttr::width;
+        Term inCodes = (inGroup - scaleWords).max(0),
+             first = inCodes / PanelsAttr::width * perWord,
+             word = b.constant(b.getI32Type(), 0);
+        for (int64_t slot : llvm::seq(perWord))
+          word = word | source.readCode(
+                            at[0], firstColumn + inCodes % PanelsAttr::width,
+                            group, first + slot,
+                            perWord == 8 ? PanelsAttr::nibbleBias : 0,
+                            b.constant(b.getI1Type(), 1))
+                            << PanelsAttr::getBitOffset(slot, perWord);
+        // A word that holds no code at all is 0.
+        Term isUsed = (first < depth.getGroup()) &
+                      (group * depth.getGroup() + first < depth.getSize());
+        return (inGroup < scaleWords)
+            .select(source.readScaleWord(
+                        at[0], group, inGroup,
+                        [&](Term place) { return firstColumn + place; }),
+                    isUsed.select(word, 0));
+      });
+}
+
+static Value packFloatPanels(TensorBuilder &b, Value values, PanelsAttr layout,
+                             ArrayRef<int64_t> order) {
+  int64_t depth = layout.getDepth().getSize();
+  values = b.reshape(b.transpose(values, order),
+                     {layout.getBatches(), layout.getColumns(), depth});
+  return generateWords(
+      b,
+      {layout.getBatches(), layout.getPanelsPerBatch(),
+       layout.getDepth().getNumSlots(), PanelsAttr::width},
+      [&](ArrayRef<Term> at) {
+        Term column =
+            (at[1] * PanelsAttr::width + at[3]).min(layout.getColumns() - 1);
+        return (at[2] < depth)
+            .select(b.extract(values, {at[0], column, at[2].min(depth - 1)}),
+                    0);
+      });
+}
+
+Value quant_peft::buildPacking(TensorBuilder &b, Value values, Value scale,
+                               PackedLayout layout, ArrayRef<int64_t> order) {
+  if (!scale)
+    return packFloatPanels(b, values, cast<PanelsAttr>(layout), order);
+  QuantizedSource source(b, values, scale, layout, order);
+  if (auto fragments = dyn_cast<FragmentsAttr>(layout))
+    return packFragments(b, source, fragments);
+  return packQuantizedPanels(b, source, cast<PanelsAttr>(layout));
+}

@@ -1,0 +1,374 @@
+//===- RaiseAttention.cpp - Attention as one op ---------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+//
+// Exporters transpose, merge and split axes between the two products. So each
+// axis is described by the labels of the first product that it is made of, and
+// every operand is then arranged by those labels.
+//
+//===----------------------------------------------------------------------===//
+
+#include "DeadOps.h"
+
+#include "quant-peft/Analysis/LinalgMatchers.h"
+#include "quant-peft/Analysis/Softmax.h"
+#include "quant-peft/Builders/TensorBuilder.h"
+#include "quant-peft/Transforms/Passes.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+
+namespace mlir::quant_peft {
+#define GEN_PASS_DEF_RAISEATTENTIONPASS
+#include "quant-peft/Transforms/Passes.h.inc"
+} // namespace mlir::quant_peft
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+using Labels = Contraction::Labels;
+/// The labels in each axis, outermost first. Those of extent 1 are left out.
+using Axes = SmallVector<Labels>;
+
+namespace {
+struct LabelledTensor {
+  Value tensor;
+  Axes axes;
+
+  Labels getLabels() const {
+    Labels all;
+    for (const Labels &axis : axes)
+      all.append(axis);
+    return all;
+  }
+};
+
+/// An operand of an op on the scores, with the axes that the scores have there.
+struct SideOperand {
+  MappedOperand operand;
+  LabelledTensor scores;
+  bool isInverted = false;
+};
+
+/// What may still come before an op, on the way back to the first product.
+enum class Stage : uint8_t { Scale, Cap, Bias, Mask, Softmax };
+
+/// A value that is derived from the first product, and how.
+struct Scores {
+  LabelledTensor current, left, right;
+  DenseMap<unsigned, int64_t> extents;
+  /// The factor on the product, and the one on its tanh if there is one.
+  double scale = 1;
+  std::optional<double> cap;
+  std::optional<SideOperand> bias;
+  SmallVector<SideOperand, 1> masks;
+  double hiddenScore = 0;
+  /// Set by the softmax.
+  std::optional<unsigned> keyLabel;
+
+  Scores at(Value value) && {
+    current.tensor = value;
+    return std::move(*this);
+  }
+  SmallVector<int64_t> getShape(ArrayRef<unsigned> labels) const {
+    return llvm::map_to_vector(
+        labels, [&](unsigned label) { return extents.lookup(label); });
+  }
+};
+} // namespace
+
+//===----------------------------------------------------------------------===//
+// Matching
+//===----------------------------------------------------------------------===//
+
+static bool isNarrowAndStatic(Value value) {
+  auto type = dyn_cast<RankedTensorType>(value.getType());
+  return type && type.hasStaticShape() && type.getNumElements() > 0 &&
+         isa<Float16Type, BFloat16Type, Float32Type>(type.getElementType());
+}
+
+static std::optional<MatchedContraction> matchProduct(Value value) {
+  auto op = value.getDefiningOp<linalg::LinalgOp>();
+  std::optional<MatchedContraction> product =
+      op ? matchContraction(op) : std::nullopt;
+  if (!product || product->init ||
+      !llvm::all_of(op->getOperands(), isNarrowAndStatic))
+    return std::nullopt;
+  return product;
+}
+
+static Scores startAt(Value value, const MatchedContraction &product) {
+  Scores scores;
+  auto label = [&](Value tensor, ArrayRef<unsigned> term) {
+    LabelledTensor labelled{tensor, {}};
+    for (auto [name, extent] :
+         llvm::zip(term, getTensorType(tensor).getShape())) {
+      scores.extents[name] = extent;
+      labelled.axes.emplace_back(extent != 1, name);
+    }
+    return labelled;
+  };
+  scores.current = label(value, product.contraction.output);
+  scores.left = label(product.input, product.contraction.input);
+  scores.right = label(product.kernel, product.contraction.kernel);
+  return scores;
+}
+
+/// Fails if the reshape to `value` cuts through a label.
+static std::optional<Scores> reshape(Scores scores, Value value) {
+  Labels labels = scores.current.getLabels();
+  ArrayRef<unsigned> rest = labels;
+  scores.current = {value, {}};
+  for (int64_t extent : getTensorType(value).getShape()) {
+    Labels &axis = scores.current.axes.emplace_back();
+    int64_t covered = 1;
+    for (; covered < extent; covered *= scores.extents[axis.back()])
+      axis.push_back(rest.consume_front());
+    if (covered != extent)
+      return std::nullopt;
+  }
+  return scores;
+}
+
+/// Fails unless `map` moves each element to exactly one place in `value`.
+static std::optional<Scores> rearrange(Scores scores, Value value,
+                                       AffineMap map) {
+  Axes axes(map.getNumDims());
+  for (auto [index, labels] :
+       llvm::zip(map.getResults(), scores.current.axes)) {
+    if (labels.empty())
+      continue;
+    auto loop = dyn_cast<AffineDimExpr>(index);
+    if (!loop || !axes[loop.getPosition()].empty())
+      return std::nullopt;
+    axes[loop.getPosition()] = labels;
+  }
+  if (getTensorType(value).getNumElements() !=
+      getTensorType(scores.current.tensor).getNumElements())
+    return std::nullopt;
+  scores.current = {value, axes};
+  return scores;
+}
+
+static std::optional<Scores> matchScores(Value value, Stage stage);
+
+static std::optional<Scores> matchArithmetic(Value value, Stage stage) {
+  SmallVector<MappedOperand> operands;
+  Operation *op = matchScalarOp(value, operands);
+  auto from = [&](size_t index, Stage earlier) -> std::optional<Scores> {
+    std::optional<Scores> scores = matchScores(operands[index].tensor, earlier);
+    return scores ? rearrange(std::move(*scores), value, operands[index].map)
+                  : std::nullopt;
+  };
+  auto getConstant = [&](size_t index) {
+    return matchUniformConstant(operands[index].tensor);
+  };
+
+  if (isa_and_present<math::TanhOp>(op) && stage >= Stage::Cap) {
+    std::optional<Scores> scores = from(0, Stage::Scale);
+    if (scores)
+      scores->cap = 1;
+    return scores;
+  }
+  for (size_t side : {0, 1}) {
+    bool isFactor = isa_and_present<arith::MulFOp>(op) ||
+                    (isa_and_present<arith::DivFOp>(op) && side == 0);
+    std::optional<Scores> scores;
+    std::optional<double> constant;
+    if (isFactor && (constant = getConstant(1 - side)) &&
+        (scores = from(side, std::min(stage, Stage::Cap))))
+      (scores->cap ? *scores->cap : scores->scale) *=
+          isa<arith::MulFOp>(op) ? *constant : 1 / *constant;
+    if (isa_and_present<arith::AddFOp>(op) && stage >= Stage::Bias &&
+        (scores = from(side, Stage::Cap)))
+      scores->bias = {operands[1 - side], scores->current};
+    if (isa_and_present<arith::SelectOp>(op) && stage >= Stage::Mask &&
+        (constant = getConstant(2 - side)) && *constant < INFINITY &&
+        (scores = from(1 + side, Stage::Mask))) {
+      if (!scores->masks.empty() && scores->hiddenScore != *constant)
+        return std::nullopt;
+      scores->hiddenScore = *constant;
+      scores->masks.push_back(
+          {operands[0], scores->current, /*isInverted=*/side == 1});
+    }
+    if (scores)
+      return scores;
+  }
+  return std::nullopt;
+}
+
+static std::optional<Scores> matchScores(Value value, Stage stage) {
+  if (!isNarrowAndStatic(value))
+    return std::nullopt;
+  std::optional<Scores> scores;
+  if (Value source = skipFloatConversions(value); source != value)
+    return (scores = matchScores(source, stage)) ? std::move(*scores).at(value)
+                                                 : scores;
+  if (Value source = matchReshape(value))
+    return (scores = matchScores(source, stage))
+               ? reshape(std::move(*scores), value)
+               : scores;
+  if (std::optional<MappedOperand> source = matchRearrangement(value))
+    return (scores = matchScores(source->tensor, stage))
+               ? rearrange(std::move(*scores), value, source->map)
+               : scores;
+
+  if (stage == Stage::Softmax) {
+    std::optional<MatchedSoftmax> softmax = matchSoftmax(value);
+    if (!softmax || !(scores = matchScores(softmax->input, Stage::Mask)) ||
+        scores->current.axes[softmax->axis].size() != 1)
+      return std::nullopt;
+    scores->keyLabel = scores->current.axes[softmax->axis].front();
+    return std::move(*scores).at(value);
+  }
+  if (std::optional<MatchedContraction> product = matchProduct(value))
+    return startAt(value, *product);
+  return matchArithmetic(value, stage);
+}
+
+//===----------------------------------------------------------------------===//
+// Rewriting
+//===----------------------------------------------------------------------===//
+
+static Labels join(ArrayRef<unsigned> front, ArrayRef<unsigned> back) {
+  return llvm::to_vector_of<unsigned>(
+      llvm::concat<const unsigned>(front, back));
+}
+
+static Labels keep(const Labels &labels, ArrayRef<unsigned> others,
+                   bool ifShared) {
+  return llvm::filter_to_vector(labels, [&](unsigned label) {
+    return llvm::is_contained(others, label) == ifShared;
+  });
+}
+
+/// An axis for each of `leading`, and one for all of `last`.
+static Value arrange(TensorBuilder &b, const Scores &scores,
+                     const LabelledTensor &source, const Labels &leading,
+                     const Labels &last) {
+  Labels labels = source.getLabels();
+  Value tensor =
+      b.transpose(b.reshape(source.tensor, scores.getShape(labels)),
+                  Contraction::findAxes(join(leading, last), labels));
+  SmallVector<int64_t> shape = scores.getShape(leading);
+  shape.push_back(ShapedType::getNumElements(scores.getShape(last)));
+  return b.reshape(tensor, shape);
+}
+
+/// `operand` with the shape of the scores.
+static LabelledTensor spread(TensorBuilder &b, const SideOperand &side) {
+  const auto &[tensor, map] = side.operand;
+  return {b.generate(
+              b.getShape(side.scores.tensor),
+              TensorBuilder::Access{tensor, llvm::to_vector(map.getResults())},
+              [](ArrayRef<Term> x) { return x[0]; }),
+          side.scores.axes};
+}
+
+/// A mask is inverted while it is small, since only its broadcast is free.
+static Value buildMask(TensorBuilder &b, const Scores &scores,
+                       const Labels &rows) {
+  Value all;
+  for (SideOperand side : scores.masks) {
+    side.operand = skipRearrangements(side.operand);
+    if (side.isInverted)
+      side.operand.tensor =
+          b.map(side.operand.tensor, [](ArrayRef<Term> x) { return x[0] ^ 1; });
+    Value mask = arrange(b, scores, spread(b, side), rows, {*scores.keyLabel});
+    all = all ? b.map({all, mask}, [](ArrayRef<Term> x) { return x[0] & x[1]; })
+              : mask;
+  }
+  return all;
+}
+
+/// `product` has the shares as its input. Returns null if it is no attention.
+static Value raiseAt(TensorBuilder &b, Value result,
+                     const MatchedContraction &product) {
+  std::optional<Scores> scores = matchScores(product.input, Stage::Softmax);
+  if (!scores)
+    return {};
+  unsigned keyLabel = *scores->keyLabel;
+  auto [query, key] = std::pair(scores->left, scores->right);
+  if (llvm::is_contained(query.getLabels(), keyLabel))
+    std::swap(query, key);
+  Labels scored = scores->current.getLabels(),
+         depth = keep(key.getLabels(), scored, false),
+         batches =
+             keep(keep(key.getLabels(), scored, true), query.getLabels(), true),
+         rows = join(batches, keep(query.getLabels(), key.getLabels(), false)),
+         keys = join(batches, keyLabel);
+
+  // The labels of the second product, in terms of the first one's.
+  DenseMap<unsigned, Labels> meanings;
+  for (auto [name, labels] :
+       llvm::zip(product.contraction.input, scores->current.axes))
+    meanings[name] = labels;
+  Labels features;
+  auto label = [&](Value tensor, ArrayRef<unsigned> term) {
+    LabelledTensor labelled{tensor, {}};
+    for (auto [name, extent] :
+         llvm::zip(term, getTensorType(tensor).getShape())) {
+      if (unsigned fresh = Contraction::maxLabels + name;
+          extent != 1 && meanings.try_emplace(name, Labels{fresh}).second)
+        scores->extents[features.emplace_back(fresh)] = extent;
+      labelled.axes.push_back(meanings.lookup(name));
+    }
+    return labelled;
+  };
+  LabelledTensor value = label(product.kernel, product.contraction.kernel);
+  Labels produced = label(result, product.contraction.output).getLabels(),
+         mixed = join(rows, features);
+
+  auto scale = static_cast<float>(scores->scale * scores->cap.value_or(1)),
+       cap = static_cast<float>(scores->cap.value_or(1));
+  if (!std::ranges::is_permutation(key.getLabels(), join(keys, depth)) ||
+      !std::ranges::is_permutation(value.getLabels(), join(keys, features)) ||
+      !std::ranges::is_permutation(produced, mixed) || !std::isfinite(scale) ||
+      !std::isnormal(cap))
+    return {};
+
+  SmallVector<int64_t> shape = scores->getShape(rows);
+  shape.push_back(ShapedType::getNumElements(scores->getShape(features)));
+  Value queries = arrange(b, *scores, query, rows, depth),
+        allKeys = arrange(b, *scores, key, keys, depth),
+        values = arrange(b, *scores, value, keys, features),
+        mask = buildMask(b, *scores, rows),
+        bias = scores->bias ? arrange(b, *scores, spread(b, *scores->bias),
+                                      rows, {keyLabel})
+                            : Value();
+  Value attention = AttentionOp::create(
+      b, getTensorType(result).clone(shape), queries, allKeys, values, mask,
+      bias, b.getF32FloatAttr(scale),
+      scores->cap ? b.getF32FloatAttr(cap) : nullptr,
+      mask && scores->hiddenScore != -INFINITY
+          ? b.getF32FloatAttr(static_cast<float>(scores->hiddenScore))
+          : nullptr);
+  return b.reshape(b.transpose(b.reshape(attention, scores->getShape(mixed)),
+                               Contraction::findAxes(produced, mixed)),
+                   getTensorType(result).getShape());
+}
+
+namespace {
+struct RaiseAttention
+    : quant_peft::impl::RaiseAttentionPassBase<RaiseAttention> {
+  void runOnOperation() override {
+    for (auto function : getOperation().getOps<func::FuncOp>()) {
+      for (auto op : function.getOps<linalg::LinalgOp>()) {
+        std::optional<MatchedContraction> product =
+            op->getNumResults() == 1 ? matchProduct(op->getResult(0))
+                                     : std::nullopt;
+        if (!product)
+          continue;
+        TensorBuilder b(op.getLoc(), op);
+        Value raised = raiseAt(b, op->getResult(0), *product);
+        product->swapOperands();
+        if (raised || (raised = raiseAt(b, op->getResult(0), *product))) {
+          op->getResult(0).replaceAllUsesWith(raised);
+          ++numRaised;
+        }
+      }
+    }
+    eraseDeadOps(getOperation());
+  }
+};
+} // namespace

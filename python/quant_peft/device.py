@@ -1,0 +1,60 @@
+"""Arrays that stay where a model's kernels run."""
+
+import math
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from quant_peft import _capi
+from quant_peft.errors import Error
+
+if TYPE_CHECKING:
+    from quant_peft.runtime import Model
+
+
+def _free(model: "Model", address: int) -> None:
+    _capi.library().qpf_device_free(model._context, address)
+
+
+class DeviceArray:
+    """Row-major elements in a GPU's memory, or for the cpu target in the host's.
+
+    Calls use it in place. It holds nothing until it is written.
+    """
+
+    def __init__(self, model: "Model", shape: tuple[int, ...], dtype: DTypeLike) -> None:
+        self.shape, self.dtype, self._model = tuple(shape), np.dtype(dtype), model
+        if min(self.shape, default=0) < 0 or self.nbytes >= 1 << 63 or self.dtype.hasobject:
+            raise Error(f"there is no array of {self.dtype} with the shape {self.shape}")
+        self.address: int = _capi.library().qpf_device_allocate(model._context, self.nbytes)
+        if not self.address:
+            raise _capi.last_error()
+        weakref.finalize(self, _free, model, self.address).atexit = False
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def _copy(self, target: int, source: int) -> None:
+        if _capi.library().qpf_device_copy(self._model._context, target, source, self.nbytes):
+            raise _capi.last_error()
+
+    def write(self, values: ArrayLike) -> None:
+        """Takes an array of the same shape and type."""
+        array = np.asarray(values, order="C")
+        if (array.shape, array.dtype) != (self.shape, self.dtype):
+            raise Error(f"cannot write {array.dtype}{array.shape} to {self.dtype}{self.shape}")
+        self._copy(self.address, array.ctypes.data)
+
+    def read(self) -> NDArray[Any]:
+        array = np.empty(self.shape, self.dtype)
+        self._copy(array.ctypes.data, self.address)
+        return array
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.read(), dtype)
+
+    def __repr__(self) -> str:
+        return f"DeviceArray({self.dtype}{self.shape})"

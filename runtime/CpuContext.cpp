@@ -1,0 +1,107 @@
+//===- CpuContext.cpp - Calls on a pool of threads ------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "Context.h"
+#include "ThreadPool.h"
+
+#include <cstdlib>
+#include <cstring>
+
+using namespace qpf;
+using namespace qpf::runtime;
+
+namespace {
+class CpuContext : public Context {
+public:
+  explicit CpuContext(const Module &module)
+      : Context(module, module.getWeights().data()) {}
+
+  ThreadPool threadPool;
+
+  uint64_t getArenaSize() const override { return arenaSize; }
+  Status copy(void *target, const void *source, size_t size) override {
+    if (size && target != source)
+      std::memcpy(target, source, size);
+    return ok();
+  }
+
+private:
+  Result<Allocation> allocateMemory(size_t size) override;
+  Status useWeights(Bytes replacement) override {
+    weights = replacement.data();
+    return ok();
+  }
+  Result<int64_t> run(const Function &function, const CallSizes &sizes,
+                      const std::vector<Bytes> &tensors) override;
+  Status reserveArena(uint64_t size);
+
+  /// Shared by all functions; it only grows.
+  Allocation arena;
+  uint64_t arenaSize = 0;
+};
+} // namespace
+
+Result<Context::Allocation> CpuContext::allocateMemory(size_t size) {
+  size_t padded = std::max<size_t>(size + -size % format::bufferAlignment,
+                                   format::bufferAlignment);
+  Allocation memory(padded < size
+                        ? nullptr
+                        : std::aligned_alloc(format::bufferAlignment, padded),
+                    std::free);
+  if (!memory)
+    return fail("cannot allocate ", size, " bytes");
+  return memory;
+}
+
+Status CpuContext::reserveArena(uint64_t size) {
+  if (size <= arenaSize)
+    return ok();
+  arena.reset();
+  arenaSize = 0;
+  size += -size % format::bufferAlignment;
+  Result<Allocation> memory = allocateMemory(size);
+  if (!memory)
+    return fail("cannot allocate an arena of ", size, " bytes");
+  arena = std::move(*memory);
+  arenaSize = size;
+  return ok();
+}
+
+Result<int64_t> CpuContext::run(const Function &function,
+                                const CallSizes &sizes,
+                                const std::vector<Bytes> &tensors) {
+  QPF_TRY(reserveArena(sizes.arenaSize));
+  std::vector<void *> bindings;
+  bindings.reserve(tensors.size());
+  for (Bytes tensor : tensors)
+    bindings.push_back(const_cast<char *>(tensor.data()));
+  for (size_t i = function.input_count; i < tensors.size(); ++i) {
+    if (int64_t donor = function.parameters[i].donor; donor >= 0) {
+      QPF_TRY(copy(bindings[i], bindings[donor], tensors[donor].size()));
+      bindings[donor] = bindings[i];
+    }
+  }
+
+  int64_t failure = 0;
+  format::Frame frame = createFrame(function, arena.get(), bindings, sizes);
+  frame.launch = [](const format::Frame *frame, format::Kernel kernel,
+                    const void *arguments, int64_t items, int64_t grain) {
+    static_cast<ThreadPool *>(frame->threadPool)
+        ->run(kernel, arguments, items, grain);
+  };
+  frame.threadPool = &threadPool;
+  frame.threads = threadPool.getThreadCount();
+  frame.failure = &failure;
+  function.run(&frame);
+  return failure;
+}
+
+Result<std::unique_ptr<Context>> runtime::createCpuContext(const Module &module,
+                                                           int threads) {
+  auto context = std::make_unique<CpuContext>(module);
+  QPF_TRY(context->threadPool.start(threads));
+  return std::unique_ptr<Context>(std::move(context));
+}

@@ -1,0 +1,152 @@
+//===- Device.cpp - A module's kernels and weights on a GPU ---------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "Device.h"
+
+#include "../Module.h"
+
+using namespace qpf;
+using namespace qpf::runtime::cuda;
+
+Result<std::shared_ptr<Device>> Device::open(const Module &module) {
+  Result<Driver> driver = Driver::open();
+  if (!driver)
+    return driver.getFailure();
+  std::shared_ptr<Device> device(new Device(*driver));
+  QPF_TRY(driver->check(driver->getDevice(&device->ordinal, 0)));
+  QPF_TRY(device->checkChip(module.getManifest().chip));
+  QPF_TRY(
+      driver->check(driver->retainContext(&device->context, device->ordinal)));
+  QPF_TRY(device->enter([&] { return device->load(module); }));
+  return device;
+}
+
+Device::~Device() {
+  code.reset();
+  weights.reset();
+  if (context)
+    driver.warnOnFailure(driver.releaseContext(ordinal));
+}
+
+Status Device::checkChip(const std::string &chip) {
+  int major = 0, minor = 0;
+  std::array<char, 256> name = {};
+  QPF_TRY(driver.check(
+      driver.getDeviceAttribute(&major, ComputeCapabilityMajor, ordinal)));
+  QPF_TRY(driver.check(
+      driver.getDeviceAttribute(&minor, ComputeCapabilityMinor, ordinal)));
+  QPF_TRY(driver.check(
+      driver.getDeviceName(name.data(), name.size() - 1, ordinal)));
+  bool needsHopper = chip == "sm_90a";
+  if (major < 8)
+    return fail("the GPU (", name.data(), ") is sm_", major, minor,
+                ", older than sm_80; use an Ampere or later, or compile with "
+                "--target cpu");
+  if (needsHopper && (major != 9 || minor != 0))
+    return fail("the model is for sm_90a, but the GPU (", name.data(),
+                ") is sm_", major, minor, "; compile with --gpu sm_80");
+  // Graphs take such launches from CUDA 12.3 on.
+  overlaps = needsHopper && driver.version >= 12030;
+  return ok();
+}
+
+Status Device::load(const Module &module) {
+  // A cubin serves only one family of chips and recent drivers. PTX serves all.
+  Handle loaded = nullptr;
+  const void *cubin = module.findSymbol(format::cubinSymbol),
+             *ptx = module.findSymbol(format::ptxSymbol);
+  if (!ptx)
+    return fail("the model has no PTX");
+  if (!cubin ||
+      driver.loadModule(&loaded, cubin, 0, nullptr, nullptr).code != Success) {
+    std::array<char, 4096> log = {};
+    std::array<int, 2> options = {JitErrorLog, JitErrorLogSize};
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes sizes so.
+    std::array<void *, 2> values = {log.data(),
+                                    reinterpret_cast<void *>(log.size() - 1)};
+    Outcome outcome = driver.loadModule(&loaded, ptx, options.size(),
+                                        options.data(), values.data());
+    QPF_TRY(driver.check(outcome,
+                         std::string("a newer driver may load the kernels. ") +
+                             log.data()));
+  }
+  code = own(loaded, driver.unloadModule);
+
+  Bytes stored = module.getWeights();
+  if (stored.empty())
+    return ok();
+  Result<Resource> memory = allocate(stored.size(), "the weights");
+  if (!memory)
+    return memory.getFailure();
+  weights = std::move(*memory);
+  return copy(weights.get(), stored.data(), stored.size());
+}
+
+Status Device::enter(const std::function<Status()> &body) const {
+  QPF_TRY(driver.check(driver.pushContext(context)));
+  Status status = body();
+  Handle popped = nullptr;
+  Status left = driver.check(driver.popContext(&popped));
+  return status ? left : status;
+}
+
+Resource Device::own(Handle handle, const Call<Handle> &release) const {
+  return {handle, [this, release](Handle owned) {
+            Outcome entered = driver.pushContext(context);
+            driver.warnOnFailure(entered.code == Success ? release(owned)
+                                                         : entered);
+            if (Handle popped = nullptr; entered.code == Success)
+              driver.warnOnFailure(driver.popContext(&popped));
+          }};
+}
+
+Result<Resource> Device::allocate(uint64_t size, const char *purpose) const {
+  void *memory = nullptr;
+  Outcome outcome = driver.allocate(&memory, std::max<uint64_t>(size, 1));
+  size_t free = 0, total = 0;
+  if (outcome.code == OutOfMemory &&
+      driver.getMemoryInfo(&free, &total).code == Success)
+    return fail("the GPU has too little memory: ", size,
+                " bytes are needed for ", purpose, ", and ", free, " of ",
+                total,
+                " are free; stop other programs that use it, quantize more "
+                "layers, or use smaller inputs");
+  QPF_TRY(driver.check(outcome));
+  return own(memory, driver.free);
+}
+
+Result<Resource> Device::createStream(unsigned flags) const {
+  Handle stream = nullptr;
+  QPF_TRY(driver.check(driver.createStream(&stream, flags)));
+  return own(stream, driver.destroyStream);
+}
+
+Status Device::copy(void *target, const void *source, size_t size) const {
+  if (size == 0)
+    return ok();
+  QPF_TRY(driver.check(driver.copy(target, source, size, nullptr)));
+  return driver.check(driver.synchronize(nullptr));
+}
+
+Result<bool> Device::holds(const void *data) const {
+  constexpr uintptr_t widestAccess = 16;
+  int type = 0, owner = -1;
+  std::array<int, 2> attributes = {PointerMemoryType, PointerDeviceOrdinal};
+  std::array<void *, 2> values = {&type, &owner};
+  if (data)
+    QPF_TRY(driver.check(driver.getPointerAttributes(
+        attributes.size(), attributes.data(), values.data(), data)));
+  return type == DeviceMemoryType && owner == ordinal &&
+         reinterpret_cast<uintptr_t>(data) % widestAccess == 0;
+}
+
+Result<Handle> Device::findKernel(const char *name, int64_t sharedBytes) const {
+  Handle kernel = nullptr;
+  QPF_TRY(driver.check(driver.getFunction(&kernel, code.get(), name)));
+  QPF_TRY(driver.check(driver.setFunctionAttribute(
+      kernel, MaxDynamicSharedBytes, static_cast<int>(sharedBytes))));
+  return kernel;
+}

@@ -1,11 +1,11 @@
 """Times quant-peft and its peers in one run, and prints a table."""
 
 import argparse
-import dataclasses
 import importlib
-import json
 import re
 from pathlib import Path
+
+from timing import print_rows, write_json
 
 # Each is a module with a function `run`, imported on demand since their peers differ.
 SUITES = ["footprint", "matmul", "ops"]
@@ -20,20 +20,11 @@ def main() -> None:
     )
     args = parser.parse_args()
 
-    print(f"{'Case':<30}{'Unit':<6}{'Ours':>10}{'Peer':>10}{'Ratio':>8}{'Target':>8}  Peer")
-    rows = []
-    for row in importlib.import_module(args.suite).run(args.only):
-        rows.append(dataclasses.asdict(row))
-        note = rows[-1].pop("note")
-        target = "-" if row.target is None else f"{row.target:g}"
-        verdict = "  MISSED" if row.target is not None and row.ratio < row.target else ""
-        figures = f"{row.ours:>10.4g}{row.peer:>10.4g}{row.ratio:>8.2f}{target:>8}"
-        peer = f"{row.peer_name}; {note}" if note else row.peer_name
-        print(f"{row.case:<30}{row.unit:<6}{figures}  {peer}{verdict}", flush=True)
+    rows = print_rows(importlib.import_module(args.suite).run(args.only))
     if not rows:
         parser.error("--only matches no case")
     if args.json:
-        args.json.write_text(json.dumps(rows, indent=2) + "\n")
+        write_json(rows, args.json)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The ops that `bench/run ops` times: our program, the peers' forms, and a check of the result."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 
 import torch_ops
 
-SIDE = 4096
+SIDE = int(os.environ.get("QUANT_PEFT_BENCH_SIDE", "4096"))
 KEY = np.array([0, 42], np.uint32)
 
 Array = NDArray[Any]
@@ -124,6 +125,10 @@ def unpack_q4_0(blocks: Any) -> Any:
     return codes * blocks[..., :2].view(jnp.float16).astype(jnp.float32)
 
 
+def pack_with_gguf(w: Array) -> Array:
+    return gguf.quantize(w, gguf.GGMLQuantizationType.Q4_0)
+
+
 def list_quantization_cases() -> Iterator[Case]:
     floats = matrix("f32")
 
@@ -157,15 +162,15 @@ def list_quantization_cases() -> Iterator[Case]:
         {"PyTorch": torch_ops.quantize_int4},
     )
 
-    parts, blocks = f"({matrix('i4')}, tensor<ROWSx128xf16>)", "tensor<ROWSx128x18xi8>"
+    per_row = SIDE // 32
+    parts, blocks = f"({matrix('i4')}, tensor<ROWSx{per_row}xf16>)", f"tensor<ROWSx{per_row}x18xi8>"
     body = f"""%q, %s = quant_peft.quantize <q4_0> %a0 along [1] : ({floats}) -> {parts}
       %r0 = quant_peft.pack_q4_0 %q, %s : {parts} -> {blocks}"""
-    ggml = gguf.GGMLQuantizationType.Q4_0
     yield Case(
         "pack-q4_0",
         write([floats], [blocks], body),
         lambda n: [draw_floats(n)],
-        equals(lambda w: gguf.quantize(w, ggml)),
+        equals(pack_with_gguf),
         {"JAX": pack_q4_0},
         {"PyTorch": torch_ops.pack_q4_0},
     )
@@ -175,9 +180,9 @@ def list_quantization_cases() -> Iterator[Case]:
         "unpack-q4_0",
         write([blocks], [floats], body),
         lambda n: [
-            np.tile(gguf.quantize(draw_floats(1), ggml).view(np.int8), (n, 1)).reshape(-1, 128, 18)
+            np.tile(pack_with_gguf(draw_floats(1)).view(np.int8), (n, 1)).reshape(-1, per_row, 18)
         ],
-        equals(lambda data: gguf.dequantize(data.view(np.uint8), ggml)),
+        equals(lambda data: gguf.dequantize(data.view(np.uint8), gguf.GGMLQuantizationType.Q4_0)),
         {"JAX": unpack_q4_0},
         {"PyTorch": torch_ops.unpack_q4_0},
     )

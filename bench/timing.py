@@ -1,10 +1,11 @@
 """How every suite measures."""
 
+import json
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 THREADS = len(os.sched_getaffinity(0))
@@ -28,13 +29,36 @@ class Row:
     """For the table alone."""
 
 
+def print_rows(rows: Iterable[Row]) -> list[Row]:
+    """Prints each as it comes."""
+    print(f"{'Case':<30}{'Unit':<6}{'Ours':>10}{'Peer':>10}{'Ratio':>8}{'Target':>8}  Peer")
+    printed = []
+    for row in rows:
+        printed.append(row)
+        target = "-" if row.target is None else f"{row.target:g}"
+        verdict = "  MISSED" if row.target is not None and row.ratio < row.target else ""
+        figures = f"{row.ours:>10.4g}{row.peer:>10.4g}{row.ratio:>8.2f}{target:>8}"
+        peer = f"{row.peer_name}; {row.note}" if row.note else row.peer_name
+        print(f"{row.case:<30}{row.unit:<6}{figures}  {peer}{verdict}", flush=True)
+    return printed
+
+
+def write_json(rows: Iterable[Row], path: Path) -> None:
+    fields = [{key: value for key, value in asdict(row).items() if key != "note"} for row in rows]
+    path.write_text(json.dumps(fields, indent=2) + "\n")
+
+
 def largest_cache() -> int:
     """In bytes."""
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     return max((int(path.read_text().strip("K\n")) for path in sizes), default=64 << 10) << 10
 
 
-def time_interleaved(*sides: Sequence[Callable[[], object]]) -> list[float]:
+def time_interleaved(
+    *sides: Sequence[Callable[[], object]],
+    turn_seconds: float = TURN_SECONDS,
+    settle_seconds: float = SETTLE_SECONDS,
+) -> list[float]:
     """The seconds per call of each side, as the median of turns that the sides take in rotation.
 
     Each side goes round its calls, so none meets its weights again before it has read all others.
@@ -43,9 +67,9 @@ def time_interleaved(*sides: Sequence[Callable[[], object]]) -> list[float]:
     made = [0] * len(sides)
     for _ in range(ROUNDS):
         for side, calls in enumerate(sides):
-            time.sleep(SETTLE_SECONDS)
+            time.sleep(settle_seconds)
             first, started = made[side], time.perf_counter()
-            while (elapsed := time.perf_counter() - started) < TURN_SECONDS:
+            while (elapsed := time.perf_counter() - started) < turn_seconds:
                 calls[made[side] % len(calls)]()
                 made[side] += 1
             turns[side].append(elapsed / (made[side] - first))

@@ -56,8 +56,10 @@ void quant_peft::buildRaisePipeline(OpPassManager &passes,
                                     const CompileOptions &options) {
   passes.addPass(createRaisePass());
   // A CPU has no kernel for attention, and is faster with its matmuls.
-  if (options.target == TargetKind::Cuda && !options.plain)
+  if (options.target == TargetKind::Cuda && !options.plain) {
+    passes.addNestedPass<func::FuncOp>(createCSEPass());
     passes.addPass(createRaiseAttentionPass());
+  }
   passes.addPass(createVerifyStagePass({"raise"}));
 }
 

@@ -24,13 +24,6 @@ Result<std::shared_ptr<Device>> Device::open(const Module &module) {
   return device;
 }
 
-Device::~Device() {
-  code.reset();
-  weights.reset();
-  if (context)
-    driver.warnOnFailure(driver.releaseContext(ordinal));
-}
-
 Status Device::checkChip(const std::string &chip) {
   int major = 0, minor = 0;
   std::array<char, 256> name = {};

@@ -23,12 +23,13 @@ namespace qpf::runtime::cuda {
 /// Something of the driver's, and how to give it back.
 using Resource = std::unique_ptr<void, std::function<void(Handle)>>;
 
-/// The first visible GPU, in the primary context that frameworks use too. All
-/// contexts of a module share one, which must outlive its resources.
+/// The first visible GPU, in the primary context that frameworks use too. That
+/// is never released, since starting it again takes long. All contexts of a
+/// module share one, which must outlive its resources.
 class Device {
 public:
   static Result<std::shared_ptr<Device>> open(const Module &module);
-  ~Device();
+
   Device(const Device &) = delete;
   Device &operator=(const Device &) = delete;
 

@@ -60,7 +60,6 @@ struct LaunchConfig {
   CALL(getDeviceName, cuDeviceGetName, char *, int, int)                       \
   CALL(getDeviceAttribute, cuDeviceGetAttribute, int *, int, int)              \
   CALL(retainContext, cuDevicePrimaryCtxRetain, Handle *, int)                 \
-  CALL(releaseContext, cuDevicePrimaryCtxRelease_v2, int)                      \
   CALL(pushContext, cuCtxPushCurrent_v2, Handle)                               \
   CALL(popContext, cuCtxPopCurrent_v2, Handle *)                               \
   CALL(loadModule, cuModuleLoadDataEx, Handle *, const void *, unsigned,       \

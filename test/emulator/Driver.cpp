@@ -193,7 +193,7 @@ Code cuDeviceGetName(char *name, int size, int) ANYWHERE(std::snprintf(name, siz
 Code cuDeviceGetAttribute(int *value, int attribute, int) ANYWHERE(
     *value = attribute == cuda::ComputeCapabilityMajor ? getChip() / 10 : getChip() % 10)
 Code cuDevicePrimaryCtxRetain(Handle *context, int) ANYWHERE(*context = context)
-Code cuDevicePrimaryCtxRelease_v2(int) ANYWHERE()
+
 Code cuCtxPushCurrent_v2(Handle) ANYWHERE(++contextDepth)
 Code cuCtxPopCurrent_v2(Handle *) IN_CONTEXT(--contextDepth)
 

@@ -42,12 +42,16 @@ def difference(got, expected, rule):
     return None
 
 
-def execute(text, inputs, weights, flags, scratch):
+def compile_program(text, weights, flags, scratch):
     model, stored, output = (scratch / name for name in ("m.mlir", "w.st", "m.qpf"))
     model.write_text(text)
     quant_peft.save_weights(weights, stored)
     quant_peft.compile_files(model, output, weights=stored, flags=flags)
-    call = quant_peft.load(output)["main"].bind(
+    return output
+
+
+def execute(compiler, text, inputs, weights, flags, scratch):
+    call = quant_peft.load(compiler(text, weights, flags, scratch))["main"].bind(
         {k: v for k, v in inputs.items() if k not in weights}
     )
     call()
@@ -69,12 +73,12 @@ def quantize_tree(params, inputs, scratch):
     return load_file(output)
 
 
-def list_routes(case, inputs, expected, flags):
+def list_routes(case, inputs, expected, flags, compiler):
     """Each way to run the case, as a function from a scratch folder to the results."""
     if case["op"] == "quantize_tree":
         return {"checkpoint": partial(quantize_tree, case["params"], inputs)}
     program = Program(case, inputs, expected)
-    run = partial(execute, program.finish(WRITERS[case["op"]](program)), inputs)
+    run = partial(execute, compiler, program.finish(WRITERS[case["op"]](program)), inputs)
     routes = {"plain": partial(run, {}, [*flags, "--plain"]), "tuned": partial(run, {}, flags)}
     weights = {role: value for role, value in inputs.items() if role != "x"}
     if weights and case["op"] in quantization_cases.WRITERS:
@@ -82,13 +86,13 @@ def list_routes(case, inputs, expected, flags):
     return routes
 
 
-def run_case(case, tensors, flags):
+def run_case(case, tensors, flags, compiler=compile_program):
     """The verdict, and why if it is not "pass"."""
     if case["op"] not in {*WRITERS, "quantize_tree"}:
         return "skip", f"the dialect has no op for {case['op']}"
     inputs = {role: tensors[name] for role, name in case["inputs"].items()}
     expected = {role: tensors[name] for role, name in case["expected"].items()}
-    for route, run in list_routes(case, inputs, expected, flags).items():
+    for route, run in list_routes(case, inputs, expected, flags, compiler).items():
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 results = run(Path(scratch))

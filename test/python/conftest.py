@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,7 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("QUANT_PEFT_BUILD") or ROOT / "build")
 MODELS = ROOT / "test/models"
 
+CHIPS = ["sm_80", "sm_90a"]
 EMULATOR = BUILD / "test/libQuantPeftEmulator.so"
 os.environ.setdefault("QUANT_PEFT_CUDA_DRIVER", str(EMULATOR))
 
@@ -25,19 +27,27 @@ def run_tool(name, *arguments):
     return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=300)
 
 
+def list_kernels(path):
+    """The kinds of GPU kernel in a file."""
+    return {name.decode() for name in re.findall(rb"\.entry (\w+?)_\d+_\d+\(", path.read_bytes())}
+
+
 @pytest.fixture
 def build(tmp_path, request):
-    """Compiles MLIR text and loads it. The model gets the compiler's `report` and its `path`."""
+    """Compiles MLIR text, for a GPU if `chip` is given, and loads it.
+
+    The model gets the compiler's `report` and its `path`.
+    """
     count = 0
 
-    def compile_text(text, weights=None, threads=0, **options):
+    def compile_text(text, weights=None, threads=0, chip=None, **options):
         nonlocal count
         count += 1
         model, stored, output = (tmp_path / f"{count}.{end}" for end in ("mlir", "st", "qpf"))
         model.write_text(text, encoding="utf-8")
         quant_peft.save_weights(weights or {}, stored)
-        flags = options.get("flags", [])
-        if (chip := request.config.getoption("gpu")) and "--target=cuda" not in flags:
+        if chip := chip or request.config.getoption("gpu"):
+            flags = [flag for flag in options.get("flags", []) if not flag.startswith("--cpu")]
             options["flags"] = [*flags, "--target=cuda", f"--gpu={chip}"]
         report = quant_peft.compile_files(model, output, weights=stored, **options)
         loaded = quant_peft.load(output, threads)

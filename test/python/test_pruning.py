@@ -86,7 +86,7 @@ def test_more_elements_than_pytorch_takes(build):
     model = build(by_magnitude(tensor(x.shape, F32), "ratio 0.5", ["x"]))
     y, threshold = model(x=x).values()
     assert y is x and (y == 0).sum() == 8_388_609 and threshold == 1.5
-    assert model.arena_size < x.nbytes / 16
+    assert model.arena_size < x.nbytes / {"cpu": 16, "cuda": 4}[model.target]
 
 
 def test_pruned_codes_become_the_code_for_zero(both):

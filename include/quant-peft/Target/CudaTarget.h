@@ -25,6 +25,9 @@ struct MatmulTile {
   int64_t stages;
   /// The depth is split until there are about so many blocks.
   int64_t blocks;
+
+  /// With fewer, no copy would be under way during a step.
+  int64_t getMinStages() const { return usesWarpGroups ? 4 : 2; }
 };
 
 class CudaTarget {

@@ -71,3 +71,30 @@ void CpuBuilder::fenceStreams() {
 void CpuBuilder::prefetch(Address address) {
   LLVM::Prefetch::create(*this, address, /*rw=*/0, /*hint=*/3, /*cache=*/1);
 }
+
+/// After this, the high half of the bits of an f32 is the nearest bf16.
+static Term addRoundingBias(Term bits) {
+  return bits + ((bits >> 16) & 1) + 0x7fff;
+}
+
+/// On a CPU the NaNs of such arithmetic have no low bits to lose.
+Term CpuBuilder::roundArithmeticToBF16(Term value) {
+  return (addRoundingBias(value.bitcast(getI32Type())) & 0xffff0000)
+      .bitcast(getF32Type());
+}
+
+Term CpuBuilder::toBits(Term value, Type element) {
+  if (element.isBF16()) {
+    Term bits = value.bitcast(getI32Type());
+    Term nearest = addRoundingBias(bits);
+    return (value.isNaN().select(bits | 0x400000, nearest) >> 16)
+        .to(getI16Type());
+  }
+  return KernelBuilder::toBits(value, element);
+}
+
+Term CpuBuilder::fromBits(Term bits, Type element) {
+  if (element.isBF16())
+    return (bits.to(getI32Type()) << 16).bitcast(getF32Type());
+  return KernelBuilder::fromBits(bits, element);
+}

@@ -24,6 +24,11 @@ public:
   /// An AVX register that LLVM cannot see through.
   Term hide(Term vector);
 
+  /// bf16 takes integer arithmetic, since LLVM would call a function.
+  Term toBits(Term value, Type element) override;
+  Term fromBits(Term bits, Type element) override;
+  Term roundArithmeticToBF16(Term value) override;
+
   /// Like store(), but past the caches if `bypass` holds and the CPU can. Such
   /// stores reach other threads only after fenceStreams().
   void stream(Term value, Type element, Address to, Term bypass);

@@ -137,8 +137,7 @@ void Attention::finish(Term row, Term feature, Address partials) {
            return {all.mixed / all.sum};
          }).front();
   value = (block->numKeys > 0).select(value, 0);
-  Type type = op.getType().getElementType();
-  elements.finish(op, b.fromBits(b.toBits(value, type), type),
+  elements.finish(op, b.round(value, op.getType().getElementType()),
                   block->locateRow(row, elements.indices.uniform(feature)));
 }
 

@@ -47,7 +47,10 @@ static Grid mapFlat(GridContext context) {
   CudaBuilder &b = context.b;
   CudaEmitter &elements = context.elements;
   Term count = b.multiply(elements.getExtents(context.result));
-  int64_t lanes = elements.chooseLanes(context.result, b.index(0));
+  // A few elements may each take long, and are better spread out.
+  int64_t lanes = estimate(count) < warpSize
+                      ? 1
+                      : elements.chooseLanes(context.result, b.index(0));
   return mapNumbers(
       context, "elements", count.divideCeil(lanes),
       [=, &b, &elements](Term number) {

@@ -34,6 +34,7 @@ using qpf::format::Frame;
 /// The words that precede a kernel's own arguments, and the limit on all of
 /// them.
 static constexpr size_t numHiddenArguments = 3, maxArguments = 4095;
+static constexpr int64_t largeSharedBytes = 16 << 10;
 
 static Grids planGrids(CudaBuilder &b, CudaEmitter &elements,
                        func::FuncOp kernel, Address output) {
@@ -134,6 +135,10 @@ void ModuleGenerator::generateKernel(func::FuncOp kernel, StringRef name,
   function->setDiscardableAttr(
       NVVM::NVVMDialect::getMaxntidAttrName(),
       b.getDenseI32ArrayAttr(static_cast<int32_t>(onHost.threads)));
+  // Otherwise ptxas spills to fit more blocks than shared memory might allow.
+  if (onHost.sharedBytes > largeSharedBytes)
+    function->setDiscardableAttr(NVVM::NVVMDialect::getMinctasmAttrName(),
+                                 b.getI32IntegerAttr(1));
   b.setInsertionPointToStart(function.addEntryBlock(b));
 
   ValueRange values = function.getArguments();

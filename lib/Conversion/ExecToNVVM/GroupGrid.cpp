@@ -27,12 +27,13 @@ public:
   }
 
 private:
-  using StepBody = function_ref<Term(const Position &, Term)>;
+  using StepBody =
+      function_ref<Term(const Position &, Term element, Term state)>;
 
   void emit();
   Term forEachStep(const Position &group, Term member, Term state,
                    StepBody body);
-  Term getRank(const Position &position);
+  Term getRank(const Position &position, Term element);
   Term getExtreme(Term rank);
 
   CudaBuilder &b;
@@ -64,11 +65,11 @@ Groups::Groups(GridContext context, exec::MapGroupsOp op)
         (groupSize ? extents[axis].min(groupSize) : extents[axis]) /
         (axis == last ? lanes : 1));
   }
-  // Blocks cannot wait for each other, as mapping would need.
+
   teams.emplace(context, b.multiply(jobExtents), b.multiply(stepExtents),
                 lanesShareGroup,
                 (op.getIsSigned() ? 8 : 4) * (lanesShareGroup ? 1 : lanes),
-                /*maySpanBlocks=*/op.getApply().empty());
+                /*readsTwice=*/!op.getApply().empty());
 }
 
 /// Threads `state` through a member's share of the group at `group`.
@@ -84,29 +85,39 @@ Term Groups::forEachStep(const Position &group, Term member, Term state,
   Term turns = (steps % size).getConstant() == 0
                    ? steps / size
                    : (steps - member).divideCeil(size);
+  // A few loads are under way at once, since none may pass a store.
+  int64_t batch = std::gcd<int64_t>(turns.getConstant().value_or(1), 4);
+  auto takeBatch = [&](Term number, Term running) {
+    SmallVector<std::pair<Position, Term>, 4> loaded;
+    for (int64_t turn : llvm::seq(batch)) {
+      Position position = group;
+      for (auto [axis, index] : llvm::zip(
+               op.getAxes(),
+               locateItem(indices, (number * batch + turn) * size + member,
+                          stepExtents)))
+        position[axis] =
+            group[axis] * groupSize +
+            (axis == last ? LaneIndex{index.base * lanes, lanes > 1} : index);
+      loaded.emplace_back(
+          position, b.splat(elements.emit(op.getInput(), position), lanes));
+    }
+    for (const auto &[position, element] : loaded)
+      running = body(position, element, running);
+    return running;
+  };
   return b
-      .loop(0, turns, state,
-            [&](Term turn, ArrayRef<Term> running) -> Terms {
-              Position position = group;
-              for (auto [axis, index] : llvm::zip(
-                       op.getAxes(),
-                       locateItem(indices, turn * size + member, stepExtents)))
-                position[axis] =
-                    group[axis] * groupSize +
-                    (axis == last ? LaneIndex{index.base * lanes, lanes > 1}
-                                  : index);
+      .loop(0, turns / batch, state,
+            [&](Term number, ArrayRef<Term> running) -> Terms {
               return {elements.withLanes(
-                  lanes, [&] { return body(position, running[0]); })};
+                  lanes, [&] { return takeBatch(number, running[0]); })};
             })
       .front();
 }
 
 /// An integer that is largest for the extreme, and for NaN above all. A signed
 /// one has below the magnitude how early the element is, and then its sign.
-Term Groups::getRank(const Position &position) {
-  Term bits = b.splat(elements.emit(op.getInput(), position), lanes)
-                  .bitcast(b.getI32Type()),
-       magnitude = bits & INT32_MAX;
+Term Groups::getRank(const Position &position, Term element) {
+  Term bits = element.bitcast(b.getI32Type()), magnitude = bits & INT32_MAX;
   if (!op.getIsSigned())
     return magnitude;
   Type wide = b.getI64Type();
@@ -133,10 +144,11 @@ void Groups::emit() {
   Term rank = b.choose(
       seat.isReal, none.getType(),
       [&] {
-        return forEachStep(group, seat.member, none,
-                           [&](const Position &position, Term best) {
-                             return best.max(getRank(position));
-                           });
+        return forEachStep(
+            group, seat.member, none,
+            [&](const Position &position, Term element, Term best) {
+              return best.max(getRank(position, element));
+            });
       },
       [&] { return none; });
   if (lanesShareGroup)
@@ -154,14 +166,15 @@ void Groups::emit() {
     if (op.getApply().empty())
       return;
     parameters.insert(parameters.begin(), Term());
-    forEachStep(
-        group, seat.member, none, [&](const Position &position, Term unused) {
-          parameters.front() = elements.emit(op.getInput(), position);
-          elements.finish(
-              op, elements.emitRegion(op.getApply(), parameters).front(),
-              position);
-          return unused;
-        });
+    forEachStep(group, seat.member, none,
+                [&](const Position &position, Term element, Term unused) {
+                  parameters.front() = element;
+                  elements.finish(
+                      op,
+                      elements.emitRegion(op.getApply(), parameters).front(),
+                      position);
+                  return unused;
+                });
   };
   teams->combine(
       {rank},

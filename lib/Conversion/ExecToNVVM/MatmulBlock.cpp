@@ -33,10 +33,9 @@ MatmulShape::MatmulShape(exec::MatmulOp op, const CudaTarget &target,
   while (getPanels() / 2 >= layout.getPanelsPerBatch() &&
          (tile.panels > 1 || tile.warps > (tile.usesWarpGroups ? 4 : 1)))
     (tile.panels > 1 ? tile.panels : tile.warps) /= 2;
-  // With fewer stages than these, no copy is under way during a step.
-  int64_t minStages = tile.usesWarpGroups ? 4 : 2;
+
   while (getSharedBytes() > target.getSharedBytes()) {
-    if (tile.stages > minStages)
+    if (tile.stages > tile.getMinStages())
       --tile.stages;
     else
       tile.rows /= 2;
@@ -62,9 +61,9 @@ public:
                   const MatmulShape &shape, const MatmulWork &work)
       : b(builder), elements(elements), shape(shape), tile(shape.tile),
         layout(shape.layout), work(work), cores(b, shape.activationType),
-        thread(elements.state.thread), lane(thread % warpSize),
-        ownPanel(thread / warpSize * tile.panels), shared(b.getSharedMemory()),
-        sumsPerPanel(tile.rows / 2),
+        word(b.getI32Type()), thread(elements.state.thread),
+        lane(thread % warpSize), ownPanel(thread / warpSize * tile.panels),
+        shared(b.getSharedMemory()), sumsPerPanel(tile.rows / 2),
         tilesPerSegment(layout.getSlotsPerSegment() /
                         FragmentsAttr::tileSlots) {}
 
@@ -77,12 +76,13 @@ private:
   /// What to multiply the sums of a thread's near and far column by.
   using Factors = std::array<Term, 2>;
 
-  Term getStageNumber(Term step) {
-    return (step.to(b.getI32Type()).apply<arith::RemUIOp>(tile.stages))
-        .to(b.getIndexType());
+  /// Loops carry the number of the current stage, since a remainder costs more.
+  Term advanceStage(Term number, int64_t distance) {
+    return (number < tile.stages - distance)
+        .select(number + distance, number - (tile.stages - distance));
   }
-  Address getStage(Term step) {
-    return shared + getStageNumber(step) * shape.getStageBytes();
+  Address getStage(Term number) {
+    return shared + (number * shape.getStageBytes()).to(b.getIndexType());
   }
   Address getRecord(Address stage, int64_t panel) {
     return stage + shape.getRecordsOffset() +
@@ -94,16 +94,17 @@ private:
                                                 work.firstPanel);
   }
 
-  void copyRows(Term step);
-  void copyRecords(Term step);
+  void copyRows(Term step, Address stage);
+  void copyRecords(Term step, Address stage);
   Factors loadFactors(Address scales);
   Factors loadSegmentFactors(Address record, int64_t segment);
   void accumulate(MutableArrayRef<Term> sums, ArrayRef<Term> products,
                   const Factors &factors);
   Terms multiplyInWarps(Address stage, ArrayRef<Term> sums);
   Terms multiplyInWarpGroups(Address stage, ArrayRef<Term> sums);
-  Terms runWarps(ArrayRef<Term> zeros);
-  Terms runWarpGroups(ArrayRef<Term> zeros);
+  /// These return the sums, and after them what else their loops carry.
+  Terms runWarps(Terms zeros);
+  Terms runWarpGroups(Terms zeros);
   void storeSums(ArrayRef<Term> sums);
 
   CudaBuilder &b;
@@ -113,6 +114,7 @@ private:
   FragmentsAttr layout;
   const MatmulWork &work;
   TensorCores cores;
+  Type word;
   Term thread, lane, ownPanel;
   Address shared;
   int64_t sumsPerPanel, tilesPerSegment;
@@ -125,7 +127,7 @@ private:
 
 /// Rows and panels past the end are left as they are, since only their own sums
 /// see them. The depth past the end must be zeros.
-void BlockMultiplier::copyRows(Term step) {
+void BlockMultiplier::copyRows(Term step, Address stage) {
   constexpr int64_t swizzleRows = MatmulShape::swizzleRows;
   int64_t rowsPerPass = shape.getThreads() / piecesPerStep,
           partBytes = layout.getSlotsPerRow() * 2,
@@ -138,9 +140,8 @@ void BlockMultiplier::copyRows(Term step) {
     offset = isReal.select(offset, 0);
   }
   Address source = work.rows + (row * rowBytes + offset),
-          target =
-              getStage(step) + (piece / piecesPerHalf * shape.getHalfBytes() +
-                                row * MatmulShape::swizzleBytes);
+          target = stage + (piece / piecesPerHalf * shape.getHalfBytes() +
+                            row * MatmulShape::swizzleBytes);
   for (int64_t first = 0; first < tile.rows; first += rowsPerPass) {
     Term place =
         (piece ^ (row + first % swizzleRows)) % piecesPerHalf * vectorBytes;
@@ -154,9 +155,8 @@ void BlockMultiplier::copyRows(Term step) {
   }
 }
 
-void BlockMultiplier::copyRecords(Term step) {
-  Address source = getWeights(step),
-          target = getStage(step) + shape.getRecordsOffset();
+void BlockMultiplier::copyRecords(Term step, Address stage) {
+  Address source = getWeights(step), target = stage + shape.getRecordsOffset();
   int64_t pieces = layout.getRecordBytes() / vectorBytes;
   elements.forEachShareUnrolled(
       shape.getPanels() * pieces, shape.getThreads(), [&](Term piece) {
@@ -285,21 +285,25 @@ Terms BlockMultiplier::multiplyInWarpGroups(Address stage,
 //===----------------------------------------------------------------------===//
 
 /// After the barrier of a step, the stage of the step before is free.
-Terms BlockMultiplier::runWarps(ArrayRef<Term> zeros) {
-  auto fetch = [&](Term step) {
+Terms BlockMultiplier::runWarps(Terms zeros) {
+  auto fetch = [&](Term step, Term stage) {
     b.ifElse(step < work.stepCount, [&] {
-      copyRecords(step);
-      copyRows(step);
+      copyRecords(step, getStage(stage));
+      copyRows(step, getStage(stage));
     });
     b.commitCopies();
   };
   int64_t ahead = tile.stages - 1;
-  b.forEach(0, ahead, fetch);
-  return b.loop(0, work.stepCount, zeros, [&](Term step, ArrayRef<Term> sums) {
+  b.forEach(0, ahead, [&](Term step) { fetch(step, step.to(word)); });
+  zeros.push_back(b.constant(word, 0));
+  return b.loop(0, work.stepCount, zeros, [&](Term step, ArrayRef<Term> state) {
+    Term stage = state.back();
     b.waitForCopies(ahead - 1);
     b.syncThreads();
-    fetch(step + ahead);
-    return multiplyInWarps(getStage(step), sums);
+    fetch(step + ahead, advanceStage(stage, ahead));
+    Terms next = multiplyInWarps(getStage(stage), state.drop_back());
+    next.push_back(advanceStage(stage, 1));
+    return next;
   });
 }
 
@@ -308,10 +312,10 @@ Terms BlockMultiplier::runWarps(ArrayRef<Term> zeros) {
 /// one step ahead, so warp groups can drift apart, and one decodes while
 /// another multiplies. An open barrier also shows that the stage two steps back
 /// is free.
-Terms BlockMultiplier::runWarpGroups(ArrayRef<Term> zeros) {
-  Type word = b.getI32Type();
-  auto getBarrier = [&](Term step) {
-    return shared + shape.getBarriersOffset() + getStageNumber(step) * 8;
+Terms BlockMultiplier::runWarpGroups(Terms zeros) {
+  auto getBarrier = [&](Term stage) {
+    return shared + shape.getBarriersOffset() +
+           (stage * 8).to(b.getIndexType());
   };
   // Bulk copies and wgmma do not otherwise see what threads wrote.
   auto publish = [&] {
@@ -319,51 +323,55 @@ Terms BlockMultiplier::runWarpGroups(ArrayRef<Term> zeros) {
         b, NVVM::ProxyKind::async_shared,
         b.getAttr<NVVM::SharedSpaceAttr>(NVVM::SharedSpace::shared_cta));
   };
-  auto fetch = [&](Term step) {
+  auto fetch = [&](Term step, Term stage) {
     b.ifElse(step < work.stepCount, [&] {
       b.ifElse(thread.equals(0), [&] {
         Term bytes = (work.panelCount * layout.getRecordBytes()).to(word);
-        NVVM::MBarrierExpectTxOp::create(b, getBarrier(step), bytes);
+        NVVM::MBarrierExpectTxOp::create(b, getBarrier(stage), bytes);
         b.emitPtx("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::"
                   "bytes [$0], [$1], $2, [$3];",
                   "l,l,r,l", {},
-                  {getStage(step) + shape.getRecordsOffset(), getWeights(step),
-                   bytes, getBarrier(step)});
+                  {getStage(stage) + shape.getRecordsOffset(), getWeights(step),
+                   bytes, getBarrier(stage)});
       });
-      copyRows(step);
+      copyRows(step, getStage(stage));
     });
     b.commitCopies();
   };
-  int64_t ahead = tile.stages - 2;
-  auto announce = [&](Term step) {
-    b.waitForCopies(ahead - 1);
+  auto announce = [&](Term stage, int64_t laterSteps) {
+    b.waitForCopies(laterSteps);
     publish();
-    NVVM::MBarrierArriveOp::create(b, b.getI64Type(), getBarrier(step),
+    NVVM::MBarrierArriveOp::create(b, b.getI64Type(), getBarrier(stage),
                                    /*count=*/Value());
   };
 
   b.ifElse(thread < tile.stages, [&] {
-    NVVM::MBarrierInitOp::create(b, getBarrier(thread),
+    NVVM::MBarrierInitOp::create(b, getBarrier(thread.to(word)),
                                  b.constant(word, shape.getThreads()),
                                  /*predicate=*/Value());
     publish();
   });
   b.syncThreads();
-  b.forEach(0, ahead, fetch);
-  announce(b.index(0));
-  return b.loop(0, work.stepCount, zeros, [&](Term step, ArrayRef<Term> sums) {
-    Term parity = step.to(word).apply<arith::DivUIOp>(tile.stages) & 1;
+  int64_t ahead = tile.stages - 2;
+  b.forEach(0, ahead, [&](Term step) { fetch(step, step.to(word)); });
+  announce(b.constant(word, 0), ahead - 1);
+  zeros.append(2, b.constant(word, 0));
+  return b.loop(0, work.stepCount, zeros, [&](Term step, ArrayRef<Term> state) {
+    Term stage = state.end()[-2], parity = state.back(),
+         following = advanceStage(stage, 1);
     b.repeat({}, [&](ArrayRef<Term>) -> Terms {
       return {
           b.emitPtx("mbarrier.try_wait.parity.shared::cta.b64 $0, [$1], $2;",
-                    "=b,l,r", b.getI1Type(), {getBarrier(step), parity})
+                    "=b,l,r", b.getI1Type(), {getBarrier(stage), parity})
               .front() ^
           1};
     });
-    fetch(step + ahead);
-    announce(step + 1);
+    announce(following, ahead - 2);
+    fetch(step + ahead, advanceStage(stage, ahead));
     b.syncWarp();
-    return multiplyInWarpGroups(getStage(step), sums);
+    Terms next = multiplyInWarpGroups(getStage(stage), state.drop_back(2));
+    next.append({following, parity ^ following.equals(0).to(word)});
+    return next;
   });
 }
 

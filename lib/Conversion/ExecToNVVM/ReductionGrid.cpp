@@ -76,7 +76,7 @@ Reduction::Reduction(GridContext context, linalg::LinalgOp op)
   teams.emplace(context, b.multiply(jobExtents), b.multiply(stepExtents),
                 stepsAreAdjacent,
                 op->getNumResults() * widestElement * (laneAxis ? lanes : 1),
-                /*maySpanBlocks=*/true);
+                /*readsTwice=*/false);
 }
 
 Position Reduction::locateStep(Position loops, Term step) {

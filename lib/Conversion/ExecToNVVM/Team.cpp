@@ -15,6 +15,8 @@ static constexpr int64_t busyThreads = 1 << 17;
 static constexpr int64_t usualThreads = 256, maxThreads = 512;
 /// A member needs a few loads in flight, and a further block a few more.
 static constexpr int64_t minStepsPerMember = 2, minStepsPerSplit = 16;
+/// So many vectors for each thread of a full GPU fit in its L2.
+static constexpr int64_t cachedSteps = 4;
 
 static int64_t roundDown(int64_t count) {
   return static_cast<int64_t>(
@@ -22,13 +24,15 @@ static int64_t roundDown(int64_t count) {
 }
 
 Teams::Teams(GridContext context, Term jobs, Term steps, bool stepsAreAdjacent,
-             int64_t bytes, bool maySpanBlocks)
+             int64_t bytes, bool readsTwice)
     : b(context.b), elements(context.elements), jobs(jobs),
       stepsAreAdjacent(stepsAreAdjacent), slotBytes(bytes) {
   auto numJobs = static_cast<int64_t>(llvm::PowerOf2Ceil(estimate(jobs)));
   int64_t numSteps = estimate(steps),
           wanted = std::min(roundDown(busyThreads / numJobs),
                             roundDown(numSteps / minStepsPerMember));
+  if (readsTwice)
+    wanted = std::max(wanted, roundDown(numSteps / cachedSteps));
   // Neighbours in a warp must cover whole lines of memory.
   constexpr int64_t minNeighbours = 8;
   if (stepsAreAdjacent)
@@ -40,7 +44,7 @@ Teams::Teams(GridContext context, Term jobs, Term steps, bool stepsAreAdjacent,
                                      stepsAreAdjacent ? 1 : minNeighbours));
   teams = std::max(teams, warpSize / members);
 
-  if (maySpanBlocks && jobs.getConstant() &&
+  if (!readsTwice && jobs.getConstant() &&
       numJobs / teams <= CudaEmitter::maxCounters)
     splits =
         std::min({roundDown(busyThreads / numJobs / members),

@@ -21,9 +21,11 @@ public:
 
   /// With `stepsAreAdjacent`, neighbouring threads take steps of one job, and
   /// otherwise one step of neighbouring jobs. `bytes` is the size of a value.
-  /// With `maySpanBlocks`, a team can have several blocks.
+  /// A team that `readsTwice` stays in one block, since blocks cannot wait for
+  /// each other, and takes few steps per member, so that the caches still hold
+  /// them.
   Teams(GridContext context, Term jobs, Term steps, bool stepsAreAdjacent,
-        int64_t bytes, bool maySpanBlocks);
+        int64_t bytes, bool readsTwice);
 
   /// The members of a team.
   int64_t getSize() const { return members * splits; }

@@ -162,30 +162,12 @@ Address KernelBuilder::loadAddress(Address from) {
   return {*this, LLVM::LoadOp::create(*this, from.getType(), from)};
 }
 
-/// After this, the high half of the bits of an f32 is the nearest bf16.
-static Term addRoundingBias(Term bits) {
-  return bits + ((bits >> 16) & 1) + 0x7fff;
-}
-
-Term KernelBuilder::roundArithmeticToBF16(Term value) {
-  return (addRoundingBias(value.bitcast(getI32Type())) & 0xffff0000)
-      .bitcast(getF32Type());
-}
-
 Term KernelBuilder::toBits(Term value, Type element) {
-  if (element.isBF16()) {
-    Term bits = value.bitcast(getI32Type());
-    Term nearest = addRoundingBias(bits);
-    return (value.isNaN().select(bits | 0x400000, nearest) >> 16)
-        .to(getI16Type());
-  }
   return value.to(element).bitcast(
       getIntegerType(element.getIntOrFloatBitWidth()));
 }
 
 Term KernelBuilder::fromBits(Term bits, Type element) {
-  if (element.isBF16())
-    return (bits.to(getI32Type()) << 16).bitcast(getF32Type());
   return bits.bitcast(element).to(getRegisterType(element));
 }
 

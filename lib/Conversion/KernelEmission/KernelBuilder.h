@@ -86,10 +86,16 @@ public:
   void store(Term value, Type element, Address to, int64_t alignment = 1);
 
   /// Between an element in a register and its integer bit pattern.
-  Term toBits(Term value, Type element);
-  Term fromBits(Term bits, Type element);
-  /// For a result of arithmetic on bf16, whose NaNs have no low bits to lose.
-  Term roundArithmeticToBF16(Term value);
+  virtual Term toBits(Term value, Type element);
+  virtual Term fromBits(Term bits, Type element);
+  /// To the nearest value of `element`, in a register.
+  Term round(Term value, Type element) {
+    return fromBits(toBits(value, element), element);
+  }
+  /// The same for a result of arithmetic on bf16.
+  virtual Term roundArithmeticToBF16(Term value) {
+    return round(value, getBF16Type());
+  }
 
 protected:
   /// The alignment to claim for an access of load() or store().

@@ -28,7 +28,7 @@ Term quant_peft::repeatOp(KernelBuilder &b, Operation *op,
       return b.roundArithmeticToBF16(value);
     return held == element || isa<arith::SelectOp>(op)
                ? value
-               : b.fromBits(b.toBits(value, element), element);
+               : b.round(value, element);
   };
   if (isa<arith::BitcastOp>(op))
     return b.fromBits(b.toBits(operands[0], op->getOperand(0).getType()),

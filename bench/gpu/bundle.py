@@ -1,0 +1,57 @@
+"""What the parts of a bundle share."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import quant_peft
+
+PARTS = ["checks", "matmul", "decode", "ops"]
+"""In the order in which they run, the most important first."""
+REHEARSAL_SIDE = "512"
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    """Where its programs and their data are."""
+    chip: str
+    is_rehearsal: bool
+    """Everything is so small that the emulator can run it."""
+
+    def compile(
+        self,
+        name: str,
+        text: str,
+        flags: Sequence[str] = (),
+        weights: Mapping[str, Any] | Path | None = None,
+        chip: str | None = None,
+    ) -> None:
+        with tempfile.TemporaryDirectory() as scratch:
+            source, stored = Path(scratch) / "model.mlir", Path(scratch) / "weights"
+            source.write_text(text, encoding="utf-8")
+            if isinstance(weights, Path):
+                stored = weights
+            else:
+                quant_peft.save_weights(weights or {}, stored)
+            flags = [*flags, "--target=cuda", f"--gpu={chip or self.chip}"]
+            quant_peft.compile_files(source, self.locate(name), weights=stored, flags=flags)
+
+    def locate(self, name: str) -> Path:
+        return self.folder / f"{name}.qpf"
+
+    def load(self, name: str) -> quant_peft.Model:
+        return quant_peft.load(self.locate(name))
+
+
+class WrongResultError(Exception):
+    pass
+
+
+def require_close(name: str, got: Any, expected: Any, tolerance: float) -> None:
+    """Within `tolerance` of the largest expected value. Takes NumPy's or PyTorch's arrays."""
+    error, size = float(abs(got - expected).max()), float(abs(expected).max())
+    if got.shape != expected.shape or not error <= tolerance * size:
+        raise WrongResultError(f"{name} is off by {error:g} where values reach {size:g}")

@@ -1,0 +1,46 @@
+"""Rehearsals of the GPU bundle on the emulator."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from conftest import ROOT
+
+
+def rehearse(tmp_path, *flags):
+    """The output of `run`, which sees nothing of the checkout but the emulator, and its rows."""
+    command = [ROOT / "bench/gpu-bundle", tmp_path / "bundle", "--rehearsal", *flags]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    moved = (tmp_path / "bundle").rename(tmp_path / "moved away")
+    environment = {"PYTHON": sys.executable, "PATH": "/usr/bin:/bin"}
+    environment["QUANT_PEFT_CUDA_DRIVER"] = os.environ["QUANT_PEFT_CUDA_DRIVER"]
+    done = subprocess.run(
+        [moved / "run"], capture_output=True, text=True, env=environment, cwd=tmp_path
+    )
+    assert done.returncode == 0 and " 0 failed" in done.stdout, done.stdout + done.stderr
+    return done.stdout, json.loads((tmp_path / "gpu.json").read_text())
+
+
+def test_checks(tmp_path):
+    output, rows = rehearse(tmp_path, "--only", "checks")
+    assert "cases pass" in output and "7 passed" in output and rows == []
+
+
+@pytest.mark.full
+def test_timing(tmp_path):
+    _, rows = rehearse(tmp_path, "--only", "matmul", "decode", "ops")
+    assert {"int4-f16-256x64-1", "1b-decode", "magnitude-prune"} <= {row["case"] for row in rows}
+    assert {*rows[0]} == {"case", "unit", "ours", "peer", "peer_name", "ratio", "target"}
+
+
+@pytest.mark.full
+def test_tuning_writes_a_table_that_compiles(build, tmp_path):
+    rehearse(tmp_path, "--tune")
+    table = tmp_path / "CudaTiles.txt"
+    assert "# sm_90a is measured" in table.read_text()
+    for chip in "sm_80", "sm_90a":
+        build("func.func @main() { return }", chip=chip, flags=[f"--tiles={table}"])

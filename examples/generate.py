@@ -49,10 +49,10 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument(
         "--activations",
-        choices=["float", "int8"],
-        default="int8",
-        help="the arithmetic of quantized layers",
+        choices=["float", "int8", "f16", "bf16"],
+        help="the arithmetic of quantized layers; None is int8 on a CPU and float on a GPU",
     )
+    parser.add_argument("--gpu", choices=["sm_80", "sm_90a"], help="run on such a GPU")
     parser.add_argument(
         "--temperature", type=float, default=0.7, help="0 takes the likeliest token"
     )
@@ -66,6 +66,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=0, help="0 uses every CPU")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     args = parser.parse_args()
+    args.activations = args.activations or ("float" if args.gpu else "int8")
     if args.tokens < 1 or not args.temperature >= 0 or args.seed < 0:
         parser.error("--tokens must be positive, and --temperature and --seed not negative")
     return args
@@ -113,7 +114,7 @@ def compile_checkpoint(folder: Path, context: int, args: argparse.Namespace) -> 
     inputs = [*folder.iterdir(), *examples.glob("*.py"), compiler]
     stamps = sorted((str(path), path.stat().st_mtime_ns) for path in inputs)
     rules = args.rule if args.quantize == "none" else [*args.rule, f"{TABLE_LAYERS}={args.table}"]
-    key = repr((stamps, context, args.quantize, rules, args.activations))
+    key = repr((stamps, context, args.quantize, rules, args.activations, args.gpu))
     output = compiler.parents[1] / "models" / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.qpf"
     if output.exists():
         return output
@@ -132,6 +133,7 @@ def compile_checkpoint(folder: Path, context: int, args: argparse.Namespace) -> 
             quantize=args.quantize,
             rules=rules,
             activations=args.activations if rules else "float",
+            flags=["--target=cuda", f"--gpu={args.gpu}"] if args.gpu else [],
             verbose=True,
         )
     print(f"Compiled in {time.perf_counter() - started:.1f} s\n")

@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import quant_peft
-from conftest import MODELS, ROOT, run_tool
+from conftest import CHIPS, MODELS, ROOT, run_tool
 from reference import assert_close
 
 NAMES = sorted(path.name for path in MODELS.iterdir() if path.is_dir())
@@ -46,7 +46,13 @@ def test_float(tmp_path, name, file):
     check(run_model(tmp_path, name, file=file), name)
 
 
-@pytest.mark.parametrize("lowering", [[], ["--plain"]])
+@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("name", NAMES)
+def test_float_on_a_gpu(tmp_path, name, chip):
+    check(run_model(tmp_path, name, "--target=cuda", f"--gpu={chip}"), name)
+
+
+@pytest.mark.parametrize("lowering", [[], ["--plain"], ["--target=cuda"]])
 @pytest.mark.parametrize("prefix", VARIANTS)
 @pytest.mark.parametrize("name", ["small_module", "mlp"])
 def test_int4(tmp_path, name, prefix, lowering):
@@ -56,8 +62,8 @@ def test_int4(tmp_path, name, prefix, lowering):
 @pytest.mark.parametrize("name", ["gpt2_tiny", "gemma_prefill"])
 def test_tuned_plain_and_simulated_agree(tmp_path, name):
     plain = run_model(tmp_path, name, "--quantize=q4_0", "--plain")
-    for flag in "--quantize=q4_0", "--simulate=q4_0":
-        for key, value in run_model(tmp_path, name, flag).items():
+    for flags in "--quantize=q4_0", "--simulate=q4_0", "--quantize=q4_0 --target=cuda --gpu=sm_90a":
+        for key, value in run_model(tmp_path, name, *flags.split()).items():
             assert_close(value, plain[key])
 
 

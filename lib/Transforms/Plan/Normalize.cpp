@@ -10,6 +10,7 @@
 
 #include "quant-peft/Analysis/LinalgMatchers.h"
 #include "quant-peft/Builders/TensorBuilder.h"
+#include "quant-peft/Dialect/Exec/Exec.h"
 #include "quant-peft/Transforms/Passes.h"
 
 #include "mlir/Conversion/AffineToStandard/AffineToStandard.h"
@@ -18,6 +19,7 @@
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/IR/Matchers.h"
 #include "mlir/Transforms/WalkPatternRewriteDriver.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -71,6 +73,50 @@ static Value rewriteAsReshape(TensorBuilder &b, Value result) {
   return b.reshape(source->tensor, type.getShape());
 }
 
+/// Whether `tensor` comes from a reduction by elementwise ops.
+static bool followsReduction(Value tensor) {
+  auto op = tensor.getDefiningOp<linalg::LinalgOp>();
+  while (isMapLike(op) && op.getNumDpsInputs() == 1)
+    op = op->getOperand(0).getDefiningOp<linalg::LinalgOp>();
+  return op && op.getNumReductionLoops();
+}
+
+/// What follows a reduction that keeps its axes, as in a norm, becomes the
+/// reduction's epilogue if the reshape comes last.
+static Value moveBeforeReshape(TensorBuilder &b, linalg::GenericOp op) {
+  if (!isMapLike(op) || op.hasIndexSemantics() ||
+      !exec::findChecks(op).empty() ||
+      op.payloadUsesValueFromOperand(op.getDpsInitOperand(0)) ||
+      !llvm::all_of(op.getIndexingMapsArray(),
+                    std::mem_fn(&AffineMap::isIdentity)))
+    return {};
+  Value source;
+  for (Value input : op.getInputs()) {
+    if (SplatElementsAttr splat; matchPattern(input, m_Constant(&splat)))
+      continue;
+    if (source || !(source = matchReshape(input)) || !followsReduction(source))
+      return {};
+  }
+  if (!source)
+    return {};
+  Value mapped = b.map(source, [&](ArrayRef<Term> x) {
+    IRMapping mapping;
+    for (auto [input, argument] :
+         llvm::zip(op.getInputs(), op.getRegionInputArgs())) {
+      SplatElementsAttr splat;
+      mapping.map(
+          Value(argument),
+          matchPattern(input, m_Constant(&splat))
+              ? arith::ConstantOp::create(b, splat.getSplatValue<TypedAttr>())
+              : Value(x[0]));
+    }
+    for (Operation &inner : op.getBody()->without_terminator())
+      b.clone(inner, mapping);
+    return mapping.lookupOrDefault(op.getBody()->back().getOperand(0));
+  });
+  return b.reshape(mapped, getTensorType(op.getResult(0)).getShape());
+}
+
 /// Returns a simpler value for the one result of `op`, or null.
 static Value simplify(TensorBuilder &b, Operation *op, RankedTensorType type) {
   if (type.hasStaticShape() && type.getNumElements() == 0 &&
@@ -104,6 +150,10 @@ static Value simplify(TensorBuilder &b, Operation *op, RankedTensorType type) {
                         reshape.getSource().getType().hasStaticShape();
         return isStatic ? b.reshape(reshape.getSource(), type.getShape())
                         : Value();
+      })
+      .Case([&](linalg::GenericOp generic) {
+        Value reshaped = rewriteAsReshape(b, generic.getResult(0));
+        return reshaped ? reshaped : moveBeforeReshape(b, generic);
       })
       .Case([&](linalg::SoftmaxOp softmax) {
         return softmax.decomposeOperation(b)->front();

@@ -25,3 +25,11 @@ func.func @sine(%x: vector<8xf32>) -> vector<8xf32> {
   %0 = math.sin %x : vector<8xf32>
   return %0 : vector<8xf32>
 }
+
+// A GPU has no sine of its own that is exact.
+// RUN: quant-peft-opt %s --quant-peft-expand-math=target=cuda | FileCheck %s --check-prefix=CUDA
+// CUDA-LABEL: @polynomials
+// CUDA-NOT: call
+// CUDA-LABEL: @libm
+// CUDA-LABEL: @sine
+// CUDA-COUNT-8: call @sinf

@@ -83,3 +83,17 @@ func.func @assumptions(%x: tensor<?xf32>)
   %4 = tensor.insert_slice %x into %3[0] [%n] [1] : tensor<?xf32> into tensor<8xf32>
   return %0, %1, %2, %3, %4 : tensor<4xf32>, tensor<2xf32>, tensor<?x2xf32>, tensor<8xf32>, tensor<8xf32>
 }
+
+// The reshape that keeps a reduced axis moves behind the arithmetic, which can then fuse.
+// CHECK-LABEL: @keeps_axis
+// CHECK: linalg.reduce
+// CHECK: arith.divf
+// CHECK: %[[KEPT:.*]] = tensor.expand_shape
+// CHECK: return %[[KEPT]]
+func.func @keeps_axis(%x: tensor<4x8xf32>, %zeros: tensor<4xf32>) -> tensor<4x1xf32> {
+  %eight = arith.constant dense<8.0> : tensor<4x1xf32>
+  %sums = linalg.reduce {arith.addf} ins(%x : tensor<4x8xf32>) outs(%zeros : tensor<4xf32>) dimensions = [1]
+  %kept = tensor.expand_shape %sums [[0, 1]] output_shape [4, 1] : tensor<4xf32> into tensor<4x1xf32>
+  %mean = arith.divf %kept, %eight : tensor<4x1xf32>
+  return %mean : tensor<4x1xf32>
+}

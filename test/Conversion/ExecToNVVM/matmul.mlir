@@ -1,0 +1,44 @@
+// RUN: quant-peft-opt %s --quant-peft-quantize=scheme=int4:group=128 --quant-peft-plan-pipeline=target=cuda -o %t.plan
+// RUN: quant-peft-opt %t.plan --quant-peft-generate-cuda-code | FileCheck %s --check-prefixes=CHECK,AMPERE
+// RUN: quant-peft-opt %t.plan --quant-peft-generate-cuda-code=gpu=sm_90a | FileCheck %s --check-prefixes=CHECK,HOPPER
+
+// The activations are read where they are, and the epilogue is fused.
+// CHECK-NOT: llvm.func @elements
+// CHECK-LABEL: llvm.func @matmul_mma_0_0
+// HOPPER: prefetch.global.L2
+// HOPPER: nvvm.griddepcontrol wait
+// CHECK: nvvm.cp.async.shared.global {{.*}}, 16, cache = cg
+// AMPERE: nvvm.cp.async.wait.group 4
+// HOPPER: nvvm.cp.async.wait.group 6
+// CHECK: lop3.b32
+// CHECK: fma.rn.f16x2
+// CHECK: nvvm.ldmatrix
+// CHECK-COUNT-8: nvvm.mma.sync {{.*}}shape = #nvvm.shape<m = 16, n = 8, k = 16>
+// CHECK-NOT: nvvm.mma.sync
+// The splits of the depth are added in order, not by atomics on the result.
+// CHECK: llvm.atomicrmw add {{.*}} i32
+// CHECK: llvm.load volatile
+// CHECK: math.absf
+func.func @one_row(%x: tensor<1x4096xf16>) -> tensor<1x4096xf16> {
+  %w = quant_peft.weight "w" : tensor<4096x4096xf16>
+  %y = quant_peft.dense %x, %w : (tensor<1x4096xf16>, tensor<4096x4096xf16>) -> tensor<1x4096xf16>
+  %z = math.absf %y : tensor<1x4096xf16>
+  return %z : tensor<1x4096xf16>
+}
+
+// AMPERE-LABEL: llvm.func @matmul_mma_1_0
+// AMPERE-NOT: wgmma
+// HOPPER-LABEL: llvm.func @matmul_wgmma_1_0
+// HOPPER: nvvm.mbarrier.init
+// HOPPER: nvvm.mbarrier.expect_tx
+// HOPPER: cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes
+// HOPPER: mbarrier.try_wait.parity
+// HOPPER: nvvm.fence.proxy
+// HOPPER: nvvm.mbarrier.arrive
+// HOPPER: wgmma.fence{{.*}}wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16{{.*}}wgmma.wait_group.sync.aligned 0
+// CHECK-NOT: llvm.atomicrmw
+func.func @many_rows(%x: tensor<2048x4096xf16>) -> tensor<2048x4096xf16> {
+  %w = quant_peft.weight "w" : tensor<4096x4096xf16>
+  %y = quant_peft.dense %x, %w : (tensor<2048x4096xf16>, tensor<4096x4096xf16>) -> tensor<2048x4096xf16>
+  return %y : tensor<2048x4096xf16>
+}

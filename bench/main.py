@@ -5,7 +5,7 @@ import importlib
 import re
 from pathlib import Path
 
-from timing import print_rows, write_json
+from timing import print_heading, print_row, write_json
 
 # Each is a module with a function `run`, imported on demand since their peers differ.
 SUITES = ["footprint", "matmul", "ops"]
@@ -20,7 +20,11 @@ def main() -> None:
     )
     args = parser.parse_args()
 
-    rows = print_rows(importlib.import_module(args.suite).run(args.only))
+    print_heading()
+    rows = []
+    for row in importlib.import_module(args.suite).run(args.only):
+        print_row(row)
+        rows.append(row)
     if not rows:
         parser.error("--only matches no case")
     if args.json:

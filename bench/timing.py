@@ -29,18 +29,16 @@ class Row:
     """For the table alone."""
 
 
-def print_rows(rows: Iterable[Row]) -> list[Row]:
-    """Prints each as it comes."""
+def print_heading() -> None:
     print(f"{'Case':<30}{'Unit':<6}{'Ours':>10}{'Peer':>10}{'Ratio':>8}{'Target':>8}  Peer")
-    printed = []
-    for row in rows:
-        printed.append(row)
-        target = "-" if row.target is None else f"{row.target:g}"
-        verdict = "  MISSED" if row.target is not None and row.ratio < row.target else ""
-        figures = f"{row.ours:>10.4g}{row.peer:>10.4g}{row.ratio:>8.2f}{target:>8}"
-        peer = f"{row.peer_name}; {row.note}" if row.note else row.peer_name
-        print(f"{row.case:<30}{row.unit:<6}{figures}  {peer}{verdict}", flush=True)
-    return printed
+
+
+def print_row(row: Row) -> None:
+    target = "-" if row.target is None else f"{row.target:g}"
+    verdict = "  MISSED" if row.target is not None and row.ratio < row.target else ""
+    figures = f"{row.ours:>10.4g}{row.peer:>10.4g}{row.ratio:>8.2f}{target:>8}"
+    peer = f"{row.peer_name}; {row.note}" if row.note else row.peer_name
+    print(f"{row.case:<30}{row.unit:<6}{figures}  {peer}{verdict}", flush=True)
 
 
 def write_json(rows: Iterable[Row], path: Path) -> None:

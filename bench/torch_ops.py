@@ -47,7 +47,7 @@ def fake_q4_0(w: Tensor, shape: tuple[int, ...]) -> Call:
 def pack_q4_0(w: Tensor) -> Call:
     blocks = w.view(-1, 32)
     out, codes = torch.empty_like(blocks), torch.empty_like(blocks, dtype=torch.uint8)
-    packed = torch.empty(len(blocks), 18, dtype=torch.uint8)
+    packed = codes.new_empty(len(blocks), 18)
 
     def call() -> Tensor:
         packed[:, :2] = round_to_q4_0(blocks, out).view(torch.uint8)
@@ -59,7 +59,10 @@ def pack_q4_0(w: Tensor) -> Call:
 
 def unpack_q4_0(packed: Tensor) -> Call:
     packed = packed.view(torch.uint8).view(-1, 18)
-    codes, out = torch.empty(len(packed), 32, dtype=torch.uint8), torch.empty(len(packed), 32)
+    codes, out = (
+        packed.new_empty(len(packed), 32),
+        packed.new_empty(len(packed), 32, dtype=torch.float32),
+    )
 
     def call() -> Tensor:
         torch.bitwise_and(packed[:, 2:], 15, out=codes[:, :16])
@@ -99,11 +102,9 @@ def scatter(data: Tensor, indices: Tensor, updates: Tensor, axis: int, add: bool
     return lambda: op(data, axis, indices, updates, out=out)
 
 
-def fill(
-    _key: Tensor, shape: tuple[int, ...], dtype: torch.dtype, fill: Callable[..., Any]
-) -> Call:
+def fill(key: Tensor, shape: tuple[int, ...], dtype: torch.dtype, fill: Callable[..., Any]) -> Call:
     """From PyTorch's own generator, which cannot give the same numbers."""
-    out = torch.empty(shape, dtype=dtype)
+    out = torch.empty(shape, dtype=dtype, device=key.device)
     return lambda: fill(out)
 
 

@@ -240,7 +240,7 @@ def measure(bundle: Bundle) -> list[Row]:
         results["logits"].block_until_ready()
 
     own, *others = peers.measure([ours], [in_jax], [in_torch])
-    best, peer = min(zip(others, ["JAX bf16", "PyTorch bf16"], strict=True))
+    best, peer = min(zip(others, ["JAX bf16", "PyTorch bf16, eager in a graph"], strict=True))
     return [Row(NAME, "tok/s", 1 / own, 1 / best, peer, best / own, TARGET)]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -78,10 +79,11 @@ class Layers:
         copies = self._pack(model, bundle.is_rehearsal)
         call = model["main"].bind_on_device(x=x.cpu().numpy())
 
-        def call_with(packed: quant_peft.DeviceArray) -> Any:
-            return lambda: (model.bind_weights(packed), call())
+        def call_with(packed: quant_peft.DeviceArray) -> None:
+            model.bind_weights(packed)
+            call()
 
-        calls = [call_with(packed) for packed in copies]
+        calls = [partial(call_with, packed) for packed in copies]
         calls[-1]()
         got = list(call.results.values())[-1].read().astype(np.float32)
         require_close(name, got, (x.float() @ self._rounded.T).cpu().numpy(), 1e-3)

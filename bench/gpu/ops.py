@@ -29,8 +29,9 @@ def repeat(text: str, copies: int) -> str:
     assert header
     inputs, results = re.sub(r"%\w+: ", "", header[1]).split(", "), header[2].split(", ")
     arguments = [[f"%a{copy}_{i}" for i in range(len(inputs))] for copy in range(copies)]
+    signature = f"({', '.join(inputs)}) -> ({header[2]})"
     calls = "\n".join(
-        f"%r{copy}:{len(results)} = call @op({', '.join(names)}) : ({', '.join(inputs)}) -> ({header[2]})"
+        f"%r{copy}:{len(results)} = call @op({', '.join(names)}) : {signature}"
         for copy, names in enumerate(arguments)
     )
     declared = ", ".join(
@@ -44,32 +45,31 @@ def repeat(text: str, copies: int) -> str:
 
 def bind_jax(function: Callable[..., Any], inputs: Sequence[Array], copies: int) -> peers.Call:
     sets = [[jax.device_put(array, may_alias=False) for array in inputs] for _ in range(copies)]
-    jitted = jax.jit(function)
-    # The calls queue up, so that the GPU does not wait for Python.
-    return lambda: jax.block_until_ready([jitted(*arrays) for arrays in sets])
+    jitted = jax.jit(lambda sets: [function(*arrays) for arrays in sets])
+    return lambda: jax.block_until_ready(jitted(sets))
 
 
-def bind_torch(
-    prepare: Callable[..., Any], inputs: Sequence[Array], copies: int, compiles: bool
-) -> peers.Call:
-    with torch.device(peers.DEVICE):
-        calls = [
-            prepare(*(torch.from_numpy(array.copy()).to(peers.DEVICE) for array in inputs))
-            for _ in range(copies)
-        ]
-    if compiles:
+def bind_torch(case: Case, inputs: Sequence[Array], copies: int) -> dict[str, peers.Call]:
+    sets = [[torch.from_numpy(x.copy()).to(peers.DEVICE) for x in inputs] for _ in range(copies)]
+    forms = {name: [prepare(*x) for x in sets] for name, prepare in case.torch.items()}
+    if first := next(iter(case.torch.values()), None):
+        # With the allocations inside, the compiler need not write what is only scratch.
         torch.compiler.reset()
-        calls = [torch.compile(call, dynamic=False) for call in calls]
+        compiled = torch.compile(lambda *tensors: first(*tensors)(), dynamic=False)
+        try:
+            compiled(*sets[0])
+            forms["torch.compile"] = [partial(compiled, *x) for x in sets]
+        except Exception as error:
+            print(f"{case.name}: torch.compile is left out: {str(error).splitlines()[0]}")
 
-    def run_all() -> Any:
-        return [call() for call in calls]
-
-    run_all()
-    try:
-        return peers.as_graph(run_all)
-    except RuntimeError:
-        # An op that waits for the GPU cannot be captured.
-        return peers.waited(run_all)
+    sides = {}
+    for name, calls in forms.items():
+        run_all = partial(lambda calls: [call() for call in calls], calls)
+        if peers.can_be_captured(run_all):
+            sides[name] = peers.as_graph(run_all)
+        else:
+            sides[f"{name}, without a graph"] = peers.waited(run_all)
+    return sides
 
 
 def measure(bundle: Bundle, case: Case) -> list[Row]:
@@ -85,11 +85,7 @@ def measure(bundle: Bundle, case: Case) -> list[Row]:
         case.check(inputs, [result.read() for result in results[-len(results) // copies :]])
 
     sides = {name: bind_jax(f, inputs, copies) for name, f in case.jax.items()}
-    sides |= {name: bind_torch(f, inputs, copies, compiles=False) for name, f in case.torch.items()}
-    if case.torch and not bundle.is_rehearsal:
-        sides["torch.compile"] = bind_torch(
-            next(iter(case.torch.values())), inputs, copies, compiles=True
-        )
+    sides |= bind_torch(case, inputs, copies)
     own, *others = (
         seconds * 1e6 / copies
         for seconds in peers.measure([ours], *([side] for side in sides.values()))
@@ -114,5 +110,6 @@ def prepare(bundle: Bundle) -> None:
 
 
 def list_jobs(bundle: Bundle) -> Iterator[tuple[str, Callable[[], list[Row]]]]:
-    for case in list_cases():
+    # Those with a target of their own come first, in case time runs out.
+    for case in sorted(list_cases(), key=lambda case: case.named_peer is None):
         yield case.name, partial(measure, bundle, case)

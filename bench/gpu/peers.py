@@ -21,8 +21,28 @@ def wait() -> None:
         torch.cuda.synchronize()
 
 
-def waited(call: Call) -> Call:
-    return lambda: (call(), wait())
+def waited(call: Call, kept: object = None) -> Call:
+    """The result holds on to `kept`."""
+
+    def run(_: object = kept) -> None:
+        call()
+        wait()
+
+    return run
+
+
+def can_be_captured(call: Call) -> bool:
+    """Whether `call` never waits for the GPU. A capture that fails can spoil later ones."""
+    if DEVICE == "cpu":
+        return True
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    except RuntimeError:
+        return False
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return True
 
 
 def as_graph(call: Call) -> Call:
@@ -34,10 +54,10 @@ def as_graph(call: Call) -> Call:
     with torch.cuda.stream(stream):
         call()
     wait()
-    with torch.cuda.graph(graph, stream=stream):
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="relaxed"):
         call()
     # A graph does not keep its tensors alive, but `call` does.
-    return lambda: (graph.replay(), wait(), call)
+    return waited(graph.replay, kept=call)
 
 
 def measure(*sides: Sequence[Call]) -> list[float]:

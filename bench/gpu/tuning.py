@@ -85,13 +85,19 @@ def list_jobs(bundle: Bundle) -> Iterator[tuple[str, Callable[[], list[Row]]]]:
     from gpu import peers
 
     device = torch.cuda.get_device_name() if peers.DEVICE == "cuda" else "no GPU"
-    ours = (f"{bundle.chip} ", f"# {bundle.chip} ")
-    lines = [
-        line
-        for line in (bundle.folder / TABLE).read_text().splitlines()
-        if not line.startswith(ours)
-    ]
-    lines.append(f"# {bundle.chip} is measured on {device}.")
+
+    def record(line: str) -> None:
+        """Keeps the lines in the bundle's folder, where they outlast this process."""
+        with (bundle.folder / "measured").open("a+") as measured:
+            measured.write(f"{line}\n")
+            measured.seek(0)
+            table = (bundle.folder / TABLE).read_text().splitlines(keepends=True)
+            others = "".join(
+                old for old in table if not old.startswith((f"{bundle.chip} ", f"# {bundle.chip} "))
+            )
+            Path(TABLE).write_text(
+                f"{others}# {bundle.chip} is measured on {device}.\n{measured.read()}"
+            )
 
     def search(name: str, case: tuple[int, int, int]) -> list[Row]:
         rows, depth, columns = case
@@ -102,12 +108,10 @@ def list_jobs(bundle: Bundle) -> Iterator[tuple[str, Callable[[], list[Row]]]]:
         ]
         times = [seconds * 1e6 / count_layers(bundle, rows) for seconds in peers.measure(*sides)]
         best = min(times)
-        lines.append(spell(bundle, case, tiles[times.index(best)]))
-        Path(TABLE).write_text("\n".join(lines) + "\n")
+        line = spell(bundle, case, tiles[times.index(best)])
+        record(line)
         return [
-            Row(
-                name, "us", best, max(times), "the slowest tile", max(times) / best, None, lines[-1]
-            )
+            Row(name, "us", best, max(times), "the slowest tile", max(times) / best, None, line)
         ]
 
     for case in list_cases(bundle):

@@ -7,6 +7,8 @@
 #include "Backend.h"
 
 #include "mlir/Support/LLVM.h"
+#include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/InstIterator.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/Passes/PassBuilder.h"
 #include "llvm/Transforms/Scalar/LoopIdiomRecognize.h"
@@ -38,12 +40,25 @@ static void optimize(llvm::Module &module, llvm::TargetMachine &machine) {
       .run(module, modules);
 }
 
+/// LLVM 22 drops a guard on a shift's amount, since PTX clamps it, and then
+/// cuts a 64-bit amount to 32 bits. With a mask it does not see the guard.
+static void maskWideShifts(llvm::Module &module) {
+  for (llvm::Function &function : module)
+    for (llvm::Instruction &shift : llvm::instructions(function))
+      if (shift.isLogicalShift() &&
+          shift.getType()->getScalarSizeInBits() == 64)
+        shift.setOperand(
+            1, llvm::IRBuilder<>(&shift).CreateAnd(shift.getOperand(1), 63));
+}
+
 std::string quant_peft::runBackend(llvm::Module &module,
                                    llvm::TargetMachine &machine,
                                    llvm::CodeGenFileType kind) {
   module.setTargetTriple(machine.getTargetTriple());
   module.setDataLayout(machine.createDataLayout());
   optimize(module, machine);
+  if (machine.getTargetTriple().isNVPTX())
+    maskWideShifts(module);
   SmallString<0> bytes;
   llvm::raw_svector_ostream stream(bytes);
   llvm::legacy::PassManager passes;

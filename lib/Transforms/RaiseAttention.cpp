@@ -17,6 +17,7 @@
 #include "quant-peft/Builders/TensorBuilder.h"
 #include "quant-peft/Transforms/Passes.h"
 
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 
 namespace mlir::quant_peft {
@@ -66,10 +67,6 @@ struct Scores {
   /// Set by the softmax.
   std::optional<unsigned> keyLabel;
 
-  Scores at(Value value) && {
-    current.tensor = value;
-    return std::move(*this);
-  }
   SmallVector<int64_t> getShape(ArrayRef<unsigned> labels) const {
     return llvm::map_to_vector(
         labels, [&](unsigned label) { return extents.lookup(label); });
@@ -152,78 +149,85 @@ static std::optional<Scores> rearrange(Scores scores, Value value,
 
 static std::optional<Scores> matchScores(Value value, Stage stage);
 
-static std::optional<Scores> matchArithmetic(Value value, Stage stage) {
-  SmallVector<MappedOperand> operands;
-  Operation *op = matchScalarOp(value, operands);
-  auto from = [&](size_t index, Stage earlier) -> std::optional<Scores> {
+/// Matches `op`, which computes `value`, with the scores as its operand
+/// `index`.
+static std::optional<Scores> matchArithmetic(Value value, Operation *op,
+                                             ArrayRef<MappedOperand> operands,
+                                             size_t index, Stage stage) {
+  auto matchOperand = [&](Stage earlier) -> std::optional<Scores> {
     std::optional<Scores> scores = matchScores(operands[index].tensor, earlier);
     return scores ? rearrange(std::move(*scores), value, operands[index].map)
                   : std::nullopt;
   };
-  auto getConstant = [&](size_t index) {
-    return matchUniformConstant(operands[index].tensor);
-  };
-
-  if (isa_and_present<math::TanhOp>(op) && stage >= Stage::Cap) {
-    std::optional<Scores> scores = from(0, Stage::Scale);
+  std::optional<Scores> scores;
+  if (isa<math::TanhOp>(op) && stage >= Stage::Cap) {
+    scores = matchOperand(Stage::Scale);
     if (scores)
       scores->cap = 1;
-    return scores;
-  }
-  for (size_t side : {0, 1}) {
-    bool isFactor = isa_and_present<arith::MulFOp>(op) ||
-                    (isa_and_present<arith::DivFOp>(op) && side == 0);
-    std::optional<Scores> scores;
-    std::optional<double> constant;
-    if (isFactor && (constant = getConstant(1 - side)) &&
-        (scores = from(side, std::min(stage, Stage::Cap))))
-      (scores->cap ? *scores->cap : scores->scale) *=
-          isa<arith::MulFOp>(op) ? *constant : 1 / *constant;
-    if (isa_and_present<arith::AddFOp>(op) && stage >= Stage::Bias &&
-        (scores = from(side, Stage::Cap)))
-      scores->bias = {operands[1 - side], scores->current};
-    if (isa_and_present<arith::SelectOp>(op) && stage >= Stage::Mask &&
-        (constant = getConstant(2 - side)) && *constant < INFINITY &&
-        (scores = from(1 + side, Stage::Mask))) {
-      if (!scores->masks.empty() && scores->hiddenScore != *constant)
-        return std::nullopt;
-      scores->hiddenScore = *constant;
-      scores->masks.push_back(
-          {operands[0], scores->current, /*isInverted=*/side == 1});
-    }
+  } else if (isa<arith::MulFOp>(op) || (isa<arith::DivFOp>(op) && index == 0)) {
+    std::optional<double> factor =
+        matchUniformConstant(operands[1 - index].tensor);
+    scores = factor ? matchOperand(std::min(stage, Stage::Cap)) : std::nullopt;
     if (scores)
-      return scores;
+      (scores->cap ? *scores->cap : scores->scale) *=
+          isa<arith::MulFOp>(op) ? *factor : 1 / *factor;
+  } else if (isa<arith::AddFOp>(op) && stage >= Stage::Bias) {
+    scores = matchOperand(Stage::Cap);
+    if (scores)
+      scores->bias = {operands[1 - index], scores->current};
+  } else if (isa<arith::SelectOp>(op) && index > 0 && stage >= Stage::Mask) {
+    double hidden =
+        matchUniformConstant(operands[3 - index].tensor).value_or(NAN);
+    scores = hidden < INFINITY ? matchOperand(Stage::Mask) : std::nullopt;
+    if (!scores || (!scores->masks.empty() && scores->hiddenScore != hidden))
+      return std::nullopt;
+    scores->hiddenScore = hidden;
+    scores->masks.push_back(
+        {operands[0], scores->current, /*isInverted=*/index == 2});
   }
-  return std::nullopt;
+  return scores;
+}
+
+static std::optional<Scores> matchShares(Value value) {
+  std::optional<MatchedSoftmax> softmax = matchSoftmax(value);
+  std::optional<Scores> scores =
+      softmax ? matchScores(softmax->input, Stage::Mask) : std::nullopt;
+  if (!scores || scores->current.axes[softmax->axis].size() != 1)
+    return std::nullopt;
+  scores->keyLabel = scores->current.axes[softmax->axis].front();
+  scores->current.tensor = value;
+  return scores;
 }
 
 static std::optional<Scores> matchScores(Value value, Stage stage) {
   if (!isNarrowAndStatic(value))
     return std::nullopt;
-  std::optional<Scores> scores;
-  if (Value source = skipFloatConversions(value); source != value)
-    return (scores = matchScores(source, stage)) ? std::move(*scores).at(value)
-                                                 : scores;
-  if (Value source = matchReshape(value))
-    return (scores = matchScores(source, stage))
-               ? reshape(std::move(*scores), value)
-               : scores;
-  if (std::optional<MappedOperand> source = matchRearrangement(value))
-    return (scores = matchScores(source->tensor, stage))
-               ? rearrange(std::move(*scores), value, source->map)
-               : scores;
-
-  if (stage == Stage::Softmax) {
-    std::optional<MatchedSoftmax> softmax = matchSoftmax(value);
-    if (!softmax || !(scores = matchScores(softmax->input, Stage::Mask)) ||
-        scores->current.axes[softmax->axis].size() != 1)
-      return std::nullopt;
-    scores->keyLabel = scores->current.axes[softmax->axis].front();
-    return std::move(*scores).at(value);
+  if (Value source = matchReshape(value)) {
+    std::optional<Scores> scores = matchScores(source, stage);
+    return scores ? reshape(std::move(*scores), value) : std::nullopt;
   }
+  std::optional<MappedOperand> source = matchRearrangement(value);
+  if (Value converted = skipFloatConversions(value); converted != value)
+    source = {converted,
+              AffineMap::getMultiDimIdentityMap(getTensorType(value).getRank(),
+                                                value.getContext())};
+  if (source) {
+    std::optional<Scores> scores = matchScores(source->tensor, stage);
+    return scores ? rearrange(std::move(*scores), value, source->map)
+                  : std::nullopt;
+  }
+
+  if (stage == Stage::Softmax)
+    return matchShares(value);
   if (std::optional<MatchedContraction> product = matchProduct(value))
     return startAt(value, *product);
-  return matchArithmetic(value, stage);
+  SmallVector<MappedOperand> operands;
+  if (Operation *op = matchScalarOp(value, operands))
+    for (size_t index : llvm::seq(operands.size()))
+      if (std::optional<Scores> scores =
+              matchArithmetic(value, op, operands, index, stage))
+        return scores;
+  return std::nullopt;
 }
 
 //===----------------------------------------------------------------------===//
@@ -361,8 +365,11 @@ struct RaiseAttention
           continue;
         TensorBuilder b(op.getLoc(), op);
         Value raised = raiseAt(b, op->getResult(0), *product);
-        product->swapOperands();
-        if (raised || (raised = raiseAt(b, op->getResult(0), *product))) {
+        if (!raised) {
+          product->swapOperands();
+          raised = raiseAt(b, op->getResult(0), *product);
+        }
+        if (raised) {
           op->getResult(0).replaceAllUsesWith(raised);
           ++numRaised;
         }

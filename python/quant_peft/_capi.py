@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import os
+import weakref
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
@@ -70,3 +72,24 @@ def library() -> ctypes.CDLL:
 
 def last_error() -> Error:
     return Error(library().qpf_last_error().decode(errors="replace"))
+
+
+def _close(module: int, context: int | None) -> None:
+    library().qpf_context_destroy(context)
+    library().qpf_module_close(module)
+
+
+class Handles:
+    """A module and its context, which last as long as a model or any of its device arrays."""
+
+    def __init__(self, path: str | os.PathLike[str], threads: int) -> None:
+        self.module = library().qpf_module_open(os.fsencode(path))
+        if not self.module:
+            raise last_error()
+        self.context = library().qpf_context_create(self.module, threads)
+        weakref.finalize(self, _close, self.module, self.context).atexit = False
+        if not self.context:
+            raise last_error()
+
+    def free(self, address: int) -> None:
+        library().qpf_device_free(self.context, address)

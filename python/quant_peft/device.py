@@ -14,10 +14,6 @@ if TYPE_CHECKING:
     from quant_peft.runtime import Model
 
 
-def _free(model: "Model", address: int) -> None:
-    _capi.library().qpf_device_free(model._context, address)
-
-
 class DeviceArray:
     """Row-major elements in a GPU's memory, or for the cpu target in the host's.
 
@@ -25,20 +21,21 @@ class DeviceArray:
     """
 
     def __init__(self, model: "Model", shape: tuple[int, ...], dtype: DTypeLike) -> None:
-        self.shape, self.dtype, self._model = tuple(shape), np.dtype(dtype), model
+        self.shape, self.dtype, self._handles = tuple(shape), np.dtype(dtype), model._handles
+        self.target: str = model.target
         if min(self.shape, default=0) < 0 or self.nbytes >= 1 << 63 or self.dtype.hasobject:
             raise Error(f"there is no array of {self.dtype} with the shape {self.shape}")
-        self.address: int = _capi.library().qpf_device_allocate(model._context, self.nbytes)
+        self.address: int = _capi.library().qpf_device_allocate(self._handles.context, self.nbytes)
         if not self.address:
             raise _capi.last_error()
-        weakref.finalize(self, _free, model, self.address).atexit = False
+        weakref.finalize(self, self._handles.free, self.address).atexit = False
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def _copy(self, target: int, source: int) -> None:
-        if _capi.library().qpf_device_copy(self._model._context, target, source, self.nbytes):
+        if _capi.library().qpf_device_copy(self._handles.context, target, source, self.nbytes):
             raise _capi.last_error()
 
     def write(self, values: ArrayLike) -> None:

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import threading
-import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -46,14 +45,18 @@ def _describe(parameter: _capi.Parameter, function: _capi.Function) -> Parameter
     return Parameter(parameter.name.decode(), _DTYPES[parameter.dtype], shape, donor)
 
 
-def _get_address(array: Array) -> int:
-    return array.address if isinstance(array, DeviceArray) else array.ctypes.data
+def _get_address(array: Array, model: "Model") -> int:
+    if not isinstance(array, DeviceArray):
+        return array.ctypes.data
+    if model.target == "cpu" and array.target != "cpu":
+        raise Error("a model for the cpu cannot use an array on a GPU; read() it first")
+    return array.address
 
 
-def _as_tensor(array: Array) -> _capi.Tensor:
+def _as_tensor(array: Array, model: "Model") -> _capi.Tensor:
     dtype = _DTYPE_NAMES.get(array.dtype, array.dtype.str.encode())
     shape = (ctypes.c_int64 * len(array.shape))(*array.shape)
-    return _capi.Tensor(dtype, len(array.shape), shape, _get_address(array))
+    return _capi.Tensor(dtype, len(array.shape), shape, _get_address(array, model))
 
 
 def _as_array(value: Any, parameter: Parameter) -> Array:
@@ -72,15 +75,8 @@ class Model:
     """A loaded `.qpf` file, with its threads and its arena. Index it by a function's name."""
 
     def __init__(self, path: str | os.PathLike[str], threads: int = 0) -> None:
-        library = _capi.library()
-        self._module = library.qpf_module_open(os.fsencode(path))
-        if not self._module:
-            raise _capi.last_error()
-        weakref.finalize(self, library.qpf_module_close, self._module).atexit = False
-        self._context = library.qpf_context_create(self._module, threads)
-        if not self._context:
-            raise _capi.last_error()
-        weakref.finalize(self, library.qpf_context_destroy, self._context).atexit = False
+        self._handles = _capi.Handles(path, threads)
+        self._module, self._context = self._handles.module, self._handles.context
         self._lock = threading.Lock()
         self._bound_weights: Array | None = None
 
@@ -121,7 +117,7 @@ class Model:
             packed = np.asarray(packed, order="C")
         with self._lock:
             if _capi.library().qpf_context_bind_weights(
-                self._context, _get_address(packed), packed.nbytes
+                self._context, _get_address(packed, self), packed.nbytes
             ):
                 raise _capi.last_error()
             self._bound_weights = packed
@@ -195,7 +191,8 @@ class BoundCall:
             if not inputs[name].flags.writeable:
                 inputs[name] = inputs[name].copy()
         self.inputs = inputs
-        self._inputs = (_capi.Tensor * len(inputs))(*map(_as_tensor, inputs.values()))
+        tensors = (_as_tensor(array, self._model) for array in inputs.values())
+        self._inputs = (_capi.Tensor * len(inputs))(*tensors)
 
         blanks = (_capi.Tensor(shape=(ctypes.c_int64 * len(r.shape))()) for r in function.results)
         self._results = (_capi.Tensor * len(function.results))(*blanks)
@@ -212,7 +209,7 @@ class BoundCall:
             else:
                 array = np.empty(shape, result.dtype)
             self.results[result.name] = array
-            tensor.data = _get_address(array)
+            tensor.data = _get_address(array, self._model)
         # The runtime has their addresses, whatever becomes of the dictionaries.
         self._arrays = [*inputs.values(), *self.results.values()]
         self._tree = self.results["output"] if [*self.results] == ["output"] else nest(self.results)

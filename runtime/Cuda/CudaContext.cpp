@@ -13,7 +13,7 @@ using namespace qpf;
 using namespace qpf::runtime;
 using namespace qpf::runtime::cuda;
 
-static constexpr size_t maxGraphs = 64;
+static constexpr size_t maxGraphs = 256;
 static constexpr const char *failureAdvice =
     "the GPU can do no more for this process; run it under compute-sanitizer "
     "to find the kernel, and report this";

@@ -58,8 +58,8 @@ Status Device::load(const Module &module) {
     std::array<char, 4096> log = {};
     std::array<int, 2> options = {JitErrorLog, JitErrorLogSize};
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the driver takes sizes so.
-    std::array<void *, 2> values = {log.data(),
-                                    reinterpret_cast<void *>(log.size() - 1)};
+    void *size = reinterpret_cast<void *>(log.size() - 1);
+    std::array<void *, 2> values = {log.data(), size};
     Outcome outcome = driver.loadModule(&loaded, ptx, options.size(),
                                         options.data(), values.data());
     QPF_TRY(driver.check(outcome,

@@ -73,8 +73,6 @@ struct LaunchConfig {
   CALL(getPointerAttributes, cuPointerGetAttributes, unsigned, int *, void **, \
        const void *)                                                           \
   CALL(copy, cuMemcpyAsync, void *, const void *, size_t, Handle)              \
-  CALL(copyOnDevice, cuMemcpyDtoDAsync_v2, void *, const void *, size_t,       \
-       Handle)                                                                 \
   CALL(fill, cuMemsetD8Async, void *, unsigned char, size_t, Handle)           \
   CALL(createStream, cuStreamCreate, Handle *, unsigned)                       \
   CALL(destroyStream, cuStreamDestroy_v2, Handle)                              \

@@ -27,12 +27,6 @@ WorkList::WorkList(format::RunFunction plan, Frame frame) {
     list.workspaceSize =
         std::max<uint64_t>(list.workspaceSize, launch->workspaceBytes);
   };
-  frame.copyOnDevice = [](const Frame *frame, void *target, const void *source,
-                          int64_t bytes) {
-    if (bytes)
-      getList(frame).steps.push_back(
-          {.target = target, .source = source, .bytes = bytes});
-  };
   frame.placeChecks = [](const Frame *frame, int64_t numEarlier) {
     WorkList &list = getList(frame);
     while (list.numPlaced < list.steps.size())
@@ -54,11 +48,6 @@ Status WorkList::enqueue(const Device &device, Handle stream, void *status,
   for (uint64_t number = 0; number < steps.size(); ++number) {
     const Step &step = steps[number];
     const format::DeviceLaunch &launch = step.launch;
-    if (!launch.kernel) {
-      QPF_TRY(driver.check(
-          driver.copyOnDevice(step.target, step.source, step.bytes, stream)));
-      continue;
-    }
     if (launch.blocks > INT32_MAX)
       return fail("the kernel '", launch.kernel, "' would need ", launch.blocks,
                   " blocks; use smaller inputs");
@@ -72,13 +61,13 @@ Status WorkList::enqueue(const Device &device, Handle stream, void *status,
     for (const uint64_t &word : step.arguments)
       arguments.push_back(const_cast<uint64_t *>(&word));
     LaunchAttribute overlap = {ProgrammaticStreamSerialization, {1}};
-    bool followsKernel = number > 0 && steps[number - 1].launch.kernel;
+
     LaunchConfig config = {{static_cast<unsigned>(launch.blocks), 1, 1},
                            {static_cast<unsigned>(launch.threads), 1, 1},
                            static_cast<unsigned>(launch.sharedBytes),
                            stream,
                            &overlap,
-                           followsKernel && device.overlapsLaunches()};
+                           number > 0 && device.overlapsLaunches()};
     QPF_TRY(driver.check(
         driver.launchKernel(&config, *kernel, arguments.data(), nullptr),
         std::string("the GPU refused the kernel '") + launch.kernel +

@@ -15,7 +15,7 @@
 
 namespace qpf::runtime::cuda {
 
-/// The launches and copies of one call, in order.
+/// The launches of one call, in order.
 class WorkList {
 public:
   /// Runs a plan, which then only lists its work. `frame` has its buffers.
@@ -31,14 +31,10 @@ public:
                                void *status, void *workspace) const;
 
 private:
-  /// A launch, or without a kernel a copy.
   struct Step {
-    format::DeviceLaunch launch = {};
-    std::vector<uint64_t> arguments = {};
+    format::DeviceLaunch launch;
+    std::vector<uint64_t> arguments;
     int64_t numEarlierRequirements = 0;
-    void *target = nullptr;
-    const void *source = nullptr;
-    int64_t bytes = 0;
   };
   Status enqueue(const Device &device, Handle stream, void *status,
                  void *workspace) const;

@@ -22,7 +22,8 @@ using Party = std::span<Thread>;
 static constexpr size_t warpGroupSize = 4 * warpSize;
 static constexpr Type f32 = {'f', 32};
 
-static Instruction together(size_t scope, std::function<void(Party)> run) {
+static Instruction together(size_t scope,
+                            const std::function<void(Party)> &run) {
   return {nullptr,
           [=](Party party) {
             if (scope != wholeBlock && party.size() != scope)

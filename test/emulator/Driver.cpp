@@ -192,7 +192,7 @@ Code cuDeviceGet(int *device, int ordinal) ANYWHERE(*device = ordinal)
 Code cuDeviceGetName(char *name, int size, int) ANYWHERE(std::snprintf(name, size, "emulator"))
 Code cuDeviceGetAttribute(int *value, int attribute, int) ANYWHERE(
     *value = attribute == cuda::ComputeCapabilityMajor ? getChip() / 10 : getChip() % 10)
-Code cuDevicePrimaryCtxRetain(Handle *context, int) ANYWHERE(*context = context)
+Code cuDevicePrimaryCtxRetain(Handle *context, int) ANYWHERE(*context = &contextDepth)
 
 Code cuCtxPushCurrent_v2(Handle) ANYWHERE(++contextDepth)
 Code cuCtxPopCurrent_v2(Handle *) IN_CONTEXT(--contextDepth)
@@ -225,10 +225,6 @@ Code cuPointerGetAttributes(unsigned count, int *attributes, void **values, cons
           isOnDevice && attributes[i] == cuda::PointerMemoryType ? cuda::DeviceMemoryType : 0)
 Code cuMemcpyAsync(void *target, const void *source, size_t size, Handle stream) IN_CONTEXT(
     enqueue(stream, [=] { std::memcpy(resolveAny(target, size), resolveAny(source, size), size); }))
-Code cuMemcpyDtoDAsync_v2(void *target, const void *source, size_t size, Handle stream) IN_CONTEXT(
-    enqueue(stream, [=] {
-      std::memcpy(memory::resolve(toAddress(target), size), memory::resolve(toAddress(source), size), size);
-    }))
 Code cuMemsetD8Async(void *target, unsigned char value, size_t size, Handle stream) IN_CONTEXT(
     enqueue(stream, [=] { std::memset(memory::resolve(toAddress(target), size), value, size); }))
 

@@ -24,6 +24,17 @@ Executable::Executable(const Kernel &kernel) : kernel(kernel) {
     if (const std::string &name = statement.words.front(); name == "bra")
       instruction.run = [target = statement.operands[0][0].offset](
                             Thread &thread) { thread.next = target; };
+    else if (name == "brx")
+      instruction.run =
+          [index = statement.operands[0][0],
+           &targets =
+               kernel.statements[statement.operands[1][0].offset].operands](
+              Thread &thread) {
+            thread.next =
+                targets.at(static_cast<uint32_t>(thread.get(index)))[0].offset;
+          };
+    else if (name == "branchtargets")
+      instruction.run = [](Thread &) {};
     else if (name == "ret" || name == "exit")
       instruction.run = [](Thread &thread) { thread.state = State::Done; };
     for (auto decode : {decodeCollective, decodeMemory, decodeArithmetic})

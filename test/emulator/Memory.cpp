@@ -199,16 +199,18 @@ static Instruction decodeBarrier(const Statement &statement) {
     }};
   if (kind == "arrive" && !statement.has("expect_tx"))
     return {[=, hasCount = statement.operands.size() > 2](Thread &thread) {
-      if ((findBarrier(thread, at(1)).pending -=
-           hasCount ? static_cast<uint32_t>(thread.get(at(2))) : 1) < 0)
+      int64_t &pending = findBarrier(thread, at(1)).pending;
+      pending -= hasCount ? static_cast<uint32_t>(thread.get(at(2))) : 1;
+      if (pending < 0)
         throw Fault("an arrival at a phase that nobody has waited for");
     }};
   if (kind != "try_wait" || !statement.has("parity"))
     return {};
   return {[=](Thread &thread) {
     MemoryBarrier &barrier = findBarrier(thread, at(1));
-    if (barrier.pending == 0 &&
-        (barrier.expectedBytes -= land(barrier.copies)) == 0) {
+    if (barrier.pending == 0)
+      barrier.expectedBytes -= land(barrier.copies);
+    if (barrier.pending == 0 && barrier.expectedBytes == 0) {
       barrier.pending = barrier.count;
       barrier.parity = !barrier.parity;
     }

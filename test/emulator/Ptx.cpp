@@ -88,8 +88,8 @@ void Parser::declareVariable(Kernel *kernel) {
       elementBytes = std::stoul(std::string(take().substr(2))) / 8;
   }
   std::string_view name = take();
-  bool isDynamic = false;
-  if (accept("[") && !(isDynamic = accept("]"))) {
+  bool isArray = accept("["), isDynamic = accept("]");
+  if (isArray && !isDynamic) {
     count = takeNumber();
     take();
   }
@@ -128,7 +128,7 @@ Operand Parser::takeOperand(Kernel &kernel) {
 
 Statement Parser::takeStatement(Kernel &kernel, std::string_view first) {
   Statement statement;
-  const char *start = first.data();
+  const auto *start = first.begin();
   if (first == "@") {
     statement.guardIsNegated = accept("!");
     statement.guard = takeOperand(kernel);
@@ -145,7 +145,7 @@ Statement Parser::takeStatement(Kernel &kernel, std::string_view first) {
       group.push_back(takeOperand(kernel));
     while (isEnclosed ? take() == "," : accept("|"));
   }
-  statement.text.assign(start, take().data());
+  statement.text.assign(start, take().begin());
   return statement;
 }
 
@@ -170,6 +170,8 @@ Kernel Parser::takeKernel() {
       depth += first == "{" ? 1 : -1;
     } else if (first == ".local") {
       declareVariable(&kernel);
+    } else if (first == ".branchtargets") {
+      kernel.statements.push_back(takeStatement(kernel, first.substr(1)));
     } else if (first.starts_with('.')) {
       while (take() != ";") {
       }
@@ -182,9 +184,9 @@ Kernel Parser::takeKernel() {
     }
   }
   for (Statement &statement : kernel.statements)
-    if (statement.words.front() == "bra")
-      statement.operands[0][0] = {ZeroRegister,
-                                  labels.at(statement.operands[0][0].reg)};
+    for (std::vector<Operand> &group : statement.operands)
+      if (auto label = labels.find(group[0].reg); label != labels.end())
+        group[0] = {ZeroRegister, label->second};
   return kernel;
 }
 

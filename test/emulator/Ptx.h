@@ -57,7 +57,7 @@ struct Kernel {
   std::string name;
   size_t numParameters = 0, numRegisters = NumFixedRegisters, localBytes = 0,
          maxThreads = 1024;
-  /// A branch has the number of its target as its operand.
+  /// A label stands for the number of its statement.
   std::vector<Statement> statements;
 };
 

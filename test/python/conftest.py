@@ -36,7 +36,7 @@ def list_kernels(path):
 def build(tmp_path, request):
     """Compiles MLIR text, for a GPU if `chip` is given, and loads it.
 
-    The model gets the compiler's `report` and its `path`.
+    An empty `chip` insists on the CPU. The model gets the compiler's `report` and its `path`.
     """
     count = 0
 
@@ -46,7 +46,7 @@ def build(tmp_path, request):
         model, stored, output = (tmp_path / f"{count}.{end}" for end in ("mlir", "st", "qpf"))
         model.write_text(text, encoding="utf-8")
         quant_peft.save_weights(weights or {}, stored)
-        if chip := chip or request.config.getoption("gpu"):
+        if chip := request.config.getoption("gpu") if chip is None else chip:
             flags = [flag for flag in options.get("flags", []) if not flag.startswith("--cpu")]
             options["flags"] = [*flags, "--target=cuda", f"--gpu={chip}"]
         report = quant_peft.compile_files(model, output, weights=stored, **options)

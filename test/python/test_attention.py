@@ -56,7 +56,7 @@ def test_random_attention(build, seed):
         inputs["m"] = (np.arange(keys) >= first) & (np.arange(keys) < first + width)
         options |= [{}, {"hidden_score": -3e38}, {"hidden_score": -2.0}][rng.integers(3)]
     if rng.random() < 0.3:
-        inputs["b"] = rng.standard_normal([*batches, *rows, keys]).astype(dtype)
+        inputs["b"] = rng.standard_normal([*batches, *rows, keys], F32)
     shapes = {name: list(array.shape) for name, array in inputs.items()}
     if seed % 4 == 0:
         shapes = {name: [*hide_some(rng, shape[:-1]), shape[-1]] for name, shape in shapes.items()}
@@ -75,6 +75,15 @@ def test_the_dead_part_of_a_cache_is_not_read(build, rows, dtype):
     inputs = {"q": q, "k": k, "v": v, "m": m}
     text = write({name: x.shape for name, x in inputs.items()}, inputs, 0.125, hidden_score=-1e9)
     assert_close(build(text, chip="sm_80")(inputs), expected)
+
+
+@pytest.mark.parametrize("chip", [None, "sm_80"])
+@pytest.mark.parametrize(("dtype", "low"), [(F16, -6e4), (BF16, -1e4)])
+def test_a_16_bit_bias_swallows_scores(build, chip, dtype, low):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 20, 16)).astype(dtype)
+    inputs = {"q": q, "k": k, "v": v, "b": np.full((20, 20), low, dtype)}
+    model = build(write({name: x.shape for name, x in inputs.items()}, inputs, 0.25), chip=chip)
+    assert_close(model(inputs), np.tile(v.astype(float).mean(0), (20, 1)))
 
 
 def test_extents_must_agree(build):
@@ -125,6 +134,9 @@ RAISED = {
     "additive": additive,
     "jax": lambda q, k, v, mask: jax.nn.dot_product_attention(q, k, v, mask=mask),
     "flax": lambda q, k, v, mask: nn.dot_product_attention(q[:, :, :2], k, v, mask=mask),
+    "one flag": lambda q, k, v, mask: mix(
+        lambda s: jax.nn.softmax(jnp.where(mask[0, -1], s, -1e9))
+    )(q, k, v, mask),
     "by hand": mix(lambda s: exp_of(s) / exp_of(s).sum(1)[:, None]),
 }
 LOOKALIKES = {

@@ -6,7 +6,7 @@ import pytest
 
 import quant_peft
 from conftest import list_kernels
-from handwritten import BF16, F32, assert_same_bits, tensor
+from handwritten import BF16, F32, assert_same_bits, main, tensor
 from reference import assert_close
 from test_scatter import program, scatter
 
@@ -78,3 +78,14 @@ def test_long_lines_keep_their_order(build, shape, kind):
     model = build(program(*(tensor(shape, x.dtype) for x in (d, i, u)), kind=kind), chip="sm_80")
     assert "scatter_lists" in list_kernels(model.path)
     assert_same_bits(model(d=d, i=i, u=u), scatter(kind, d, i, u, 0))
+
+
+@pytest.mark.parametrize("count", [1, 64])
+def test_shifts_see_all_bits_of_their_amount(build, count):
+    words = tensor([count], "ui64")
+    body = f"""%r0 = stablehlo.shift_left %x, %n : {words}
+        %r1 = stablehlo.shift_right_logical %x, %n : {words}"""
+    model = build(main({"x": words, "n": words}, [words] * 2, body), chip="sm_80")
+    for amount, expected in (1, [12, 3]), (64, [0, 0]), (1 << 32, [0, 0]):
+        results = model(x=np.full(count, 6, np.uint64), n=np.full(count, amount, np.uint64))
+        assert [result[-1] for result in results.values()] == expected

@@ -95,7 +95,7 @@ def test_a_call_on_the_device_only_replays_its_graph(folder, monkeypatch, capfd)
     np.testing.assert_array_equal(call.inputs["state"], X + X * X + X * X)
 
 
-@pytest.mark.parametrize("chip", [None, "sm_80"])
+@pytest.mark.parametrize("chip", ["", "sm_80"])
 def test_device_arrays(build, chip):
     model = build(quant_peft.export(lambda state, x: state + x, X, X, donate="state"), chip=chip)
     assert model.target == ("cuda" if chip else "cpu")
@@ -109,6 +109,12 @@ def test_device_arrays(build, chip):
         quant_peft.DeviceArray(model, (-1,), F32)
     with pytest.raises(quant_peft.Error, match=f"{1 << 60} bytes"):
         quant_peft.DeviceArray(model, (1 << 60,), np.uint8)
+
+
+def test_a_cpu_refuses_an_array_on_a_gpu(build):
+    text = quant_peft.export(lambda x: -x, X)
+    with pytest.raises(quant_peft.Error, match="cannot use an array on a GPU"):
+        build(text, chip="")(x=build(text, chip="sm_80").upload(X))
 
 
 def test_contexts_on_several_threads(folder):
@@ -128,7 +134,7 @@ def test_a_failed_check_is_the_cpus_error(build, tmp_path):
     text = main({"d": floats, "i": ids, "j": ids, "u": tensor([70], F32)}, [floats], body)
     good, bad = np.arange(70, dtype=np.int32) % 40, np.arange(70, dtype=np.int32) << 20
     values = {"d": np.zeros(40, F32), "u": np.ones(70, F32)}
-    cpu, gpu = build(text), build(text, chip="sm_90a")
+    cpu, gpu = build(text, chip=""), build(text, chip="sm_90a")
     for i, j, line in (bad, good, 1), (good, bad, 2), (bad, bad, 1):
         messages = []
         for model in cpu, gpu:
@@ -144,7 +150,7 @@ def test_without_a_toolkit_there_is_only_ptx(build, tmp_path, monkeypatch):
     model = build(quant_peft.export(lambda x: jnp.exp(x), X), chip="sm_80")
     assert b"qpf.cubin" not in model.path.read_bytes()
     assert_close(model(x=X), np.exp(X))
-    with pytest.raises(quant_peft.CompileError, match="calls sinf, .* needs libdevice; install"):
+    with pytest.raises(quant_peft.CompileError, match=r"calls sinf, .* needs libdevice; install"):
         build(quant_peft.export(lambda x: jnp.sin(x), X), chip="sm_80")
 
 

@@ -1,5 +1,7 @@
 """Weights that a generated function packs, against those that the compiler packs."""
 
+import weakref
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -49,3 +51,11 @@ def test_errors(build):
         model.copy_weights()
     with pytest.raises(quant_peft.Error, match="needs weights that are finite"):
         model.pack_weights(PARAMS | {"w": PARAMS["w"] * np.inf})
+
+
+def test_a_model_is_freed_with_its_packed_weights(build):
+    model = build(TEXT, PARAMS, flags=["--external-weights"])
+    model.pack_weights(PARAMS)
+    handles = weakref.ref(model._handles)
+    del model
+    assert handles() is None

@@ -10,17 +10,24 @@ import pytest
 from conftest import ROOT
 
 
-def rehearse(tmp_path, *flags):
-    """The output of `run`, which sees nothing of the checkout but the emulator, and its rows."""
+def write_bundle(tmp_path, *flags):
     command = [ROOT / "bench/gpu-bundle", tmp_path / "bundle", "--rehearsal", *flags]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    moved = (tmp_path / "bundle").rename(tmp_path / "moved away")
-    environment = {"PYTHON": sys.executable, "PATH": "/usr/bin:/bin"}
-    environment["QUANT_PEFT_CUDA_DRIVER"] = os.environ["QUANT_PEFT_CUDA_DRIVER"]
-    done = subprocess.run(
-        [moved / "run"], capture_output=True, text=True, env=environment, cwd=tmp_path
-    )
+    (tmp_path / "bundle").rename(tmp_path / "moved away")
+
+
+def run(tmp_path, *flags, **variables):
+    """It sees nothing of the checkout but the emulator."""
+    variables |= {"PYTHON": sys.executable, "PATH": "/usr/bin:/bin"}
+    variables["QUANT_PEFT_CUDA_DRIVER"] = os.environ["QUANT_PEFT_CUDA_DRIVER"]
+    command = [tmp_path / "moved away/run", *flags]
+    return subprocess.run(command, capture_output=True, text=True, env=variables, cwd=tmp_path)
+
+
+def rehearse(tmp_path, *flags, seconds=420):
+    write_bundle(tmp_path, *flags)
+    done = run(tmp_path, f"--seconds={seconds}")
     assert done.returncode == 0 and " 0 failed" in done.stdout, done.stdout + done.stderr
     return done.stdout, json.loads((tmp_path / "gpu.json").read_text())
 
@@ -28,11 +35,14 @@ def rehearse(tmp_path, *flags):
 def test_checks(tmp_path):
     output, rows = rehearse(tmp_path, "--only", "checks")
     assert "cases pass" in output and "7 passed" in output and rows == []
+    done = run(tmp_path, "--only=mlp", QUANT_PEFT_EMULATED_FAILURE="cuGraphLaunch=719")
+    assert done.returncode == 1 and "Failed: model-mlp, model-mlp-int4" in done.stdout
+    assert "0 passed, 0 failed, 9 not run" in run(tmp_path, "--seconds=0").stdout
 
 
 @pytest.mark.full
 def test_timing(tmp_path):
-    _, rows = rehearse(tmp_path, "--only", "matmul", "decode", "ops")
+    _, rows = rehearse(tmp_path, "--only", "matmul", "decode", "ops", seconds=3000)
     assert {"int4-f16-256x64-1", "1b-decode", "magnitude-prune"} <= {row["case"] for row in rows}
     assert {*rows[0]} == {"case", "unit", "ours", "peer", "peer_name", "ratio", "target"}
 

@@ -80,7 +80,7 @@ def GenerateCudaCodePass : Pass<"quant-peft-generate-cuda-code", "ModuleOp"> {
     Option<"tiles", "tiles", "std::string", [{""}], "A file to use as the table of matmul tiles">
   ];
   let dependentDialects = !listconcat(loopDialects, [
-    "::mlir::arith::ArithDialect", "::mlir::LLVM::LLVMDialect",
+    "::mlir::arith::ArithDialect", "::mlir::func::FuncDialect", "::mlir::LLVM::LLVMDialect",
     "::mlir::math::MathDialect", "::mlir::NVVM::NVVMDialect",
     "::mlir::vector::VectorDialect"]);
 }

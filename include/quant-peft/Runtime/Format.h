@@ -98,8 +98,7 @@ struct Frame {
   /// For a GPU, all buffers are device memory, and the plan only lists its
   /// work.
   void (*launchOnDevice)(const Frame *frame, const DeviceLaunch *launch);
-  void (*copyOnDevice)(const Frame *frame, void *target, const void *source,
-                       int64_t bytes);
+
   /// Says that the checks of the kernel that was just launched follow so many
   /// of the function's requirements.
   void (*placeChecks)(const Frame *frame, int64_t numEarlier);

@@ -53,7 +53,7 @@ inline Status ok() { return std::monostate(); }
 /// Returns from the enclosing function if `status` is a failure.
 #define QPF_TRY(...)                                                           \
   do {                                                                         \
-    if (::qpf::Status qpfStatus = (__VA_ARGS__); !qpfStatus)                   \
+    if (const ::qpf::Status &qpfStatus = (__VA_ARGS__); !qpfStatus)            \
       return qpfStatus.getFailure();                                           \
   } while (false)
 

@@ -86,7 +86,8 @@ def RaiseAttentionPass : Pass<"quant-peft-raise-attention", "ModuleOp"> {
     Matches a product of queries and keys, then any of a constant scale, a soft
     cap, a bias and masks, in that order, then a softmax and a product with
     values. Axes may be transposed, merged and split on the way. Shapes must be
-    static. Roundings to 16 bits between the two products are dropped.
+    static. Roundings to 16 bits between the two products are dropped, but for
+    that after the bias.
   }];
   let dependentDialects = builderDialects;
   let statistics = [Statistic<"numRaised", "raised", "Attention ops made">];

@@ -41,9 +41,6 @@ private:
   LLVM::LLVMFuncOp generateLauncher(func::FuncOp kernel,
                                     size_t number) override;
   void handleChecks(Address frame, int64_t numEarlier) override;
-  void emitCopy(Address, Value target, Value source, Value size) override {
-    LLVM::MemcpyOp::create(b, target, source, size, /*isVolatile=*/false);
-  }
 
   std::unique_ptr<KernelGenerator>
   createGenerator(func::FuncOp kernel, CpuEmitter &elements, Address output);

@@ -58,9 +58,11 @@ Term AttentionBlock::computeScore(Term product, Term row, Term key,
     score = (score * (1 / cap->convertToFloat())).apply<math::TanhOp>() *
             cap->convertToFloat();
   if (op.getBias())
-    score = score + elements.emit(op.getBias(),
-                                  locateRow(row, elements.indices.uniform(
-                                                     key.min(numKeys - 1))));
+    score = b.round(
+        score + elements.emit(op.getBias(),
+                              locateRow(row, elements.indices.uniform(
+                                                 key.min(numKeys - 1)))),
+        op.getBias().getType().getElementType());
   return isSeen.select(score, -INFINITY);
 }
 

@@ -39,16 +39,19 @@ static CudaBuilder::Terms toTerms(CudaBuilder &b, ValueRange values) {
                              [&](Value value) { return b.term(value); });
 }
 
+// The bodies are built once their op is in place, since the emitter looks
+// upwards for values that it has.
+
 CudaBuilder::Terms CudaBuilder::onlyIf(Term condition, ArrayRef<Term> state,
                                        function_ref<Terms()> body) {
-  auto op = scf::IfOp::create(
-      *this, condition,
-      [&](OpBuilder &, Location) {
-        scf::YieldOp::create(*this, llvm::to_vector_of<Value>(body()));
-      },
-      [&](OpBuilder &, Location) {
-        scf::YieldOp::create(*this, llvm::to_vector_of<Value>(state));
-      });
+  auto unchanged = llvm::to_vector_of<Value>(state);
+  auto op = scf::IfOp::create(*this, ValueRange(unchanged).getTypes(),
+                              condition, /*withElseRegion=*/true);
+  InsertionGuard guard(*this);
+  setInsertionPointToStart(op.thenBlock());
+  scf::YieldOp::create(*this, llvm::to_vector_of<Value>(body()));
+  setInsertionPointToStart(op.elseBlock());
+  scf::YieldOp::create(*this, unchanged);
   return toTerms(*this, op.getResults());
 }
 
@@ -56,16 +59,16 @@ CudaBuilder::Terms
 CudaBuilder::repeat(ArrayRef<Term> state,
                     function_ref<Terms(ArrayRef<Term>)> body) {
   auto first = llvm::to_vector_of<Value>(state);
-  auto op = scf::WhileOp::create(
-      *this, ValueRange(first).getTypes(), first,
-      [&](OpBuilder &, Location, ValueRange current) {
-        auto next = llvm::to_vector_of<Value>(body(toTerms(*this, current)));
-        scf::ConditionOp::create(*this, next.front(),
-                                 ArrayRef(next).drop_front());
-      },
-      [&](OpBuilder &, Location, ValueRange next) {
-        scf::YieldOp::create(*this, next);
-      });
+  auto op =
+      scf::WhileOp::create(*this, ValueRange(first).getTypes(), first,
+                           /*beforeBuilder=*/nullptr, /*afterBuilder=*/nullptr);
+  InsertionGuard guard(*this);
+  setInsertionPointToStart(op.getBeforeBody());
+  auto next =
+      llvm::to_vector_of<Value>(body(toTerms(*this, op.getBeforeArguments())));
+  scf::ConditionOp::create(*this, next.front(), ArrayRef(next).drop_front());
+  setInsertionPointToStart(op.getAfterBody());
+  scf::YieldOp::create(*this, op.getAfterArguments());
   return toTerms(*this, op.getResults());
 }
 

@@ -70,6 +70,29 @@ static Grids planGrids(CudaBuilder &b, CudaEmitter &elements,
   return grids.empty() ? planElements(context) : grids;
 }
 
+/// A graph of kernels alone holds only addresses, which may be freed and used
+/// again, and all of its launches can overlap.
+static void turnCopiesIntoLaunches(ModuleOp module) {
+  func::FuncOp kernel;
+  module.walk([&](exec::CopyOp copy) {
+    OpBuilder builder(module.getContext());
+    if (!kernel) {
+      auto bytes =
+          RankedTensorType::get(ShapedType::kDynamic, builder.getI8Type());
+      kernel = func::FuncOp::create(copy.getLoc(), "copy",
+                                    builder.getFunctionType(bytes, bytes));
+      builder.setInsertionPointToStart(kernel.addEntryBlock());
+      func::ReturnOp::create(builder, copy.getLoc(), kernel.getArgument(0));
+      SymbolTable(module).insert(kernel);
+    }
+    builder.setInsertionPoint(copy);
+    exec::LaunchOp::create(builder, copy.getLoc(),
+                           FlatSymbolRefAttr::get(kernel), copy.getSource(),
+                           copy.getTarget(), copy.getSize(), ArrayAttr());
+    copy.erase();
+  });
+}
+
 namespace {
 class ModuleGenerator : public PlanGenerator {
 public:
@@ -93,10 +116,6 @@ private:
   void handleChecks(Address frame, int64_t numEarlier) override {
     callRuntime(frame, offsetof(Frame, placeChecks),
                 b.constant(word, numEarlier));
-  }
-  void emitCopy(Address frame, Value target, Value source,
-                Value size) override {
-    callRuntime(frame, offsetof(Frame, copyOnDevice), {target, source, size});
   }
 
   void generateKernel(func::FuncOp kernel, StringRef name, const Grid &onHost,
@@ -235,6 +254,7 @@ struct GenerateCudaCode
     if (failed(target) || failed(runPipeline(checks, getOperation())) ||
         failed(verifyPlannedFor(getOperation(), TargetKind::Cuda)))
       return signalPassFailure();
+    turnCopiesIntoLaunches(getOperation());
     CudaBuilder builder(getOperation().getLoc(), *target);
     if (failed(ModuleGenerator(getOperation(), builder).generate()))
       signalPassFailure();

@@ -42,8 +42,8 @@ private:
   int64_t getStatePerRow() const { return 2 + featuresPerThread; }
 
   Terms multiplyKeys();
-  Terms mixValues(Terms state);
-  Terms takeTile(Term key, ArrayRef<Term> isSeen, Terms state);
+  Terms mixValues(ArrayRef<Term> state);
+  Terms takeTile(Term key, ArrayRef<Term> isSeen, ArrayRef<Term> state);
 
   Type f32;
   int64_t depthVectors, depthPitch, featuresPerThread, rowsPerWarp;
@@ -85,7 +85,7 @@ ScalarAttention::Terms ScalarAttention::multiplyKeys() {
       });
 }
 
-ScalarAttention::Terms ScalarAttention::mixValues(Terms state) {
+ScalarAttention::Terms ScalarAttention::mixValues(ArrayRef<Term> state) {
   return b.loop(
       0, warpSize / 4, state, [&](Term group, ArrayRef<Term> running) {
         Terms next(running), shares;
@@ -111,12 +111,13 @@ ScalarAttention::Terms ScalarAttention::mixValues(Terms state) {
       });
 }
 
-ScalarAttention::Terms
-ScalarAttention::takeTile(Term key, ArrayRef<Term> isSeen, Terms state) {
-  Terms products = multiplyKeys();
+ScalarAttention::Terms ScalarAttention::takeTile(Term key,
+                                                 ArrayRef<Term> isSeen,
+                                                 ArrayRef<Term> state) {
+  Terms products = multiplyKeys(), next(state);
   for (int64_t row : llvm::seq(rowsPerWarp)) {
     MutableArrayRef<Term> own =
-        MutableArrayRef(state).slice(row * getStatePerRow(), getStatePerRow());
+        MutableArrayRef(next).slice(row * getStatePerRow(), getStatePerRow());
     Term score = computeScore(products[row], ownRow + row, key, isSeen[row]),
          largest = own[0].max(b.reduceThreads(
              score, warpSize, [](Term lhs, Term rhs) { return lhs.max(rhs); })),
@@ -132,7 +133,7 @@ ScalarAttention::takeTile(Term key, ArrayRef<Term> isSeen, Terms state) {
                 ((ownRow + row) * warpSize + lane) * 4);
   }
   b.syncWarp();
-  return mixValues(state);
+  return mixValues(next);
 }
 
 void ScalarAttention::run(Term split, int64_t splits, Address partials) {
@@ -173,7 +174,7 @@ void ScalarAttention::run(Term split, int64_t splits, Address partials) {
           copyTile(op.getValue(), warpSize, getValuePitch() / 4, f32,
                    shared + getValuesOffset(), getValuePitch(), locate, isLive);
           b.syncThreads();
-          return takeTile(firstKey + lane, isSeen, Terms(running));
+          return takeTile(firstKey + lane, isSeen, running);
         });
       });
 

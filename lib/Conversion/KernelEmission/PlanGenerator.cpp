@@ -124,8 +124,8 @@ void PlanGenerator::lowerPlanOp(Operation *op, Address frame) {
             Value(b.loadAddress(frame + offsetof(Frame, weights)) + offset));
       })
       .Case([&](exec::CopyOp copy) {
-        emitCopy(frame, op->getOperand(1), op->getOperand(0),
-                 toWord(copy.getSize()));
+        LLVM::MemcpyOp::create(b, op->getOperand(1), op->getOperand(0),
+                               toWord(copy.getSize()), /*isVolatile=*/false);
       })
       .Case([&](exec::LaunchOp launch) {
         SmallVector<Value> operands = {frame};

@@ -42,8 +42,6 @@ protected:
   /// Follows a launch that has checks. A kernel counts them from its own first,
   /// and the runtime from the entry's, which is `numEarlier` before.
   virtual void handleChecks(Address frame, int64_t numEarlier) = 0;
-  virtual void emitCopy(Address frame, Value target, Value source,
-                        Value size) = 0;
 
   LLVM::LLVMFuncOp
   startFunction(const Twine &name, Type result, ArrayRef<Type> arguments,

@@ -19,6 +19,7 @@
 #include "quant-peft/Dialect/Exec/Exec.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;

@@ -7,6 +7,7 @@
 #include "Lowerings.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
@@ -42,7 +43,7 @@ static Value computeScores(TensorBuilder &b, AttentionOp op,
       score = (score / cap->convertToFloat()).apply<math::TanhOp>() *
               cap->convertToFloat();
     if (op.getBias())
-      score = score + x[1].to(f32);
+      score = (score + x[1].to(f32)).to(x[1].getType()).to(f32);
     return op.getMask() ? x.back().select(score, getHiddenScore(op)) : score;
   });
 }

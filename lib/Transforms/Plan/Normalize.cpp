@@ -94,7 +94,8 @@ static Value moveBeforeReshape(TensorBuilder &b, linalg::GenericOp op) {
   for (Value input : op.getInputs()) {
     if (SplatElementsAttr splat; matchPattern(input, m_Constant(&splat)))
       continue;
-    if (source || !(source = matchReshape(input)) || !followsReduction(source))
+    if (std::exchange(source, matchReshape(input)) || !source ||
+        !followsReduction(source))
       return {};
   }
   if (!source)

@@ -24,9 +24,14 @@ def QuantPeft_AttentionOp : QuantPeft_Op<"attention", [AttrSizedOperandSegments]
     the head of the keys as a batch axis, and the head within it as a row axis.
 
     A score is `s = scale * query · key`, then `soft_cap * tanh(s / soft_cap)`,
-    then plus `bias`. Where `mask` is false it is `hidden_score`, by default
-    minus infinity. Causal and sliding-window attention differ only in the mask.
-    All is computed in `f32`, in no set order.
+    then plus `bias`. That sum is rounded to the type of `bias`, so a large bias
+    swallows the score as it does in a 16-bit model. Where `mask` is false the
+    score is `hidden_score`, by default minus infinity. Causal and sliding-window
+    attention differ only in the mask.
+
+    All else is computed in `f32`, in no set order. Values may be summed before
+    they are divided by the sum of the shares, and so overflow if they are beyond
+    about 1e30.
 
     A value whose share is zero because it is hidden need not be read, so a NaN
     in it may or may not reach the result.

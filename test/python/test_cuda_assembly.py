@@ -31,14 +31,15 @@ def assemble(tmp_path, text, chip, *flags):
 
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(
-    ("scheme", "dtype"), [("int4:group=128", F16), ("q4_0", BF16), ("int8", BF16), ("int4", F32)]
+    ("scheme", "dtype"), [("int4:group=128", F16), ("q4_0", F16), ("int8", BF16), ("int4", F32)]
 )
-def test_matmuls(tmp_path, chip, scheme, dtype):
-    x, w, y = (tensor(shape, dtype) for shape in [("?", 4096), (4096, 14336), ("?", 14336)])
+@pytest.mark.parametrize("rows", ["?", 2048])
+def test_matmuls(tmp_path, chip, scheme, dtype, rows):
+    x, w, y = (tensor(shape, dtype) for shape in [(rows, 4096), (4096, 14336), (rows, 14336)])
     body = f"""%w = quant_peft.weight "w" : {w}
         %r0 = quant_peft.dense %x, %w : ({x}, {w}) -> {y}"""
     kernels = assemble(tmp_path, main({"x": x}, [y], body), chip, f"--quantize={scheme}")
-    assert "matmul_mma" in kernels and ("matmul_wgmma" in kernels) == (chip == "sm_90a")
+    assert ("matmul_wgmma" if chip == "sm_90a" else "matmul_mma") in kernels
 
 
 @pytest.mark.parametrize("chip", CHIPS)

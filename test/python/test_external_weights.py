@@ -20,8 +20,7 @@ PARAMS = {
 
 
 def function(params, x, ids):
-    # External weights follow the constants, so those are used first.
-    x, table = x * np.linspace(0, 1, 14), params["table"].astype(F32)
+    table = params["table"].astype(F32)
     hidden = jnp.einsum("bij,jni->bn", x, params["w"]) + table[ids]
     return (hidden @ table.T + params["shift"]) * params["keep"]
 
@@ -41,6 +40,16 @@ def test_packing_gives_the_compilers_bytes(build, chip, scheme):
     )
     hollow.pack_weights(PARAMS)
     np.testing.assert_array_equal(hollow(x=X, ids=IDS), whole(x=X, ids=IDS))
+
+
+@pytest.mark.parametrize("chip", [None, "sm_80"])
+def test_constants_stay_in_the_file(build, chip):
+    ramp = np.linspace(0, 1, 14, dtype=F32)
+    text = quant_peft.export(lambda w, x: x * ramp + w, X, X)
+    model = build(text, {"w": X}, chip=chip, flags=["--external-weights"])
+    for w in X, -X:
+        model.pack_weights({"w": w})
+        np.testing.assert_array_equal(model(x=X), X * ramp + w)
 
 
 def test_errors(build):

@@ -35,6 +35,8 @@ using qpf::format::Frame;
 /// them.
 static constexpr size_t numHiddenArguments = 3, maxArguments = 4095;
 static constexpr int64_t largeSharedBytes = 16 << 10;
+/// With all 255, ptxas schedules so eagerly that it then has to spill.
+static constexpr int64_t maxRegisters = 248, registersPerBlock = 1 << 16;
 
 static Grids planGrids(CudaBuilder &b, CudaEmitter &elements,
                        func::FuncOp kernel, Address output) {
@@ -156,8 +158,10 @@ void ModuleGenerator::generateKernel(func::FuncOp kernel, StringRef name,
       b.getDenseI32ArrayAttr(static_cast<int32_t>(onHost.threads)));
   // Otherwise ptxas spills to fit more blocks than shared memory might allow.
   if (onHost.sharedBytes > largeSharedBytes)
-    function->setDiscardableAttr(NVVM::NVVMDialect::getMinctasmAttrName(),
-                                 b.getI32IntegerAttr(1));
+    function->setDiscardableAttr(
+        NVVM::NVVMDialect::getMaxnregAttrName(),
+        b.getI32IntegerAttr(static_cast<int32_t>(
+            std::min(maxRegisters, registersPerBlock / onHost.threads))));
   b.setInsertionPointToStart(function.addEntryBlock(b));
 
   ValueRange values = function.getArguments();

@@ -34,6 +34,11 @@ MatmulShape::MatmulShape(exec::MatmulOp op, const CudaTarget &target,
          (tile.panels > 1 || tile.warps > (tile.usesWarpGroups ? 4 : 1)))
     (tile.panels > 1 ? tile.panels : tile.warps) /= 2;
 
+  // Short segments and 8-bit codes take more registers than two panels leave.
+  if (tile.rows >= 64 &&
+      (layout.getSlotsPerSegment() < FragmentsAttr::stepSlots ||
+       layout.getBits() > 4))
+    tile.panels = 1;
   while (getSharedBytes() > target.getSharedBytes()) {
     if (tile.stages > tile.getMinStages())
       --tile.stages;
@@ -75,6 +80,12 @@ public:
 private:
   /// What to multiply the sums of a thread's near and far column by.
   using Factors = std::array<Term, 2>;
+  /// A step or a half of one in shared memory: its rows, and the codes and
+  /// scales of the warp's first panel.
+  struct Stretch {
+    Address rows, codes, scales;
+    int64_t tiles;
+  };
 
   /// Loops carry the number of the current stage, since a remainder costs more.
   Term advanceStage(Term number, int64_t distance) {
@@ -83,10 +94,6 @@ private:
   }
   Address getStage(Term number) {
     return shared + (number * shape.getStageBytes()).to(b.getIndexType());
-  }
-  Address getRecord(Address stage, int64_t panel) {
-    return stage + shape.getRecordsOffset() +
-           (ownPanel + panel) * layout.getRecordBytes();
   }
   Address getWeights(Term step) {
     return work.packed + layout.getRecordOffset(work.batch,
@@ -97,11 +104,13 @@ private:
   void copyRows(Term step, Address stage);
   void copyRecords(Term step, Address stage);
   Factors loadFactors(Address scales);
-  Factors loadSegmentFactors(Address record, int64_t segment);
+  Factors loadSegmentFactors(const Stretch &stretch, int64_t panel,
+                             int64_t firstTile);
   void accumulate(MutableArrayRef<Term> sums, ArrayRef<Term> products,
                   const Factors &factors);
-  Terms multiplyInWarps(Address stage, ArrayRef<Term> sums);
-  Terms multiplyInWarpGroups(Address stage, ArrayRef<Term> sums);
+  Terms multiplyInWarps(const Stretch &stretch, ArrayRef<Term> sums);
+  Terms multiplyInWarpGroups(const Stretch &stretch, ArrayRef<Term> sums);
+  Terms multiplyStep(Address stage, ArrayRef<Term> sums);
   /// These return the sums, and after them what else their loops carry.
   Terms runWarps(Terms zeros);
   Terms runWarpGroups(Terms zeros);
@@ -184,12 +193,14 @@ BlockMultiplier::Factors BlockMultiplier::loadFactors(Address scales) {
 }
 
 /// Null if there is one group, whose scales apply at the end.
-BlockMultiplier::Factors BlockMultiplier::loadSegmentFactors(Address record,
-                                                             int64_t segment) {
+BlockMultiplier::Factors
+BlockMultiplier::loadSegmentFactors(const Stretch &stretch, int64_t panel,
+                                    int64_t firstTile) {
   if (layout.hasOneGroup())
     return {};
-  return loadFactors(
-      record + (layout.getCodeBytes() + segment * layout.getScaleBytes()));
+  return loadFactors(stretch.scales +
+                     (panel * layout.getRecordBytes() +
+                      firstTile / tilesPerSegment * layout.getScaleBytes()));
 }
 
 /// Tensor cores truncate as they add, so even unscaled sums move out of them
@@ -201,11 +212,13 @@ void BlockMultiplier::accumulate(MutableArrayRef<Term> sums,
     sum = factors[0] ? product.fma(factors[index / 2 % 2], sum) : sum + product;
 }
 
-Terms BlockMultiplier::multiplyInWarps(Address stage, ArrayRef<Term> sums) {
+Terms BlockMultiplier::multiplyInWarps(const Stretch &stretch,
+                                       ArrayRef<Term> sums) {
   constexpr int64_t swizzleRows = MatmulShape::swizzleRows;
   SmallVector<TensorCores::Record, 2> records;
   for (int64_t panel : llvm::seq(tile.panels))
-    records.emplace_back(cores, layout, getRecord(stage, panel), lane);
+    records.emplace_back(cores, layout,
+                         stretch.codes + panel * layout.getRecordBytes(), lane);
 
   // One load covers two tiles of 8 rows.
   std::map<std::array<int64_t, 3>, Fragment> loaded;
@@ -214,7 +227,7 @@ Terms BlockMultiplier::multiplyInWarps(Address stage, ArrayRef<Term> sums) {
     int64_t firstPiece = depthTile / 2 * 4;
     if (pair.empty())
       pair = cores.loadMatrices(
-          stage +
+          stretch.rows +
           (lane % swizzleRows * MatmulShape::swizzleBytes +
            ((lane / swizzleRows + firstPiece % piecesPerHalf) ^
             lane % swizzleRows) *
@@ -225,14 +238,13 @@ Terms BlockMultiplier::multiplyInWarps(Address stage, ArrayRef<Term> sums) {
   };
 
   Terms next(sums);
-  for (int64_t first = 0; first < tilesPerStep; first += tilesPerSegment) {
+  for (int64_t first = 0; first < stretch.tiles; first += tilesPerSegment) {
     SmallVector<SmallVector<Fragment, 0>> weights(tile.panels);
     SmallVector<Factors, 2> factors;
     for (int64_t panel : llvm::seq(tile.panels)) {
       for (int64_t offset : llvm::seq(tilesPerSegment))
         weights[panel].push_back(records[panel].decode(first + offset));
-      factors.push_back(
-          loadSegmentFactors(getRecord(stage, panel), first / tilesPerSegment));
+      factors.push_back(loadSegmentFactors(stretch, panel, first));
     }
     for (int64_t row = 0; row < tile.rows; row += swizzleRows) {
       for (int64_t panel : llvm::seq(tile.panels)) {
@@ -252,19 +264,19 @@ Terms BlockMultiplier::multiplyInWarps(Address stage, ArrayRef<Term> sums) {
   return next;
 }
 
-Terms BlockMultiplier::multiplyInWarpGroups(Address stage,
+Terms BlockMultiplier::multiplyInWarpGroups(const Stretch &stretch,
                                             ArrayRef<Term> sums) {
   constexpr int64_t tilesPerHalf = tilesPerStep / 2;
-  Term rows = cores.describe(stage);
+  Term rows = cores.describe(stretch.rows);
   Terms next(sums);
   for (int64_t panel : llvm::seq(tile.panels)) {
-    TensorCores::Record record(cores, layout, getRecord(stage, panel), lane);
-    for (int64_t first = 0; first < tilesPerStep; first += tilesPerSegment) {
+    TensorCores::Record record(
+        cores, layout, stretch.codes + panel * layout.getRecordBytes(), lane);
+    for (int64_t first = 0; first < stretch.tiles; first += tilesPerSegment) {
       auto weights = llvm::map_to_vector<0>(
           llvm::seq(first, first + tilesPerSegment),
           [&](int64_t depthTile) { return record.decode(depthTile); });
-      Factors factors =
-          loadSegmentFactors(getRecord(stage, panel), first / tilesPerSegment);
+      Factors factors = loadSegmentFactors(stretch, panel, first);
       SmallVector<std::pair<Fragment, Term>, 0> products;
       for (int64_t part : llvm::reverse(llvm::seq(shape.parts)))
         for (int64_t depthTile : llvm::seq(first, first + tilesPerSegment))
@@ -278,6 +290,27 @@ Terms BlockMultiplier::multiplyInWarpGroups(Address stage,
     }
   }
   return next;
+}
+
+/// Given all the segments of many rows at once, ptxas starts on more of them
+/// than it has registers for. So those come half a step at a time.
+Terms BlockMultiplier::multiplyStep(Address stage, ArrayRef<Term> sums) {
+  int64_t stretches = tile.rows >= 64 && tilesPerSegment < tilesPerStep ? 2 : 1,
+          tiles = tilesPerStep / stretches;
+  Address record =
+      stage + shape.getRecordsOffset() + ownPanel * layout.getRecordBytes();
+  return b.loop(0, stretches, sums, [&](Term half, ArrayRef<Term> running) {
+    if (stretches > 1)
+      b.emitPtx(".pragma \"nounroll\";", "", {}, {});
+    Stretch stretch{stage + half * shape.getHalfBytes(),
+                    record + half * (layout.getCodeBytes() / 2),
+                    record + layout.getCodeBytes() +
+                        half *
+                            (tiles / tilesPerSegment * layout.getScaleBytes()),
+                    tiles};
+    return tile.usesWarpGroups ? multiplyInWarpGroups(stretch, running)
+                               : multiplyInWarps(stretch, running);
+  });
 }
 
 //===----------------------------------------------------------------------===//
@@ -301,7 +334,7 @@ Terms BlockMultiplier::runWarps(Terms zeros) {
     b.waitForCopies(ahead - 1);
     b.syncThreads();
     fetch(step + ahead, advanceStage(stage, ahead));
-    Terms next = multiplyInWarps(getStage(stage), state.drop_back());
+    Terms next = multiplyStep(getStage(stage), state.drop_back());
     next.push_back(advanceStage(stage, 1));
     return next;
   });
@@ -369,7 +402,7 @@ Terms BlockMultiplier::runWarpGroups(Terms zeros) {
     announce(following, ahead - 2);
     fetch(step + ahead, advanceStage(stage, ahead));
     b.syncWarp();
-    Terms next = multiplyInWarpGroups(getStage(stage), state.drop_back(2));
+    Terms next = multiplyStep(getStage(stage), state.drop_back(2));
     next.append({following, parity ^ following.equals(0).to(word)});
     return next;
   });

@@ -64,17 +64,16 @@ Term TensorCores::decodePair(Term codes, int64_t field, int64_t bits) {
                           combineBits(codes, bias - 1, pattern));
 }
 
-TensorCores::Record::Record(TensorCores &cores, FragmentsAttr layout,
-                            Address record, Term lane)
-    : cores(cores), layout(layout) {
+/// Each chunk is loaded when it is first needed, which saves registers.
+Term TensorCores::Record::getWord(int64_t word) {
   constexpr int64_t perLoad = vectorBytes / 4;
-  for (int64_t offset = 0; offset < layout.getCodeBytes();
-       offset += FragmentsAttr::chunkWords * 4) {
-    Term loaded = cores.b.load(
-        cores.word, perLoad, record + lane * vectorBytes + offset, vectorBytes);
-    for (int64_t index : llvm::seq(perLoad))
-      words.push_back(cores.b.getLanes(loaded, index, 1));
-  }
+  int64_t number = word / FragmentsAttr::chunkWords;
+  Term &chunk = chunks[number];
+  if (!chunk)
+    chunk =
+        cores.b.load(cores.word, perLoad,
+                     own + number * FragmentsAttr::chunkWords * 4, vectorBytes);
+  return cores.b.getLanes(chunk, word % perLoad, 1);
 }
 
 Fragment TensorCores::Record::decode(int64_t tile) {
@@ -84,9 +83,8 @@ Fragment TensorCores::Record::decode(int64_t tile) {
     for (int64_t column : {0, 8}) {
       auto [word, bit] =
           layout.locate(column, tile * FragmentsAttr::tileSlots + slot);
-      operand.push_back(cores.decodePair(
-          words[word / FragmentsAttr::chunkWords * 4 + word % 4],
-          bit / layout.getBits(), layout.getBits()));
+      operand.push_back(cores.decodePair(getWord(word), bit / layout.getBits(),
+                                         layout.getBits()));
     }
   }
   return operand;

@@ -27,13 +27,18 @@ public:
   class Record {
   public:
     Record(TensorCores &cores, exec::FragmentsAttr layout, Address record,
-           Term lane);
+           Term lane)
+        : cores(cores), layout(layout), own(record + lane * vectorBytes) {}
     Fragment decode(int64_t tile);
 
   private:
+    /// `word` is one of the first thread's, and stands for this thread's.
+    Term getWord(int64_t word);
+
     TensorCores &cores;
     exec::FragmentsAttr layout;
-    Fragment words;
+    Address own;
+    std::array<Term, 4> chunks;
   };
 
   /// Four 8 by 8 matrices. Each thread gives the address of one row.

@@ -6,7 +6,7 @@ import pytest
 
 import quant_peft
 from conftest import list_kernels
-from handwritten import BF16, F32, assert_same_bits, main, tensor
+from handwritten import BF16, F32, assert_same_bits, keys, main, tensor
 from reference import assert_close
 from test_scatter import program, scatter
 
@@ -89,3 +89,14 @@ def test_shifts_see_all_bits_of_their_amount(build, count):
     for amount, expected in (1, [12, 3]), (64, [0, 0]), (1 << 32, [0, 0]):
         results = model(x=np.full(count, 6, np.uint64), n=np.full(count, amount, np.uint64))
         assert [result[-1] for result in results.values()] == expected
+
+
+@pytest.mark.parametrize("generator", ["threefry", "philox"])
+def test_random_numbers_and_polynomials_have_the_cpus_bits(build, generator):
+    floats, key = tensor([20_001], F32), keys(generator)
+    body = [f"%r0 = quant_peft.normal %key : {key} -> {floats}", f"%r1 = math.exp %r0 : {floats}"]
+    body += [f"%r{2 + i} = math.{f} %r1 : {floats}" for i, f in enumerate(["log", "tanh", "erf"])]
+    text, words = main({"key": key}, [floats] * 5, "\n".join(body)), np.array([1, 2], np.uint32)
+    on_cpu, on_gpu = (build(text, chip=chip)(key=words) for chip in ("", "sm_90a"))
+    for name, expected in on_cpu.items():
+        assert_same_bits(on_gpu[name], expected)

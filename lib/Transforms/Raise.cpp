@@ -47,10 +47,7 @@ struct BroadcastWeight {
 } // namespace
 
 std::optional<BroadcastWeight> BroadcastWeight::match(MappedOperand operand) {
-  while (std::optional<MappedOperand> source =
-             matchRearrangement(operand.tensor))
-    operand = {source->tensor, source->map.compose(operand.map)};
-
+  operand = skipRearrangements(operand);
   BroadcastWeight result{operand.tensor, {}};
   for (int64_t axis : getNonUnitAxes(operand.tensor)) {
     auto loop = dyn_cast<AffineDimExpr>(operand.map.getResult(axis));

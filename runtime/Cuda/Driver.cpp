@@ -39,18 +39,13 @@ Result<Driver> Driver::open() {
     return fail("the CUDA driver '", path, "' lacks ", missing, "; ",
                 driverAdvice);
 
-  if (Status status =
-          driver.check(driver.getVersion(&driver.version), driverAdvice);
-      !status)
-    return status.getFailure();
+  QPF_TRY(driver.check(driver.getVersion(&driver.version), driverAdvice));
   if (driver.version < oldestVersion)
     return fail("the driver is for CUDA ", driver.version / 1000, ".",
                 driver.version % 1000 / 10, "; ", driverAdvice);
-  if (Status status = driver.check(driver.init(0),
-                                   "see whether nvidia-smi lists a GPU, and "
-                                   "whether CUDA_VISIBLE_DEVICES hides it");
-      !status)
-    return status.getFailure();
+  QPF_TRY(driver.check(driver.init(0),
+                       "see whether nvidia-smi lists a GPU, and "
+                       "whether CUDA_VISIBLE_DEVICES hides it"));
   return driver;
 }
 

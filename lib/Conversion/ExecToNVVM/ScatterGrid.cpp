@@ -10,8 +10,7 @@
 //
 // - Unique updates are applied by a thread each.
 // - Otherwise a block takes a few lines, one update per thread at a time.
-// Threads
-//   claim their targets, the earliest wins, and the others try again.
+//   Threads claim their targets, the earliest wins, and the others try again.
 // - If lines are few and long, that would leave the GPU idle. Then the updates
 //   are linked into a list per target, which a thread sorts. Only targets with
 //   long lists are left to the blocks.

@@ -2,6 +2,7 @@ configure_file(lit.site.cfg.py.in lit.site.cfg.py @ONLY)
 
 add_library(QuantPeftEmulator MODULE
   emulator/Arithmetic.cpp
+  emulator/Asynchronous.cpp
   emulator/Collectives.cpp
   emulator/Driver.cpp
   emulator/Machine.cpp

@@ -59,17 +59,21 @@ quant_peft_library(QuantPeftExecToNVVM
   ExecToNVVM/AttentionBlock.cpp
   ExecToNVVM/AttentionGrid.cpp
   ExecToNVVM/ContractionGrid.cpp
+  ExecToNVVM/CopyingMatmul.cpp
   ExecToNVVM/CudaBuilder.cpp
   ExecToNVVM/CudaEmitter.cpp
   ExecToNVVM/ElementGrid.cpp
   ExecToNVVM/GenerateCudaCode.cpp
   ExecToNVVM/GroupGrid.cpp
   ExecToNVVM/HistogramGrid.cpp
-  ExecToNVVM/MatmulBlock.cpp
   ExecToNVVM/MatmulGrid.cpp
+  ExecToNVVM/MatmulShape.cpp
+  ExecToNVVM/MatmulStep.cpp
+  ExecToNVVM/MemoryBarrier.cpp
   ExecToNVVM/ReductionGrid.cpp
   ExecToNVVM/ScalarAttention.cpp
   ExecToNVVM/ScatterGrid.cpp
+  ExecToNVVM/StreamingMatmul.cpp
   ExecToNVVM/Team.cpp
   ExecToNVVM/TensorAttention.cpp
   ExecToNVVM/TensorCores.cpp

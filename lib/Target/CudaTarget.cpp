@@ -26,8 +26,8 @@ static const char *findProblem(const MatmulTile &tile, bool isHopper) {
     return "a tile needs 8, 16, 32, 64 or 128 rows";
   if (!llvm::is_contained({1, 2, 4, 8}, tile.warps) || tile.panels > 2)
     return "a tile needs 1, 2, 4 or 8 warps, of 1 or 2 panels";
-  if (tile.stages < tile.getMinStages() || tile.stages > 16)
-    return "a tile needs 2 to 16 stages, and at least 4 for wgmma";
+  if (tile.stages < MatmulTile::minStages || tile.stages > 16)
+    return "a tile needs 2 to 16 stages";
   if (tile.usesWarpGroups && (!isHopper || tile.warps < 4))
     return "wgmma needs sm_90a, and 4 or 8 warps";
   return nullptr;

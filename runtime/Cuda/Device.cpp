@@ -143,3 +143,23 @@ Result<Handle> Device::findKernel(const char *name, int64_t sharedBytes) const {
       kernel, MaxDynamicSharedBytes, static_cast<int>(sharedBytes))));
   return kernel;
 }
+
+Status Device::describe(const format::DeviceTensor &tensor,
+                        format::TensorMap &map) const {
+  constexpr size_t rank = 3;
+  std::array<uint64_t, rank> extents, strides;
+  std::array<uint32_t, rank> box, steps = {1, 1, 1};
+  uint64_t stride = sizeof(uint16_t);
+  for (size_t axis = 0; axis < rank; ++axis) {
+    if (tensor.extents[axis] > INT32_MAX)
+      return fail("a matmul's operand has an extent of ", tensor.extents[axis],
+                  "; use smaller inputs");
+    extents[axis] = tensor.extents[axis];
+    box[axis] = tensor.box[axis];
+    strides[axis] = stride *= extents[axis];
+  }
+  return driver.check(driver.encodeTensorMap(
+      &map, TensorOfUint16, rank, tensor.data, extents.data(), strides.data(),
+      box.data(), steps.data(), NoInterleave, Swizzle128, Promotion128,
+      FillWithZeros));
+}

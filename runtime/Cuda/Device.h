@@ -9,6 +9,7 @@
 
 #include "Driver.h"
 
+#include "quant-peft/Runtime/Format.h"
 #include "quant-peft/Support/File.h"
 
 #include <functional>
@@ -46,6 +47,8 @@ public:
   /// Whether kernels can use `data` where it is.
   Result<bool> holds(const void *data) const;
   Result<Handle> findKernel(const char *name, int64_t sharedBytes) const;
+  Status describe(const format::DeviceTensor &tensor,
+                  format::TensorMap &map) const;
 
   /// Null if the file has none.
   void *getWeights() const { return weights.get(); }

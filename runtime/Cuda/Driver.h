@@ -36,6 +36,11 @@ enum : int {
   NonBlockingStream = 1,
   RelaxedCapture = 2,
   ProgrammaticStreamSerialization = 6,
+  TensorOfUint16 = 1,
+  NoInterleave = 0,
+  Swizzle128 = 3,
+  Promotion128 = 2,
+  FillWithZeros = 0,
 };
 
 struct LaunchAttribute {
@@ -74,6 +79,9 @@ struct LaunchConfig {
        const void *)                                                           \
   CALL(copy, cuMemcpyAsync, void *, const void *, size_t, Handle)              \
   CALL(fill, cuMemsetD8Async, void *, unsigned char, size_t, Handle)           \
+  CALL(encodeTensorMap, cuTensorMapEncodeTiled, void *, int, uint32_t, void *, \
+       const uint64_t *, const uint64_t *, const uint32_t *, const uint32_t *, \
+       int, int, int, int)                                                     \
   CALL(createStream, cuStreamCreate, Handle *, unsigned)                       \
   CALL(destroyStream, cuStreamDestroy_v2, Handle)                              \
   CALL(synchronize, cuStreamSynchronize, Handle)                               \

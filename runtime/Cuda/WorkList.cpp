@@ -18,14 +18,12 @@ WorkList::WorkList(format::RunFunction plan, Frame frame) {
   frame.workList = this;
   frame.launchOnDevice = [](const Frame *frame,
                             const format::DeviceLaunch *launch) {
-    WorkList &list = getList(frame);
-    if (launch->blocks == 0)
-      return;
-    list.steps.push_back(
-        {*launch,
-         {launch->arguments, launch->arguments + launch->numArguments}});
-    list.workspaceSize =
-        std::max<uint64_t>(list.workspaceSize, launch->workspaceBytes);
+    getList(frame).add(*launch, std::nullopt);
+  };
+  frame.launchWithTensor = [](const Frame *frame,
+                              const format::DeviceLaunch *launch,
+                              const format::DeviceTensor *tensor) {
+    getList(frame).add(*launch, *tensor);
   };
   frame.placeChecks = [](const Frame *frame, int64_t numEarlier) {
     WorkList &list = getList(frame);
@@ -33,6 +31,16 @@ WorkList::WorkList(format::RunFunction plan, Frame frame) {
       list.steps[list.numPlaced++].numEarlierRequirements = numEarlier;
   };
   plan(&frame);
+}
+
+void WorkList::add(const format::DeviceLaunch &launch,
+                   std::optional<format::DeviceTensor> tensor) {
+  if (launch.blocks == 0)
+    return;
+  steps.push_back({launch,
+                   {launch.arguments, launch.arguments + launch.numArguments},
+                   tensor});
+  workspaceSize = std::max<uint64_t>(workspaceSize, launch.workspaceBytes);
 }
 
 int64_t WorkList::findRequirement(uint64_t failure) const {
@@ -60,6 +68,11 @@ Status WorkList::enqueue(const Device &device, Handle stream, void *status,
                                      static_cast<void *>(&workspace), &number};
     for (const uint64_t &word : step.arguments)
       arguments.push_back(const_cast<uint64_t *>(&word));
+    format::TensorMap map = {};
+    if (step.tensor) {
+      QPF_TRY(device.describe(*step.tensor, map));
+      arguments.push_back(&map);
+    }
     LaunchAttribute overlap = {ProgrammaticStreamSerialization, {1}};
 
     LaunchConfig config = {{static_cast<unsigned>(launch.blocks), 1, 1},

@@ -11,6 +11,7 @@
 
 #include "quant-peft/Runtime/Format.h"
 
+#include <optional>
 #include <vector>
 
 namespace qpf::runtime::cuda {
@@ -34,8 +35,11 @@ private:
   struct Step {
     format::DeviceLaunch launch;
     std::vector<uint64_t> arguments;
+    std::optional<format::DeviceTensor> tensor;
     int64_t numEarlierRequirements = 0;
   };
+  void add(const format::DeviceLaunch &launch,
+           std::optional<format::DeviceTensor> tensor);
   Status enqueue(const Device &device, Handle stream, void *status,
                  void *workspace) const;
 

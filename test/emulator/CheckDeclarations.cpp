@@ -59,3 +59,8 @@ static_assert(int{NonBlockingStream} == CU_STREAM_NON_BLOCKING);
 static_assert(int{RelaxedCapture} == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(int{ProgrammaticStreamSerialization} ==
               CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+static_assert(int{TensorOfUint16} == CU_TENSOR_MAP_DATA_TYPE_UINT16);
+static_assert(int{NoInterleave} == CU_TENSOR_MAP_INTERLEAVE_NONE);
+static_assert(int{Swizzle128} == CU_TENSOR_MAP_SWIZZLE_128B);
+static_assert(int{Promotion128} == CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
+static_assert(int{FillWithZeros} == CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);

@@ -45,11 +45,13 @@ static Instruction uniteBits(size_t scope, Operand result, Operand source,
   });
 }
 
-static void shuffle(const Operands &operands, Party warp) {
+static void shuffle(const Operands &operands, bool isButterfly, Party warp) {
   std::array<uint64_t, warpSize> values;
   for (size_t lane = 0; lane < warpSize; ++lane)
-    values[lane] = warp[(lane ^ warp[lane].get(operands[2][0])) % warpSize].get(
-        operands[1][0]);
+    values[lane] =
+        warp[((isButterfly ? lane : 0) ^ warp[lane].get(operands[2][0])) %
+             warpSize]
+            .get(operands[1][0]);
   for (size_t lane = 0; lane < warpSize; ++lane)
     warp[lane].set(operands[0][0], values[lane]);
 }
@@ -156,13 +158,19 @@ Instruction emulator::decodeCollective(const Statement &statement) {
     return statement.has("or")
                ? uniteBits(wholeBlock, operands[0][0], operands[2][0], 1)
                : Instruction();
-  if (name == "bar")
+  if (name == "elect")
+    return together(warpSize, [result = operands[0][1]](Party warp) {
+      for (const Thread &thread : warp)
+        thread.set(result, &thread == warp.data());
+    });
+  if (name == "bar" && operands.size() == 1)
     return together(statement.has("warp") ? warpSize : wholeBlock,
                     [](Party) {});
   if (name == "redux" && statement.has("or"))
     return uniteBits(warpSize, operands[0][0], operands[1][0], UINT32_MAX);
-  if (name == "shfl" && statement.has("bfly"))
-    return together(warpSize, std::bind_front(shuffle, operands));
+  if (name == "shfl" && (statement.has("bfly") || statement.has("idx")))
+    return together(warpSize,
+                    std::bind_front(shuffle, operands, statement.has("bfly")));
   if (name == "ldmatrix")
     return together(warpSize, std::bind_front(loadMatrices, operands,
                                               statement.has("trans")));

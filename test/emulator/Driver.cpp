@@ -17,6 +17,7 @@
 
 #include "../../runtime/Cuda/Driver.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 #include <memory>
@@ -145,14 +146,13 @@ static void launchKernel(const LaunchConfig &config, const Function &function,
                 config.sharedBytes,
                 {},
                 config.numAttributes > 0};
-  require(launch.blocks > 0 && launch.threads > 0 &&
-              launch.threads <= kernel.maxThreads &&
+  require(launch.blocks > 0 && launch.blocks % kernel.clusterSize == 0 &&
+              launch.threads > 0 && launch.threads <= kernel.maxThreads &&
               launch.sharedBytes <= function.maxSharedBytes,
           InvalidValue);
-  for (void *argument : std::span(arguments, kernel.numParameters))
-    launch.parameters.insert(
-        launch.parameters.end(), static_cast<uint8_t *>(argument),
-        static_cast<uint8_t *>(argument) + sizeof(uint64_t));
+  launch.parameters.resize(kernel.countParameterBytes());
+  for (auto [offset, size] : kernel.parameters)
+    std::memcpy(&launch.parameters[offset], *arguments++, size);
   enqueue(config.stream, [launch, &function, &kernel] {
     trace("runs " + kernel.name + " in " + std::to_string(launch.blocks) +
           " blocks");
@@ -162,6 +162,20 @@ static void launchKernel(const LaunchConfig &config, const Function &function,
       throw Fault(kernel.name + ": " + fault.what());
     }
   });
+}
+
+static void encodeTensorMap(void *encoded, const void *data,
+                            const uint64_t *extents, const uint64_t *strides,
+                            const uint32_t *box) {
+  TensorMap map{toAddress(data),
+                {extents[0], extents[1], extents[2]},
+                {2, strides[0], strides[1]},
+                {box[0], box[1], box[2]}};
+  require((map.address | strides[0] | strides[1]) % 16 == 0 && box[0] == 64 &&
+              std::ranges::min(map.extents) > 0 &&
+              std::ranges::min(map.box) > 0 && std::ranges::max(map.box) <= 256,
+          InvalidValue);
+  std::memcpy(encoded, &map, sizeof(map));
 }
 
 #define ANYWHERE(...)                                                          \
@@ -227,6 +241,9 @@ Code cuMemcpyAsync(void *target, const void *source, size_t size, Handle stream)
     enqueue(stream, [=] { std::memcpy(resolveAny(target, size), resolveAny(source, size), size); }))
 Code cuMemsetD8Async(void *target, unsigned char value, size_t size, Handle stream) IN_CONTEXT(
     enqueue(stream, [=] { std::memset(memory::resolve(toAddress(target), size), value, size); }))
+Code cuTensorMapEncodeTiled(void *map, int, uint32_t, void *data, const uint64_t *extents, const uint64_t *strides,
+                            const uint32_t *box, const uint32_t *, int, int, int, int) IN_CONTEXT(
+    encodeTensorMap(map, data, extents, strides, box))
 
 Code cuStreamCreate(Handle *stream, unsigned) IN_CONTEXT(*stream = new Stream)
 Code cuStreamDestroy_v2(Handle stream) IN_CONTEXT(delete static_cast<Stream *>(stream))

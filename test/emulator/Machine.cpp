@@ -4,8 +4,9 @@
 //
 //===----------------------------------------------------------------------===//
 //
-// Blocks run one after another, and so do warps, each as far as it can get. The
-// order is reversed from time to time. So a missing barrier changes results.
+// Clusters run one after another, and so do their blocks and warps, each as far
+// as it can get. The order is reversed from time to time. So a missing barrier
+// changes results.
 //
 //===----------------------------------------------------------------------===//
 
@@ -36,8 +37,12 @@ Executable::Executable(const Kernel &kernel) : kernel(kernel) {
     else if (name == "branchtargets")
       instruction.run = [](Thread &) {};
     else if (name == "ret" || name == "exit")
-      instruction.run = [](Thread &thread) { thread.state = State::Done; };
-    for (auto decode : {decodeCollective, decodeMemory, decodeArithmetic})
+      instruction.run = [](Thread &thread) {
+        thread.state = State::Done;
+        --thread.block->liveThreads;
+      };
+    for (auto decode :
+         {decodeCollective, decodeAsynchronous, decodeMemory, decodeArithmetic})
       if (!instruction.run && !instruction.runTogether)
         instruction = decode(statement);
     if (!instruction.run && !instruction.runTogether)
@@ -98,49 +103,71 @@ bool Executable::meet(std::span<Thread> threads, size_t first) const {
   return true;
 }
 
-void Executable::runBlock(std::span<Thread> threads, bool backwards) const {
+static size_t order(size_t turn, size_t count, bool backwards) {
+  return backwards ? count - 1 - turn : turn;
+}
+
+/// Gives each warp a turn. Returns whether any got anywhere.
+bool Executable::advanceBlock(std::span<Thread> threads, bool backwards) const {
   size_t warps = (threads.size() + warpSize - 1) / warpSize;
-  auto order = [&](size_t turn, size_t count) {
-    return backwards ? count - 1 - turn : turn;
-  };
-  for (bool hasMoved = true; std::exchange(hasMoved, false);) {
-    for (size_t turn = 0; turn < warps; ++turn) {
-      size_t first = order(turn, warps) * warpSize,
-             count = std::min(warpSize, threads.size() - first);
-      for (bool hasMet = true; hasMet;
-           hasMoved |= hasMet = meet(threads, first))
-        for (size_t lane = 0; lane < count; ++lane)
-          hasMoved |= advance(threads[first + order(lane, count)]);
-    }
+  bool hasMoved = false;
+  for (size_t turn = 0; turn < warps; ++turn) {
+    size_t first = order(turn, warps, backwards) * warpSize,
+           count = std::min(warpSize, threads.size() - first);
+    for (bool hasMet = true; hasMet; hasMoved |= hasMet = meet(threads, first))
+      for (size_t lane = 0; lane < count; ++lane)
+        hasMoved |= advance(threads[first + order(lane, count, backwards)]);
   }
-  for (const Thread &thread : threads)
+  return hasMoved;
+}
+
+void Executable::runCluster(std::span<Thread> threads, bool backwards) const {
+  size_t blocks = kernel.clusterSize, size = threads.size() / blocks;
+  for (bool hasMoved = true; std::exchange(hasMoved, false);)
+    for (size_t turn = 0; turn < blocks; ++turn)
+      while (advanceBlock(
+          threads.subspan(order(turn, blocks, backwards) * size, size),
+          backwards))
+        hasMoved = true;
+  for (const Thread &thread : threads) {
     if (thread.state != State::Done)
       throw Fault(
           "threads wait forever at " +
           kernel.statements[thread.next - (thread.state == State::Meeting)]
               .text);
+  }
+  for (const Block &block : threads.front().block->cluster->blocks)
+    for (const auto &[address, barrier] : block.barriers)
+      if (!barrier.copies.empty())
+        throw Fault("a block ends before a copy into it");
 }
 
 void Executable::run(Launch launch) const {
   static unsigned numLaunches = 0;
   ++numLaunches;
-  std::vector<uint64_t> registers(launch.threads * kernel.numRegisters);
-  std::vector<Thread> threads(launch.threads);
-  for (unsigned turn = 0; turn < launch.blocks; ++turn) {
-    Block block{launch.parameters, std::vector(launch.sharedBytes, poison), {}};
-    for (unsigned index = 0; index < launch.threads; ++index) {
+  if (!launch.overlapsPrevious)
+    memory::settle();
+  size_t size = kernel.clusterSize, clusters = launch.blocks / size;
+  std::vector<Thread> threads(launch.threads * size);
+  std::vector<uint64_t> registers(threads.size() * kernel.numRegisters);
+  for (size_t turn = 0; turn < clusters; ++turn) {
+    Cluster cluster{launch.parameters};
+    cluster.blocks.assign(size, {&cluster, launch.threads,
+                                 std::vector(launch.sharedBytes, poison)});
+    for (size_t index = 0; index < threads.size(); ++index) {
       Thread &thread = threads[index];
       thread.registers = &registers[index * kernel.numRegisters];
-      thread.registers[ThreadRegister] = index;
+      thread.registers[ThreadRegister] = index % launch.threads;
       thread.registers[BlockRegister] =
-          numLaunches / 2 % 2 ? launch.blocks - 1 - turn : turn;
-      thread.block = &block;
+          order(turn, clusters, numLaunches / 2 % 2) * size +
+          index / launch.threads;
+      thread.block = &cluster.blocks[index / launch.threads];
       thread.next = 0;
       thread.state = State::Running;
       thread.hasWaitedForLaunch = !launch.overlapsPrevious;
       thread.local.assign(kernel.localBytes, poison);
       thread.copies.assign(1, {});
     }
-    runBlock(threads, (numLaunches + turn) % 2);
+    runCluster(threads, (numLaunches + turn) % 2);
   }
 }

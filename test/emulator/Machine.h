@@ -17,6 +17,7 @@
 #include <array>
 #include <deque>
 #include <functional>
+#include <optional>
 #include <span>
 
 namespace emulator {
@@ -33,6 +34,8 @@ bool release(uint64_t address);
 size_t countAllocatedBytes();
 inline bool isOnDevice(uint64_t address) { return address >> 62 == 1; }
 uint8_t *resolve(uint64_t address, size_t size);
+/// Says that all launches so far have ended.
+void settle();
 } // namespace memory
 
 /// An asynchronous copy, which lands as late as the kernel allows.
@@ -47,10 +50,32 @@ struct MemoryBarrier {
   std::vector<Copy> copies;
 };
 
+/// What the emulated driver puts in a tensor map.
+struct TensorMap {
+  uint64_t address;
+  std::array<uint64_t, 3> extents, strides, box;
+};
+
+/// A barrier that threads reach at different statements.
+struct CountingBarrier {
+  size_t arrived = 0;
+  uint64_t phase = 0;
+};
+
+struct Cluster;
+
 struct Block {
-  std::span<uint8_t> parameters;
+  Cluster *cluster;
+  size_t liveThreads;
   std::vector<uint8_t> shared;
-  std::map<uint64_t, MemoryBarrier> barriers;
+  std::map<uint64_t, MemoryBarrier> barriers = {};
+  std::array<CountingBarrier, 16> namedBarriers = {};
+};
+
+struct Cluster {
+  std::span<uint8_t> parameters;
+  std::vector<Block> blocks = {};
+  CountingBarrier barrier = {};
 };
 
 struct Thread {
@@ -65,6 +90,8 @@ struct Thread {
   } state = State::Running;
   /// Until then, the launch before may still be writing global memory.
   bool hasWaitedForLaunch = true;
+  /// Of the CountingBarrier at which it waits.
+  std::optional<uint64_t> awaitedPhase = {};
   std::vector<uint8_t> local = {};
   /// The committed groups, and then the open one.
   std::deque<std::vector<Copy>> copies = {};
@@ -88,6 +115,7 @@ inline constexpr size_t wholeBlock = 1024;
 /// Each returns an empty instruction for a statement that is not its kind.
 Instruction decodeArithmetic(const Statement &statement);
 Instruction decodeMemory(const Statement &statement);
+Instruction decodeAsynchronous(const Statement &statement);
 Instruction decodeCollective(const Statement &statement);
 
 /// A type such as `s32` or `bf16x2`. Registers may hold anything above its
@@ -114,7 +142,7 @@ std::vector<Type> findTypes(const Statement &statement);
 /// The bytes at `address` in the space that starts with the letter `space`, or
 /// with 0 at a generic address. Fails unless they exist and are aligned.
 uint8_t *access(Thread &thread, char space, uint64_t address, size_t size,
-                size_t alignment);
+                size_t alignment, bool writes = false);
 
 struct Launch {
   unsigned blocks, threads, sharedBytes;
@@ -132,7 +160,8 @@ public:
 private:
   bool advance(Thread &thread) const;
   bool meet(std::span<Thread> threads, size_t first) const;
-  void runBlock(std::span<Thread> threads, bool backwards) const;
+  bool advanceBlock(std::span<Thread> threads, bool backwards) const;
+  void runCluster(std::span<Thread> threads, bool backwards) const;
 
   std::vector<Instruction> instructions;
 };

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include <set>
 #include <utility>
 
 using namespace emulator;
@@ -19,7 +20,13 @@ static constexpr unsigned offsetBits = 36;
 static constexpr uint64_t deviceTag = uint64_t(1) << 62,
                           localTag = uint64_t(1) << 61,
                           sharedTag = uint64_t(1) << 60;
+/// An address in another block's shared memory has 1 plus its rank here.
+static constexpr unsigned rankShift = 24;
 static std::vector<std::vector<uint8_t>> allocations;
+/// Those that launches which may still run have written to.
+static std::set<uint64_t> unsettled;
+
+void memory::settle() { unsettled.clear(); }
 
 uint64_t memory::allocate(size_t size) {
   allocations.emplace_back(size, poison);
@@ -57,20 +64,30 @@ uint8_t *memory::resolve(uint64_t address, size_t size) {
 }
 
 uint8_t *emulator::access(Thread &thread, char space, uint64_t address,
-                          size_t size, size_t alignment) {
+                          size_t size, size_t alignment, bool writes) {
   if (address % alignment)
     throw Fault("a misaligned address");
   if (!space && !memory::isOnDevice(address)) {
     space = address & localTag ? 'l' : 's';
     address ^= space == 'l' ? localTag : sharedTag;
   }
-  if (space == 's')
-    return checkBounds(thread.block->shared, address - sharedBase, size);
+  if (space == 's') {
+    uint64_t rank = address >> rankShift & 0xff;
+    Block &block =
+        rank ? thread.block->cluster->blocks.at(rank - 1) : *thread.block;
+    if (block.liveThreads == 0)
+      throw Fault("an access to a block that has ended");
+    return checkBounds(block.shared, (address ^ rank << rankShift) - sharedBase,
+                       size);
+  }
   if (space == 'l' || space == 'p')
-    return checkBounds(space == 'l' ? thread.local : thread.block->parameters,
+    return checkBounds(space == 'l' ? thread.local
+                                    : thread.block->cluster->parameters,
                        address, size);
-  if (!thread.hasWaitedForLaunch)
-    throw Fault("an access to global memory before griddepcontrol.wait");
+  if (writes)
+    unsettled.insert(address >> offsetBits);
+  if (!thread.hasWaitedForLaunch && unsettled.contains(address >> offsetBits))
+    throw Fault("an access to changing memory before griddepcontrol.wait");
   return memory::resolve(address, size);
 }
 
@@ -88,8 +105,9 @@ static Instruction decodeTransfer(const Statement &statement, bool isLoad) {
   std::vector<Operand> values = statement.operands[isLoad ? 0 : 1];
   return {[=, space = findSpace(statement),
            address = statement.operands[isLoad][0]](Thread &thread) {
-    uint8_t *bytes = access(thread, space, thread.get(address),
-                            size * values.size(), size * values.size());
+    uint8_t *bytes =
+        access(thread, space, thread.get(address), size * values.size(),
+               size * values.size(), !isLoad);
     for (Operand operand : values) {
       uint64_t value = isLoad ? 0 : thread.get(operand);
       std::memcpy(isLoad ? static_cast<void *>(&value) : bytes,
@@ -119,105 +137,12 @@ static Instruction decodeAtomic(const Statement &statement) {
   return {[=, space = findSpace(statement),
            operands = statement.operands](Thread &thread) {
     uint8_t *bytes = access(thread, space, thread.get(operands[1][0]),
-                            type.bits / 8, type.bits / 8);
+                            type.bits / 8, type.bits / 8, /*writes=*/true);
     uint64_t old = 0;
     std::memcpy(&old, bytes, type.bits / 8);
     uint64_t updated = combine(old, type.extend(thread.get(operands[2][0])));
     std::memcpy(bytes, &updated, type.bits / 8);
     thread.set(operands[0][0], old);
-  }};
-}
-
-//===----------------------------------------------------------------------===//
-// Asynchronous copies
-//===----------------------------------------------------------------------===//
-
-/// The target is spoilt at once, in case someone still reads it.
-static Copy startCopy(Thread &thread, uint64_t target, uint64_t source,
-                      size_t size, size_t sourceSize) {
-  constexpr size_t alignment = 16;
-  if (size % alignment || size == 0)
-    throw Fault("a copy that is no multiple of 16 bytes");
-  Copy copy{access(thread, 's', target, size, alignment),
-            std::vector<uint8_t>(size)};
-  std::copy_n(access(thread, 'g', source, sourceSize, alignment), sourceSize,
-              copy.bytes.begin());
-  std::fill_n(copy.target, size, poison);
-  return copy;
-}
-
-static int64_t land(std::vector<Copy> &copies) {
-  int64_t bytes = 0;
-  for (const Copy &copy : std::exchange(copies, {}))
-    bytes += std::ranges::copy(copy.bytes, copy.target).out - copy.target;
-  return bytes;
-}
-
-static MemoryBarrier &findBarrier(Thread &thread, Operand address) {
-  auto found = thread.block->barriers.find(thread.get(address));
-  if (found == thread.block->barriers.end())
-    throw Fault("an mbarrier that is not initialized");
-  return found->second;
-}
-
-static Instruction decodeCopy(const Statement &statement) {
-  auto at = [operands = statement.operands](size_t index) {
-    return operands[std::min(index, operands.size() - 1)][0];
-  };
-  if (statement.has("commit_group"))
-    return {[](Thread &thread) { thread.copies.emplace_back(); }};
-  if (statement.has("wait_group"))
-    return {[=](Thread &thread) {
-      for (; thread.copies.size() - 1 > at(0).offset; thread.copies.pop_front())
-        land(thread.copies.front());
-    }};
-  return {[=, isBulk = statement.has("bulk")](Thread &thread) {
-    auto size = static_cast<uint32_t>(thread.get(at(2)));
-    Copy copy =
-        startCopy(thread, thread.get(at(0)), thread.get(at(1)), size,
-                  isBulk ? size : static_cast<uint32_t>(thread.get(at(3))));
-    (isBulk ? findBarrier(thread, at(3)).copies : thread.copies.back())
-        .push_back(std::move(copy));
-  }};
-}
-
-static Instruction decodeBarrier(const Statement &statement) {
-  auto at = [operands = statement.operands](size_t index) {
-    return operands[index][0];
-  };
-  const std::string &kind = statement.words[1];
-  if (kind == "init")
-    return {[=](Thread &thread) {
-      access(thread, 's', thread.get(at(0)), 8, 8);
-      auto count = static_cast<uint32_t>(thread.get(at(1)));
-      thread.block->barriers[thread.get(at(0))] = {count, count, 0, false, {}};
-    }};
-  if (kind == "expect_tx")
-    return {[=](Thread &thread) {
-      findBarrier(thread, at(0)).expectedBytes +=
-          static_cast<uint32_t>(thread.get(at(1)));
-    }};
-  if (kind == "arrive" && !statement.has("expect_tx"))
-    return {[=, hasCount = statement.operands.size() > 2](Thread &thread) {
-      int64_t &pending = findBarrier(thread, at(1)).pending;
-      pending -= hasCount ? static_cast<uint32_t>(thread.get(at(2))) : 1;
-      if (pending < 0)
-        throw Fault("an arrival at a phase that nobody has waited for");
-    }};
-  if (kind != "try_wait" || !statement.has("parity"))
-    return {};
-  return {[=](Thread &thread) {
-    MemoryBarrier &barrier = findBarrier(thread, at(1));
-    if (barrier.pending == 0)
-      barrier.expectedBytes -= land(barrier.copies);
-    if (barrier.pending == 0 && barrier.expectedBytes == 0) {
-      barrier.pending = barrier.count;
-      barrier.parity = !barrier.parity;
-    }
-    if (barrier.parity == (thread.get(at(2)) & 1))
-      thread.state = Thread::State::Polling;
-    else
-      thread.set(at(0), 1);
   }};
 }
 
@@ -227,10 +152,12 @@ Instruction emulator::decodeMemory(const Statement &statement) {
     return decodeTransfer(statement, name == "ld");
   if (name == "atom")
     return decodeAtomic(statement);
-  if (name == "cp")
-    return decodeCopy(statement);
-  if (name == "mbarrier")
-    return decodeBarrier(statement);
+  if (name == "mapa")
+    return {[operands = statement.operands](Thread &thread) {
+      thread.set(operands[0][0], thread.get(operands[1][0]) |
+                                     (thread.get(operands[2][0]) % 256 + 1)
+                                         << rankShift);
+    }};
   if (name == "cvta")
     return {[operands = statement.operands,
              tag = statement.has("local")    ? localTag
@@ -242,7 +169,8 @@ Instruction emulator::decodeMemory(const Statement &statement) {
     return {[](Thread &thread) { thread.hasWaitedForLaunch = true; }};
   // With one thread at a time, these have nothing to do.
   if (name == "membar" || name == "fence" || name == "prefetch" ||
-      name == "griddepcontrol")
+      name == "griddepcontrol" || name == "setmaxnreg" ||
+      name == "createpolicy")
     return {[](Thread &) {}};
   return {};
 }

@@ -140,10 +140,13 @@ Statement Parser::takeStatement(Kernel &kernel, std::string_view first) {
   }
   for (; token != ";"; accept(",")) {
     std::vector<Operand> &group = statement.operands.emplace_back();
-    bool isEnclosed = accept("{") || accept("[");
-    do
+    int depth = 0;
+    do {
+      depth += accept("{") || accept("[");
       group.push_back(takeOperand(kernel));
-    while (isEnclosed ? take() == "," : accept("|"));
+      while (depth > 0 && (accept("}") || accept("]")))
+        --depth;
+    } while (accept(depth > 0 ? "," : "|"));
   }
   statement.text.assign(start, take().begin());
   return statement;
@@ -155,11 +158,19 @@ Kernel Parser::takeKernel() {
   registers = {{"%tid.x", ThreadRegister},
                {"%ctaid.x", BlockRegister},
                {"_", SinkRegister}};
+
   while (!accept("{")) {
-    if (token.starts_with(kernel.name + "_param_"))
-      symbols[token] = kernel.numParameters++ * sizeof(uint64_t);
-    if (take() == ".maxntid")
+    std::string_view word = take();
+    if (word.starts_with(kernel.name + "_param_")) {
+      // A word, or an array that is aligned to its size.
+      size_t size = accept("[") ? takeNumber() : sizeof(uint64_t);
+      symbols[word] = (kernel.countParameterBytes() + size - 1) / size * size;
+      kernel.parameters.emplace_back(symbols[word], size);
+    } else if (word == ".maxntid") {
       kernel.maxThreads = takeNumber();
+    } else if (word == ".reqnctapercluster") {
+      kernel.clusterSize = takeNumber();
+    }
   }
 
   // Until all labels are known, they pass for registers.

@@ -43,7 +43,7 @@ struct Operand {
 struct Statement {
   /// `ld.global.u32` has three words.
   std::vector<std::string> words;
-  /// Each is one operand, or those in a pair of braces.
+  /// Each is one operand, or those in a pair of braces or brackets.
   std::vector<std::vector<Operand>> operands;
   /// The statement is skipped if this is false or, when negated, true.
   Operand guard = {ZeroRegister, 1};
@@ -55,10 +55,18 @@ struct Statement {
 
 struct Kernel {
   std::string name;
-  size_t numParameters = 0, numRegisters = NumFixedRegisters, localBytes = 0,
-         maxThreads = 1024;
+  /// The offset and size of each.
+  std::vector<std::pair<size_t, size_t>> parameters;
+  size_t numRegisters = NumFixedRegisters, localBytes = 0, maxThreads = 1024,
+         clusterSize = 1;
   /// A label stands for the number of its statement.
   std::vector<Statement> statements;
+
+  size_t countParameterBytes() const {
+    return parameters.empty()
+               ? 0
+               : parameters.back().first + parameters.back().second;
+  }
 };
 
 struct Program {

@@ -101,6 +101,18 @@ def test_any_tile_gives_the_product(build, tmp_path, tile):
     layer.check(model(x=x), x)
 
 
+@pytest.mark.parametrize("tile", ["mma 1 1 1 8 2 1 3 1", "wgmma 1 1 1 64 8 1 3 1"])
+@pytest.mark.parametrize("scheme", ["int4", "int4:group=128"])
+def test_blocks_take_many_tiles_in_turn(build, tmp_path, tile, scheme):
+    """There are more tiles than Hopper has processors, and some are ragged."""
+    rng, table = np.random.default_rng(0), tmp_path / "tiles"
+    table.write_text(f"sm_90a {tile}")
+    rows, columns = (70, 500) if tile.startswith("mma") else (2100, 520)
+    layer, x = Layer(rng, scheme, 136, columns), rng.standard_normal((rows, 136)).astype(F16)
+    model = build(layer.write(rows, F16), layer.weights, chip="sm_90a", flags=[f"--tiles={table}"])
+    layer.check(model(x=x), x)
+
+
 @pytest.mark.parametrize("chip", CHIPS)
 def test_f32_activations_keep_every_bit(build, chip):
     rng = np.random.default_rng(0)

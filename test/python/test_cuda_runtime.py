@@ -28,11 +28,19 @@ def emulated(monkeypatch):
 def folder(tmp_path_factory):
     """A model for Hopper with weights, a copy and a donated input, and its inputs."""
     folder = tmp_path_factory.mktemp("cuda")
-    text = quant_peft.export(lambda w, x, state: (state + x * w, x), X, X, X, donate="state")
+    dense = np.eye(16, dtype=np.float32)
+    text = quant_peft.export(
+        lambda w, dense, x, state: (state + x * w, x, x.reshape(-1, 16) @ dense),
+        X,
+        dense,
+        X,
+        X,
+        donate="state",
+    )
     (folder / "m.mlir").write_text(text)
-    quant_peft.save_weights({"w": X}, folder / "w")
+    quant_peft.save_weights({"w": X, "dense": dense}, folder / "w")
     quant_peft.save_weights({"x": X, "state": X}, folder / "in")
-    flags = ["--target=cuda", "--gpu=sm_90a"]
+    flags = ["--target=cuda", "--gpu=sm_90a", "--quantize=int4"]
     quant_peft.compile_files(folder / "m.mlir", folder / "m.qpf", weights=folder / "w", flags=flags)
     return folder
 
@@ -49,8 +57,8 @@ def run(folder, output):
         ("EMULATED_FAILURE", "cuInit=100", "cuInit failed.*whether nvidia-smi lists a GPU"),
         ("EMULATED_CHIP", "75", "is sm_75, older than sm_80; .*--target cpu"),
         ("EMULATED_CHIP", "89", "is for sm_90a, but .* is sm_89; compile with --gpu sm_80"),
-        ("EMULATED_MEMORY", "1000", "1024 bytes are needed for the weights, and 1000 of 1000"),
-        ("EMULATED_MEMORY", "6000", "needed for inputs and results.*use smaller inputs"),
+        ("EMULATED_MEMORY", "1000", "2112 bytes are needed for the weights, and 1000 of 1000"),
+        ("EMULATED_MEMORY", "8000", "needed for inputs and results.*use smaller inputs"),
         ("EMULATED_FAILURE", "cuLaunchKernelEx=701", "refused the kernel 'elements_0_0'"),
         ("EMULATED_FAILURE", "cuGraphLaunch=719", "LAUNCH_FAILED.*compute-sanitizer"),
     ],

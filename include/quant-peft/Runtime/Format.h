@@ -20,9 +20,9 @@ namespace qpf::format {
 
 inline constexpr std::array<char, 8> magic = {'\x89', 'Q',  'P',    'F',
                                               '\r',   '\n', '\x1a', '\n'};
-inline constexpr uint64_t formatVersion = 3;
-/// Code of version 1 uses only the fields of a Frame up to `threadPool`, and
-/// code of version 2 those up to `failure`.
+inline constexpr uint64_t formatVersion = 4;
+/// Code of version 1 uses only the fields of a Frame up to `threadPool`, of
+/// version 2 those up to `failure`, and of version 3 those up to `workList`.
 inline constexpr uint64_t oldestFormatVersion = 1;
 
 /// The weights section starts on a page boundary.
@@ -67,6 +67,19 @@ struct DeviceLaunch {
   int64_t numArguments;
 };
 
+/// A dense tensor of 16-bit elements, and the boxes in which Hopper's bulk
+/// copies take it to shared memory. The innermost axis is first, and its box is
+/// 128 bytes, which are swizzled. What lies outside the tensor reads as zero.
+struct DeviceTensor {
+  void *data;
+  std::array<int64_t, 3> extents, box;
+};
+
+/// The driver's description of a DeviceTensor.
+struct TensorMap {
+  alignas(64) std::array<uint64_t, 16> words;
+};
+
 /// What the kernels of one context share in device memory.
 struct DeviceStatus {
   /// 0, or the complement of `launch << 32 | check` for the first check that
@@ -103,6 +116,10 @@ struct Frame {
   /// of the function's requirements.
   void (*placeChecks)(const Frame *frame, int64_t numEarlier);
   void *workList;
+
+  /// launchOnDevice() for a kernel that takes a TensorMap after all words.
+  void (*launchWithTensor)(const Frame *frame, const DeviceLaunch *launch,
+                           const DeviceTensor *tensor);
 };
 
 /// Stores the dynamic extents of the results and returns the bytes of arena

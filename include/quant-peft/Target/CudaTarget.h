@@ -23,11 +23,12 @@ struct MatmulTile {
   int64_t rows, warps, panels;
   /// The steps of the depth that shared memory holds.
   int64_t stages;
-  /// The depth is split until there are about so many blocks.
+  /// The depth is split until there are about so many blocks. On Hopper, so
+  /// many blocks also take all tiles in turn, if there are more.
   int64_t blocks;
 
   /// With fewer, no copy would be under way during a step.
-  int64_t getMinStages() const { return usesWarpGroups ? 4 : 2; }
+  static constexpr int64_t minStages = 2;
 };
 
 class CudaTarget {

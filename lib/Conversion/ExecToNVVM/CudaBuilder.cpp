@@ -16,7 +16,7 @@
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-static constexpr unsigned globalSpace = 1, sharedSpace = 3;
+static constexpr unsigned globalSpace = 1, sharedSpace = 3, clusterSpace = 7;
 
 int64_t CudaBuilder::getAlignment(Type element, int64_t ofOffset) const {
   return std::max(exec::getElementBytes(element), ofOffset);
@@ -72,6 +72,16 @@ CudaBuilder::repeat(ArrayRef<Term> state,
   return toTerms(*this, op.getResults());
 }
 
+void CudaBuilder::forEachShare(Term count, Term thread, int64_t threads,
+                               function_ref<void(Term)> body) {
+  if (count.getConstant().value_or(threads) < threads)
+    return ifElse(thread < count, [&] { body(thread); });
+  Term steps = (count % threads).getConstant() == 0
+                   ? count / threads
+                   : (count - thread).divideCeil(threads);
+  forEach(0, steps, [&](Term step) { body(step * threads + thread); });
+}
+
 Type CudaBuilder::getGlobalPointerType() {
   return getType<LLVM::LLVMPointerType>(globalSpace);
 }
@@ -92,6 +102,14 @@ Term CudaBuilder::getThreadIndex(int64_t count) {
 
 Term CudaBuilder::getBlockIndex(std::optional<int64_t> count) {
   return readIndex<NVVM::BlockIdXOp>(*this, count.value_or(INT32_MAX));
+}
+
+Term CudaBuilder::getWarpIndex(Term thread) {
+  Type word = getI32Type();
+  return term(Value(NVVM::ShflOp::create(
+      *this, word, getWholeWarp(), (thread / warpSize).to(word),
+      constant(word, 0), constant(word, warpSize - 1), NVVM::ShflKind::idx,
+      UnitAttr())));
 }
 
 Address CudaBuilder::getSharedMemory() {
@@ -121,6 +139,17 @@ Term CudaBuilder::syncThreadsAny(Term condition) {
       getAttr<NVVM::BarrierReductionAttr>(NVVM::BarrierReduction::OR),
       condition.to(getI32Type()));
   return term(Value(op.getRes())) > 0;
+}
+
+void CudaBuilder::syncSome(Term barrier, int64_t threads) {
+  NVVM::BarrierOp::create(*this, Type(), barrier.to(getI32Type()),
+                          constant(getI32Type(), threads),
+                          NVVM::BarrierReductionAttr(), Value());
+}
+
+void CudaBuilder::arriveWithSome(Term barrier, int64_t threads) {
+  emitPtx("bar.arrive $0, " + Twine(threads) + ";", "r", {},
+          barrier.to(getI32Type()));
 }
 
 void CudaBuilder::syncWarp() {
@@ -189,10 +218,6 @@ Term CudaBuilder::loadFresh(Type element, int64_t lanes, Address from) {
       .to(element);
 }
 
-void CudaBuilder::prefetchToL2(Address address) {
-  emitPtx("prefetch.global.L2 [$0];", "l", {}, address);
-}
-
 void CudaBuilder::copyAsync(Address to, Address from, Term isReal) {
   Value size =
       isReal ? isReal.select(constant(getI32Type(), vectorBytes), 0) : Value();
@@ -204,6 +229,54 @@ void CudaBuilder::commitCopies() { NVVM::CpAsyncCommitGroupOp::create(*this); }
 
 void CudaBuilder::waitForCopies(int64_t groupsLeft) {
   NVVM::CpAsyncWaitGroupOp::create(*this, groupsLeft);
+}
+
+//===----------------------------------------------------------------------===//
+// Hopper
+//===----------------------------------------------------------------------===//
+
+void CudaBuilder::awaitEarlierLaunches() {
+  NVVM::GriddepcontrolOp::create(*this, NVVM::GridDepActionKind::wait);
+}
+
+void CudaBuilder::admitNextLaunch() {
+  NVVM::GriddepcontrolOp::create(*this,
+                                 NVVM::GridDepActionKind::launch_dependents);
+}
+
+Term CudaBuilder::electOne() {
+  return term(Value(
+      NVVM::ElectSyncOp::create(*this, getI1Type(), /*membermask=*/Value())));
+}
+
+void CudaBuilder::resizeRegisters(int64_t count, bool grows) {
+  NVVM::SetMaxRegisterOp::create(*this, count,
+                                 grows ? NVVM::SetMaxRegisterAction::increase
+                                       : NVVM::SetMaxRegisterAction::decrease);
+}
+
+void CudaBuilder::syncCluster(bool publishes) {
+  if (publishes)
+    NVVM::ClusterArriveOp::create(*this, /*aligned=*/UnitAttr());
+  else
+    NVVM::ClusterArriveRelaxedOp::create(*this, /*aligned=*/UnitAttr());
+  NVVM::ClusterWaitOp::create(*this, /*aligned=*/UnitAttr());
+}
+
+Address CudaBuilder::getSharedMemoryOf(int64_t rank) {
+  return {*this, NVVM::MapaOp::create(
+                     *this, getType<LLVM::LLVMPointerType>(clusterSpace),
+                     getSharedMemory(), constant(getI32Type(), rank))};
+}
+
+void CudaBuilder::publishToCopies() {
+  NVVM::FenceProxyOp::create(
+      *this, NVVM::ProxyKind::async_shared,
+      getAttr<NVVM::SharedSpaceAttr>(NVVM::SharedSpace::shared_cta));
+}
+
+void CudaBuilder::prefetchTensorMap(Address map) {
+  emitPtx("prefetch.tensormap [$0];", "l", {}, map);
 }
 
 //===----------------------------------------------------------------------===//

@@ -13,7 +13,7 @@
 
 namespace mlir::quant_peft {
 
-inline constexpr int64_t warpSize = 32;
+inline constexpr int64_t warpSize = 32, warpGroupSize = 4 * warpSize;
 /// The widest access of one thread.
 inline constexpr int64_t vectorBytes = 16;
 
@@ -36,16 +36,25 @@ public:
   /// `body` gives whether to run again, and then the next state.
   Terms repeat(ArrayRef<Term> state, function_ref<Terms(ArrayRef<Term>)> body);
 
+  /// Runs `body` for `thread`, `thread + threads` and so on below `count`.
+  void forEachShare(Term count, Term thread, int64_t threads,
+                    function_ref<void(Term)> body);
+
   Type getGlobalPointerType();
   /// `count` bounds the index, which lets LLVM compute in 32 bits.
   Term getThreadIndex(int64_t count);
   Term getBlockIndex(std::optional<int64_t> count);
+  /// In a way that tells ptxas that the whole warp agrees.
+  Term getWarpIndex(Term thread);
   /// The start of the block's shared memory, at a multiple of 1,024 bytes.
   Address getSharedMemory();
 
   void syncThreads();
   /// syncThreads() that also tells whether `condition` holds in any thread.
   Term syncThreadsAny(Term condition);
+  /// Waits at one of the hardware's barriers until `threads` have arrived.
+  void syncSome(Term barrier, int64_t threads);
+  void arriveWithSome(Term barrier, int64_t threads);
   void syncWarp();
   /// The value of the thread whose index differs by the bits of `distance`.
   Term exchange(Term value, int64_t distance);
@@ -61,8 +70,6 @@ public:
   void fenceDevice();
   /// A load() of what another block wrote during this launch.
   Term loadFresh(Type element, int64_t lanes, Address from);
-  /// A hint, which is harmless whoever writes there.
-  void prefetchToL2(Address address);
 
   /// Starts copying 16 bytes to shared memory, or zeros unless `isReal`, which
   /// may be null.
@@ -70,6 +77,24 @@ public:
   /// Makes one group of the copies that this thread has started.
   void commitCopies();
   void waitForCopies(int64_t groupsLeft);
+
+  // The following need Hopper.
+
+  /// Until then, the launch before may still be at work.
+  void awaitEarlierLaunches();
+  /// The next launch may start once a thread of each block has said so.
+  void admitNextLaunch();
+  /// True in one thread of the warp.
+  Term electOne();
+  /// For a whole warp group. Growing waits until others have given some back.
+  void resizeRegisters(int64_t count, bool grows);
+  /// Unless it `publishes`, others may not see what this thread has written.
+  void syncCluster(bool publishes);
+  /// getSharedMemory() of a block of the cluster.
+  Address getSharedMemoryOf(int64_t rank);
+  /// Lets bulk copies see what this thread has written to shared memory.
+  void publishToCopies();
+  void prefetchTensorMap(Address map);
 
   /// Inline PTX, for what NVVM has no op for. `$0` is the first result.
   Terms emitPtx(const Twine &text, const Twine &constraints, TypeRange results,

@@ -28,14 +28,6 @@ void CudaEmitter::finish(Value anchor, Term value,
   store(emit(getResult(), position), position);
 }
 
-void CudaEmitter::forEachShare(Term count, int64_t threads,
-                               function_ref<void(Term)> body) {
-  Term steps = (count % threads).getConstant() == 0
-                   ? count / threads
-                   : (count - state.thread).divideCeil(threads);
-  b.forEach(0, steps, [&](Term step) { body(step * threads + state.thread); });
-}
-
 void CudaEmitter::forEachShareUnrolled(int64_t count, int64_t threads,
                                        function_ref<void(Term)> body) {
   for (int64_t first = 0; first + threads <= count; first += threads)

@@ -17,6 +17,8 @@ struct ThreadState {
   /// A `DeviceStatus`, and the scratch memory that the launch asked for.
   Address status, workspace;
   Term launchNumber, block, thread;
+  /// Describes the grid's mapped tensor, if it has one.
+  Address tensorMap = {};
 };
 
 class CudaEmitter : public ElementEmitter {
@@ -34,8 +36,11 @@ public:
   /// Stores the result at `position`, given what `anchor` holds there.
   void finish(Value anchor, Term value, ArrayRef<LaneIndex> position);
 
-  /// Runs `body` for `thread`, `thread + threads` and so on below `count`.
-  void forEachShare(Term count, int64_t threads, function_ref<void(Term)> body);
+  /// Shares out the numbers below `count` among the block's `threads`.
+  void forEachShare(Term count, int64_t threads,
+                    function_ref<void(Term)> body) {
+    b.forEachShare(count, state.thread, threads, body);
+  }
   /// The same with a constant count, unrolled.
   void forEachShareUnrolled(int64_t count, int64_t threads,
                             function_ref<void(Term)> body);

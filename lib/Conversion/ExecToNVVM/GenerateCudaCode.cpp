@@ -30,13 +30,70 @@ namespace mlir::quant_peft {
 using namespace mlir;
 using namespace mlir::quant_peft;
 using qpf::format::Frame;
+using qpf::format::TensorMap;
 
 /// The words that precede a kernel's own arguments, and the limit on all of
 /// them.
 static constexpr size_t numHiddenArguments = 3, maxArguments = 4095;
 static constexpr int64_t largeSharedBytes = 16 << 10;
 /// With all 255, ptxas schedules so eagerly that it then has to spill.
-static constexpr int64_t maxRegisters = 248, registersPerBlock = 1 << 16;
+static constexpr int64_t maxRegisters = 248, registersPerLane = 512;
+/// On an argument of a kernel: every launch passes weights.
+static constexpr StringLiteral constantAttrName = "exec.constant";
+
+bool quant_peft::isConstantArgument(Value tensor) {
+  auto argument = dyn_cast<BlockArgument>(tensor);
+  return argument && cast<func::FuncOp>(argument.getOwner()->getParentOp())
+                         .getArgAttr(argument.getArgNumber(), constantAttrName);
+}
+
+static void markConstantArguments(ModuleOp module) {
+  SymbolTable kernels(module);
+  DenseMap<BlockArgument, bool> isConstant;
+  module.walk([&](exec::LaunchOp launch) {
+    auto tensors = llvm::make_filter_range(
+        kernels.lookup<func::FuncOp>(launch.getKernel()).getArguments(),
+        [](Value argument) {
+          return isa<RankedTensorType>(argument.getType());
+        });
+    for (auto [tensor, input] : llvm::zip(tensors, launch.getInputs()))
+      isConstant.try_emplace(tensor, true).first->second &=
+          isa_and_present<exec::ConstantOp>(input.getDefiningOp());
+  });
+  for (auto [tensor, holds] : isConstant)
+    if (holds)
+      cast<func::FuncOp>(tensor.getOwner()->getParentOp())
+          .setArgAttr(tensor.getArgNumber(), constantAttrName,
+                      UnitAttr::get(module.getContext()));
+}
+
+/// Those that may be launched after a check has failed.
+static DenseSet<StringAttr> findKernelsAfterChecks(ModuleOp module) {
+  DenseSet<StringAttr> kernels;
+  for (auto entry : module.getOps<exec::EntryOp>()) {
+    bool followsCheck = false;
+    for (Operation &op : entry.getBody().front()) {
+      // A loop may come back to any of its launches, and a kernel with checks
+      // may take several.
+      op.walk([&](exec::LaunchOp launch) {
+        followsCheck |= launch.getChecks().has_value();
+      });
+      if (followsCheck)
+        op.walk([&](exec::LaunchOp launch) {
+          kernels.insert(launch.getKernelAttr().getAttr());
+        });
+    }
+  }
+  return kernels;
+}
+
+/// Each quarter of a processor has its own registers, and hands them out in
+/// eights.
+static int64_t countRegisters(int64_t threads) {
+  return std::min(maxRegisters,
+                  registersPerLane /
+                      llvm::divideCeilSigned(threads, warpGroupSize) / 8 * 8);
+}
 
 static Grids planGrids(CudaBuilder &b, CudaEmitter &elements,
                        func::FuncOp kernel, Address output) {
@@ -101,10 +158,7 @@ public:
   ModuleGenerator(ModuleOp module, CudaBuilder &builder)
       : PlanGenerator(module, builder), b(builder),
         device(ModuleOp::create(module.getLoc(), deviceModuleName)),
-        hasChecks(llvm::any_of(module.getOps<func::FuncOp>(),
-                               [](func::FuncOp kernel) {
-                                 return !exec::findChecks(kernel).empty();
-                               })) {}
+        guarded(findKernelsAfterChecks(module)) {}
 
   LogicalResult generate() {
     run();
@@ -122,72 +176,127 @@ private:
 
   void generateKernel(func::FuncOp kernel, StringRef name, const Grid &onHost,
                       size_t gridNumber);
-  void skipAfterFailure(const ThreadState &state);
+  LLVM::LLVMFuncOp declareKernel(func::FuncOp kernel, StringRef name,
+                                 const Grid &grid);
+  Term mayProceed(const ThreadState &state);
+  void launch(Address frame, const std::string &name, const Grid &grid,
+              Address arguments, size_t numArguments);
   Value addressString(const std::string &text);
 
   CudaBuilder &b;
   ModuleOp device;
-  bool hasChecks, fits = true;
+  DenseSet<StringAttr> guarded;
+  bool fits = true;
 };
 } // namespace
 
 /// A graph cannot stop, so what follows a failed check must not touch its
 /// unfinished results. A failure in this very launch does not count, which
 /// keeps all threads in agreement.
-void ModuleGenerator::skipAfterFailure(const ThreadState &state) {
+Term ModuleGenerator::mayProceed(const ThreadState &state) {
   Term failure = b.load(
       word, 1, state.status + offsetof(qpf::format::DeviceStatus, failure));
-  cf::AssertOp::create(
-      b, (failure ^ -1).shiftRightLogical(32) >= state.launchNumber, "");
+  return (failure ^ -1).shiftRightLogical(32) >= state.launchNumber;
+}
+
+LLVM::LLVMFuncOp ModuleGenerator::declareKernel(func::FuncOp kernel,
+                                                StringRef name,
+                                                const Grid &grid) {
+  using NVVM::NVVMDialect;
+  Type buffer = b.getGlobalPointerType();
+  SmallVector<Type> types = {buffer, buffer, word};
+  types.append(getArgumentTypes(kernel, buffer));
+  if (grid.mapped)
+    types.push_back(pointer);
+  b.setInsertionPointToEnd(device.getBody());
+  auto function = LLVM::LLVMFuncOp::create(
+      b, name, LLVM::LLVMFunctionType::get(nothing, types));
+  function.setConvergent(true);
+  function->setDiscardableAttr(NVVMDialect::getKernelFuncAttrName(),
+                               b.getUnitAttr());
+  function->setDiscardableAttr(
+      NVVMDialect::getMaxntidAttrName(),
+      b.getDenseI32ArrayAttr(static_cast<int32_t>(grid.threads)));
+  // Otherwise ptxas spills to fit more blocks than shared memory might allow.
+  if (grid.sharedBytes > largeSharedBytes)
+    function->setDiscardableAttr(NVVMDialect::getMaxnregAttrName(),
+                                 b.getI32IntegerAttr(static_cast<int32_t>(
+                                     countRegisters(grid.threads))));
+  if (grid.clusterSize > 1)
+    function->setDiscardableAttr(
+        NVVMDialect::getClusterDimAttrName(),
+        b.getDenseI32ArrayAttr({static_cast<int32_t>(grid.clusterSize), 1, 1}));
+  if (grid.mapped)
+    function.setArgAttrs(
+        types.size() - 1,
+        ArrayRef<NamedAttribute>{
+            {LLVM::LLVMDialect::getByValAttrName(),
+             TypeAttr::get(
+                 LLVM::LLVMArrayType::get(b.getI8Type(), sizeof(TensorMap)))},
+            {LLVM::LLVMDialect::getAlignAttrName(),
+             b.getI64IntegerAttr(alignof(TensorMap))},
+            {NVVMDialect::getGridConstantAttrName(), b.getUnitAttr()}});
+  return function;
 }
 
 void ModuleGenerator::generateKernel(func::FuncOp kernel, StringRef name,
                                      const Grid &onHost, size_t gridNumber) {
   OpBuilder::InsertionGuard guard(b);
-  Type buffer = b.getGlobalPointerType();
-  SmallVector<Type> types = {buffer, buffer, word};
-  types.append(getArgumentTypes(kernel, buffer));
-  b.setInsertionPointToEnd(device.getBody());
-  auto function = LLVM::LLVMFuncOp::create(
-      b, name, LLVM::LLVMFunctionType::get(nothing, types));
-  function.setConvergent(true);
-  function->setDiscardableAttr(NVVM::NVVMDialect::getKernelFuncAttrName(),
-                               b.getUnitAttr());
-  function->setDiscardableAttr(
-      NVVM::NVVMDialect::getMaxntidAttrName(),
-      b.getDenseI32ArrayAttr(static_cast<int32_t>(onHost.threads)));
-  // Otherwise ptxas spills to fit more blocks than shared memory might allow.
-  if (onHost.sharedBytes > largeSharedBytes)
-    function->setDiscardableAttr(
-        NVVM::NVVMDialect::getMaxnregAttrName(),
-        b.getI32IntegerAttr(static_cast<int32_t>(
-            std::min(maxRegisters, registersPerBlock / onHost.threads))));
+  LLVM::LLVMFuncOp function = declareKernel(kernel, name, onHost);
   b.setInsertionPointToStart(function.addEntryBlock(b));
 
   ValueRange values = function.getArguments();
-  KernelArguments arguments(b, values.drop_front(numHiddenArguments));
   ThreadState state{{b, values[0]},
                     {b, values[1]},
                     b.term(values[2]),
                     b.getBlockIndex(onHost.blocks.getConstant()),
                     b.getThreadIndex(onHost.threads)};
+  if (onHost.mapped) {
+    state.tensorMap = {b, values.back()};
+    values = values.drop_back();
+  }
+  KernelArguments arguments(b, values.drop_front(numHiddenArguments));
   // An emitter starts by loading scalars, so each part needs its own.
   auto emitPart = [&](std::function<void()> Grid::*part) {
+    if (!(onHost.*part))
+      return;
     CudaEmitter elements(b, kernel, arguments);
     elements.state = state;
     (planGrids(b, elements, kernel, arguments.output)[gridNumber].*part)();
   };
   if (b.target.isHopper()) {
-    if (onHost.prefetch)
-      emitPart(&Grid::prefetch);
-    NVVM::GriddepcontrolOp::create(b, NVVM::GridDepActionKind::wait);
-    NVVM::GriddepcontrolOp::create(b,
-                                   NVVM::GridDepActionKind::launch_dependents);
+    emitPart(&Grid::start);
+    if (!onHost.start)
+      b.admitNextLaunch();
+    b.awaitEarlierLaunches();
   }
-  if (hasChecks)
-    skipAfterFailure(state);
+  if (guarded.contains(kernel.getSymNameAttr())) {
+    Term proceeds = mayProceed(state);
+    b.ifElse(proceeds ^ 1, [&] { emitPart(&Grid::cancel); });
+    cf::AssertOp::create(b, proceeds, "");
+  }
   emitPart(&Grid::emit);
   LLVM::ReturnOp::create(b, ValueRange());
+}
+
+void ModuleGenerator::launch(Address frame, const std::string &name,
+                             const Grid &grid, Address arguments,
+                             size_t numArguments) {
+  // In the order of DeviceLaunch, and of DeviceTensor.
+  Value launch = storeWords(
+      {addressString(name), grid.blocks.to(word),
+       b.constant(word, grid.threads), b.constant(word, grid.sharedBytes),
+       grid.workspaceBytes ? grid.workspaceBytes.to(word) : b.constant(word, 0),
+       arguments, b.constant(word, numArguments)});
+  if (!grid.mapped)
+    return callRuntime(frame, offsetof(Frame, launchOnDevice), launch);
+  SmallVector<Value> tensor = {grid.mapped->data};
+  for (const Term &extent : grid.mapped->extents)
+    tensor.push_back(extent.to(word));
+  for (int64_t extent : grid.mapped->box)
+    tensor.push_back(b.constant(word, extent));
+  callRuntime(frame, offsetof(Frame, launchWithTensor),
+              {launch, storeWords(tensor)});
 }
 
 Value ModuleGenerator::addressString(const std::string &text) {
@@ -232,14 +341,7 @@ LLVM::LLVMFuncOp ModuleGenerator::generateLauncher(func::FuncOp kernel,
     std::string name =
         (grid.name + "_" + Twine(number) + "_" + Twine(index)).str();
     generateKernel(kernel, name, grid, index);
-    // In the order of DeviceLaunch.
-    Value launch = storeWords(
-        {addressString(name), grid.blocks.to(word),
-         b.constant(word, grid.threads), b.constant(word, grid.sharedBytes),
-         grid.workspaceBytes ? grid.workspaceBytes.to(word)
-                             : b.constant(word, 0),
-         stored, b.constant(word, values.size())});
-    callRuntime(frame, offsetof(Frame, launchOnDevice), launch);
+    launch(frame, name, grid, stored, values.size());
   }
   LLVM::ReturnOp::create(b, ValueRange());
   return launcher;
@@ -259,6 +361,7 @@ struct GenerateCudaCode
         failed(verifyPlannedFor(getOperation(), TargetKind::Cuda)))
       return signalPassFailure();
     turnCopiesIntoLaunches(getOperation());
+    markConstantArguments(getOperation());
     CudaBuilder builder(getOperation().getLoc(), *target);
     if (failed(ModuleGenerator(getOperation(), builder).generate()))
       signalPassFailure();

@@ -11,6 +11,13 @@
 
 namespace mlir::quant_peft {
 
+/// A `format::DeviceTensor`, from which bulk copies take boxes.
+struct MappedTensor {
+  Address data;
+  std::array<Term, 3> extents;
+  std::array<int64_t, 3> box;
+};
+
 /// One launch. A kernel may take several, which run in order.
 struct Grid {
   /// Says in the kernel's symbol what it does.
@@ -23,14 +30,22 @@ struct Grid {
   int64_t sharedBytes = 0;
   /// May be null.
   Term workspaceBytes = {};
-  /// Runs while the launch before may still be at work, so it may only give
-  /// hints. May be null.
-  std::function<void()> prefetch = {};
+
+  // The rest is for Hopper.
+
+  /// Neighbouring blocks that run together, and see each other's shared memory.
+  int64_t clusterSize = 1;
+  std::optional<MappedTensor> mapped = {};
+  /// Runs while the launch before may still be at work, so it may read only
+  /// constants. A grid that has one admits the next launch itself.
+  std::function<void()> start = {};
+  /// Follows `start` in place of `emit` if an earlier check has failed.
+  std::function<void()> cancel = {};
 };
 using Grids = SmallVector<Grid, 1>;
 
 /// The functions below are called once on the host, which takes the sizes, and
-/// once in each launch's own code. So only `emit` and `prefetch` may use a GPU.
+/// once in each launch's own code. So only a grid's callbacks may use a GPU.
 struct GridContext {
   CudaBuilder &b;
   CudaEmitter &elements;
@@ -60,6 +75,9 @@ Grid mapNumbers(GridContext context, StringRef name, Term count,
 Grid mapPositions(GridContext context, StringRef name, Value tensor,
                   SmallVector<Term> extents,
                   std::function<void(Position)> body);
+
+/// Whether `tensor` is an argument for which every launch passes weights.
+bool isConstantArgument(Value tensor);
 
 /// The last axis that is longer than 1, or else 0.
 inline int64_t findLastLongAxis(ArrayRef<Term> extents) {

@@ -146,7 +146,7 @@ Term TensorCores::describe(Address rows) {
 /// registers in between.
 Fragment
 TensorCores::multiplyInWarpGroup(ArrayRef<std::pair<Fragment, Term>> products,
-                                 int64_t columns) {
+                                 int64_t columns, std::optional<Turns> turns) {
   int64_t numSums = columns / 2;
   SmallVector<std::string> constraints(numSums, "=f");
   SmallVector<Value> operands;
@@ -157,6 +157,8 @@ TensorCores::multiplyInWarpGroup(ArrayRef<std::pair<Fragment, Term>> products,
                                           }),
                       ", ");
   };
+  if (turns)
+    b.syncSome(turns->own, 2 * warpGroupSize);
   std::string text = "wgmma.fence.sync.aligned;\n";
   for (const auto &[a, descriptor] : products) {
     int64_t first = std::ssize(constraints);
@@ -169,7 +171,14 @@ TensorCores::multiplyInWarpGroup(ArrayRef<std::pair<Fragment, Term>> products,
     operands.push_back(descriptor);
     constraints.append({"r", "r", "r", "r", "l"});
   }
-  text += "wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;";
+  text += "wgmma.commit_group.sync.aligned;\n";
+  if (turns) {
+    text += llvm::formatv("bar.arrive {0}, {1};\n",
+                          list(std::ssize(constraints), 1), 2 * warpGroupSize);
+    operands.push_back(turns->other);
+    constraints.emplace_back("r");
+  }
+  text += "wgmma.wait_group.sync.aligned 0;";
   return b.emitPtx(text, llvm::join(constraints, ","),
                    SmallVector<Type>(numSums, b.getF32Type()), operands);
 }

@@ -49,9 +49,13 @@ public:
   /// Describes swizzled rows in shared memory to `wgmma`. Adding to it moves it
   /// by 16 bytes.
   Term describe(Address rows);
+  /// The barriers by which two warp groups pass the tensor cores to each other.
+  struct Turns {
+    Term own, other;
+  };
   /// The sum of the products of 64 by 16 by `columns`, within four warps.
   Fragment multiplyInWarpGroup(ArrayRef<std::pair<Fragment, Term>> products,
-                               int64_t columns);
+                               int64_t columns, std::optional<Turns> turns);
 
 private:
   Term combineBits(Term bits, int32_t mask, int32_t flipped);

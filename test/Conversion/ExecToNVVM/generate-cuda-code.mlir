@@ -19,8 +19,8 @@
 // Nothing is read before the launch before is done.
 // HOPPER-LABEL: llvm.func @elements_0_0
 // HOPPER-NOT: llvm.load
-// HOPPER: nvvm.griddepcontrol wait
-// HOPPER-NEXT: nvvm.griddepcontrol launch_dependents
+// HOPPER: nvvm.griddepcontrol launch_dependents
+// HOPPER-NEXT: nvvm.griddepcontrol wait
 func.func @elements(%x: tensor<512x512xf32>) -> tensor<512x512xf32> {
   %y = arith.addf %x, %x : tensor<512x512xf32>
   return %y : tensor<512x512xf32>

@@ -5,19 +5,22 @@
 // The activations are read where they are, and the epilogue is fused.
 // CHECK-NOT: llvm.func @elements
 // CHECK-LABEL: llvm.func @matmul_mma_0_0
-// HOPPER: prefetch.global.L2
+// HOPPER-SAME: nvvm.cluster_dim
+// Weights are on their way before the launch before has ended.
+// HOPPER: cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes
 // HOPPER: nvvm.griddepcontrol wait
-// CHECK: nvvm.cp.async.shared.global {{.*}}, 16, cache = cg
-// AMPERE: nvvm.cp.async.wait.group 4
-// HOPPER: nvvm.cp.async.wait.group 6
+// AMPERE: nvvm.cp.async.shared.global {{.*}}, 16, cache = cg
+// AMPERE: nvvm.cp.async.wait.group
 // CHECK: lop3.b32
 // CHECK: fma.rn.f16x2
 // CHECK: nvvm.ldmatrix
 // CHECK-COUNT-8: nvvm.mma.sync {{.*}}shape = #nvvm.shape<m = 16, n = 8, k = 16>
 // CHECK-NOT: nvvm.mma.sync
 // The splits of the depth are added in order, not by atomics on the result.
-// CHECK: llvm.atomicrmw add {{.*}} i32
-// CHECK: llvm.load volatile
+// AMPERE: llvm.atomicrmw add {{.*}} i32
+// AMPERE: llvm.load volatile
+// HOPPER: nvvm.cluster.wait
+// HOPPER: nvvm.mapa
 // CHECK: math.absf
 func.func @one_row(%x: tensor<1x4096xf16>) -> tensor<1x4096xf16> {
   %w = quant_peft.weight "w" : tensor<4096x4096xf16>
@@ -30,12 +33,12 @@ func.func @one_row(%x: tensor<1x4096xf16>) -> tensor<1x4096xf16> {
 // AMPERE-NOT: wgmma
 // HOPPER-LABEL: llvm.func @matmul_wgmma_1_0
 // HOPPER: nvvm.mbarrier.init
-// HOPPER: nvvm.mbarrier.expect_tx
-// HOPPER: cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes
+// HOPPER: nvvm.setmaxregister increase 232
 // HOPPER: mbarrier.try_wait.parity
-// HOPPER: nvvm.fence.proxy
-// HOPPER: nvvm.mbarrier.arrive
 // HOPPER: wgmma.fence{{.*}}wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16{{.*}}wgmma.wait_group.sync.aligned 0
+// HOPPER: nvvm.setmaxregister decrease 40
+// HOPPER: cp.async.bulk.tensor.3d
+// HOPPER: nvvm.griddepcontrol launch_dependents
 // CHECK-NOT: llvm.atomicrmw
 func.func @many_rows(%x: tensor<2048x4096xf16>) -> tensor<2048x4096xf16> {
   %w = quant_peft.weight "w" : tensor<4096x4096xf16>

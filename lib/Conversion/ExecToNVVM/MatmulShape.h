@@ -1,19 +1,15 @@
-//===- MatmulBlock.h - One block's part of a matmul -------------*- C++ -*-===//
+//===- MatmulShape.h - How a matmul is cut up -------------------*- C++ -*-===//
 //
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 //
 //===----------------------------------------------------------------------===//
-//
-// Tensor cores compute the transposed product: a panel of 16 columns is the A
-// operand, which may be in registers, and rows of activations are B, in
-// multiples of 8. Codes are exact in 16 bits, so scales apply to f32 sums.
-//
-//===----------------------------------------------------------------------===//
 
-#ifndef QUANT_PEFT_LIB_CONVERSION_EXECTONVVM_MATMULBLOCK_H
-#define QUANT_PEFT_LIB_CONVERSION_EXECTONVVM_MATMULBLOCK_H
+#ifndef QUANT_PEFT_LIB_CONVERSION_EXECTONVVM_MATMULSHAPE_H
+#define QUANT_PEFT_LIB_CONVERSION_EXECTONVVM_MATMULSHAPE_H
 
-#include "CudaEmitter.h"
+#include "CudaBuilder.h"
+
+#include "quant-peft/Dialect/Exec/Exec.h"
 
 namespace mlir::quant_peft {
 
@@ -24,7 +20,9 @@ namespace mlir::quant_peft {
 /// half of the step, rows of 128 bytes whose 16-byte pieces are permuted by the
 /// row's number, which is `wgmma`'s 128-byte swizzle. Then come the records.
 struct MatmulShape {
-  MatmulShape(exec::MatmulOp op, const CudaTarget &target, int64_t rows);
+  /// For a batch of at most `maxRows`, or of any number.
+  MatmulShape(exec::MatmulOp op, const CudaTarget &target,
+              std::optional<int64_t> maxRows);
 
   static constexpr int64_t swizzleBytes = 128, swizzleRows = 8;
 
@@ -33,34 +31,39 @@ struct MatmulShape {
   /// How many rows of 16-bit floats add up to one of activations.
   int64_t parts;
   MatmulTile tile;
+  /// The blocks that share the depth of a tile.
+  int64_t splits = 1;
+  /// If set, at most so many blocks run, each through one tile after another.
+  std::optional<int64_t> persistentBlocks;
 
+  /// Those that multiply.
   int64_t getThreads() const { return tile.warps * warpSize; }
   int64_t getPanels() const { return tile.warps * tile.panels; }
   int64_t getColumns() const {
     return getPanels() * exec::FragmentsAttr::width;
   }
+  int64_t getColumnTiles() const {
+    return llvm::divideCeilSigned(layout.getPanelsPerBatch(), getPanels());
+  }
+
   int64_t getHalfBytes() const { return tile.rows * swizzleBytes; }
   int64_t getRecordsOffset() const { return parts * 2 * getHalfBytes(); }
   int64_t getStageBytes() const;
-  /// The finished sums replace the stages, in rows of this many bytes.
+  /// Finished sums replace the stages. A persistent block is already filling
+  /// those again, so its sums pass through a place after them, in slices.
+  int64_t getSumsOffset() const;
+  int64_t getRowsPerSlice() const;
   int64_t getSumsPitch() const { return (getColumns() + 4) * 4; }
   int64_t getBarriersOffset() const;
   int64_t getSharedBytes() const {
-    return getBarriersOffset() + tile.stages * 8;
+    return getBarriersOffset() + tile.stages * 2 * 8;
   }
-};
 
-/// Where a block works. Its rows and panels lie in one batch.
-struct MatmulWork {
-  /// Its first row of activations, and the packed weights.
-  Address rows, packed;
-  Term batch, rowCount, firstPanel, panelCount, firstStep, stepCount;
+private:
+  void shareOut(exec::MatmulOp op, const CudaTarget &target,
+                std::optional<int64_t> maxRows);
 };
-
-/// Multiplies, and leaves the scaled sums in shared memory.
-void multiplyBlock(CudaBuilder &b, CudaEmitter &elements,
-                   const MatmulShape &shape, const MatmulWork &work);
 
 } // namespace mlir::quant_peft
 
-#endif // QUANT_PEFT_LIB_CONVERSION_EXECTONVVM_MATMULBLOCK_H
+#endif // QUANT_PEFT_LIB_CONVERSION_EXECTONVVM_MATMULSHAPE_H

@@ -1,0 +1,91 @@
+//===- MatmulShape.cpp - How a matmul is cut up ---------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "MatmulShape.h"
+#include "CudaEmitter.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+using exec::FragmentsAttr;
+
+/// Stands in for any number.
+static constexpr int64_t manyRows = 2048;
+static constexpr int64_t minStepsPerSplit = 2, maxSplits = 16,
+                         maxClusterSize = 8, hopperProcessors = 132,
+                         maxRowsPerSlice = 32;
+
+MatmulShape::MatmulShape(exec::MatmulOp op, const CudaTarget &target,
+                         std::optional<int64_t> maxRows)
+    : layout(cast<FragmentsAttr>(op.getPanels())),
+      activationType(op.getRows().getType().getElementType()),
+      parts(op.getRows().getType().getShape().back() / layout.getSlotsPerRow()),
+      tile(target.chooseTile(maxRows.value_or(manyRows),
+                             layout.getDepth().getSize(),
+                             layout.getColumns())) {
+  while (tile.rows > swizzleRows && tile.rows / 2 >= maxRows.value_or(manyRows))
+    tile.rows /= 2;
+  while (getPanels() / 2 >= layout.getPanelsPerBatch() &&
+         (tile.panels > 1 || tile.warps > (tile.usesWarpGroups ? 4 : 1)))
+    (tile.panels > 1 ? tile.panels : tile.warps) /= 2;
+
+  // Short segments and 8-bit codes take more registers than two panels leave.
+  if (tile.rows >= 64 &&
+      (layout.getSlotsPerSegment() < FragmentsAttr::stepSlots ||
+       layout.getBits() > 4))
+    tile.panels = 1;
+
+  shareOut(op, target, maxRows);
+  while (getSharedBytes() > target.getSharedBytes()) {
+    // With two stages, warp groups cannot take turns.
+    if (tile.stages > MatmulTile::minStages + tile.usesWarpGroups)
+      --tile.stages;
+    else
+      tile.rows /= 2;
+    shareOut(op, target, maxRows);
+  }
+  if (!persistentBlocks)
+    tile.stages =
+        std::clamp(llvm::divideCeilSigned(layout.getNumSteps(), splits),
+                   MatmulTile::minStages, tile.stages);
+}
+
+void MatmulShape::shareOut(exec::MatmulOp op, const CudaTarget &target,
+                           std::optional<int64_t> maxRows) {
+  int64_t tiles = maxRows ? layout.getBatches() * getColumnTiles() *
+                                llvm::divideCeilSigned(*maxRows, tile.rows)
+                          : INT64_MAX;
+  splits = tiles > CudaEmitter::maxCounters
+               ? 1
+               : std::clamp<int64_t>(
+                     std::min(tile.blocks / tiles,
+                              layout.getNumSteps() / minStepsPerSplit),
+                     1, target.isHopper() ? maxClusterSize : maxSplits);
+
+  // A thread that fails a check ends, and would be missed at the next tile.
+  int64_t blocks = std::max(tile.blocks, hopperProcessors);
+  bool persists = target.isHopper() && tiles > blocks &&
+                  exec::findChecks(op->getParentOp()).empty();
+  persistentBlocks = persists ? std::optional(blocks) : std::nullopt;
+}
+
+int64_t MatmulShape::getStageBytes() const {
+  return static_cast<int64_t>(
+      llvm::alignTo(getRecordsOffset() + getPanels() * layout.getRecordBytes(),
+                    swizzleBytes * swizzleRows));
+}
+
+int64_t MatmulShape::getSumsOffset() const {
+  return persistentBlocks ? tile.stages * getStageBytes() : 0;
+}
+
+int64_t MatmulShape::getRowsPerSlice() const {
+  return persistentBlocks ? std::min(tile.rows, maxRowsPerSlice) : tile.rows;
+}
+
+int64_t MatmulShape::getBarriersOffset() const {
+  return std::max(tile.stages * getStageBytes(),
+                  getSumsOffset() + getRowsPerSlice() * getSumsPitch());
+}

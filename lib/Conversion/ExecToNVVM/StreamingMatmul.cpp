@@ -1,0 +1,322 @@
+//===- StreamingMatmul.cpp - A matmul fed by bulk copies ------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+//
+// One thread of an extra warp, the producer, fills a ring of stages. Each has
+// an mbarrier that opens when it is full, and one that opens when all other
+// warps are done with it.
+//
+// Memory would idle between launches. So the producer lets the next launch
+// start once it has asked for its last weights, and that one fills its own ring
+// with weights while this one drains.
+//
+//===----------------------------------------------------------------------===//
+
+#include "MatmulGrid.h"
+#include "MemoryBarrier.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+using exec::FragmentsAttr;
+
+/// The hardware's barriers. The first is that of the whole block.
+static constexpr int64_t consumersBarrier = 1, firstTurnBarrier = 2;
+/// Each thread starts with 168, and the producers hand over most of theirs.
+static constexpr int64_t consumerRegisters = 232, producerRegisters = 40;
+
+namespace {
+class StreamingMatmul : public MatmulGrid {
+public:
+  explicit StreamingMatmul(const MatmulGrid &matmul) : MatmulGrid(matmul) {}
+  Grid createGrid() const;
+
+private:
+  /// Loops carry a place in the ring last: a stage, and the parity of the lap.
+  Terms getFirstPlace() const { return Terms(2, b.zeros(b.getI32Type(), 1)); }
+  Terms advance(ArrayRef<Term> place) const;
+  MemoryBarrier getFull(Term stage) const;
+  MemoryBarrier getEmpty(Term stage) const {
+    return getFull(stage + shape.tile.stages);
+  }
+
+  /// Registers move only between whole warp groups.
+  bool movesRegisters() const {
+    return shape.getThreads() > warpGroupSize &&
+           shape.tile.rows * shape.tile.panels >= 128;
+  }
+  int64_t getRowsPerCopy() const {
+    return std::clamp<int64_t>(rows.perBatch.getConstant().value_or(INT64_MAX),
+                               1, shape.tile.rows);
+  }
+  Term countBlocks() const;
+  Term countTurns() const;
+  /// Threads a place through all the work of this block.
+  void forEachWork(
+      function_ref<Terms(const Work &, Term turn, ArrayRef<Term>)> body);
+  /// The steps whose weights are fetched before the launch before has ended.
+  Term countEarlySteps(const Work &first) const;
+  void asProducer(function_ref<void()> body);
+
+  void fetchRecords(const Work &work, Term step, Term stage);
+  void fetchRows(const Work &work, Term step, Term stage);
+  void start();
+  void cancel();
+  void produce();
+  void consume();
+  void finishAlone(StepMultiplier &multiplier, const Work &work,
+                   ArrayRef<Term> sums);
+  void finishInCluster(StepMultiplier &multiplier, const Work &work,
+                       ArrayRef<Term> sums);
+  void syncConsumers() {
+    b.syncSome(b.index(consumersBarrier), shape.getThreads());
+  }
+  void emit();
+};
+} // namespace
+
+Grid StreamingMatmul::createGrid() const {
+  auto bind = [this](void (StreamingMatmul::*part)()) {
+    return [part, matmul = *this]() mutable { (matmul.*part)(); };
+  };
+  Grid grid = describeGrid();
+  grid.blocks = countBlocks();
+  grid.threads += movesRegisters() ? warpGroupSize : warpSize;
+  grid.clusterSize = shape.splits;
+  grid.emit = bind(&StreamingMatmul::emit);
+  grid.start = bind(&StreamingMatmul::start);
+  grid.cancel = bind(&StreamingMatmul::cancel);
+  grid.mapped = {
+      elements.getAddress(exec::MatmulOp(op).getRows()),
+      {b.index(layout.getSlotsPerRow()), b.index(shape.parts), rows.total},
+      {FragmentsAttr::stepSlots / 2, 1, getRowsPerCopy()}};
+  return grid;
+}
+
+StreamingMatmul::Terms StreamingMatmul::advance(ArrayRef<Term> place) const {
+  Term stage = advanceStage(place[0], 1);
+  return {stage, place[1] ^ stage.equals(0).to(b.getI32Type())};
+}
+
+MemoryBarrier StreamingMatmul::getFull(Term stage) const {
+  return {b, b.getSharedMemory() + shape.getBarriersOffset() +
+                 (stage * 8).to(b.getIndexType())};
+}
+
+Term StreamingMatmul::countBlocks() const {
+  return shape.persistentBlocks ? countWork().min(*shape.persistentBlocks)
+                                : countWork();
+}
+
+Term StreamingMatmul::countTurns() const {
+  return shape.persistentBlocks ? (countWork() - elements.state.block)
+                                      .divideCeil(*shape.persistentBlocks)
+                                : b.index(1);
+}
+
+void StreamingMatmul::forEachWork(
+    function_ref<Terms(const Work &, Term, ArrayRef<Term>)> body) {
+  b.loop(0, countTurns(), getFirstPlace(),
+         [&](Term turn, ArrayRef<Term> place) {
+           return body(locateWork(turn * shape.persistentBlocks.value_or(0) +
+                                  elements.state.block),
+                       turn, place);
+         });
+}
+
+Term StreamingMatmul::countEarlySteps(const Work &first) const {
+  return isConstantArgument(exec::MatmulOp(op).getPacked())
+             ? first.stepCount.min(shape.tile.stages)
+             : b.index(0);
+}
+
+void StreamingMatmul::asProducer(function_ref<void()> body) {
+  b.ifElse(b.getWarpIndex(elements.state.thread).equals(shape.tile.warps), [&] {
+    b.ifElse(b.electOne(), body);
+    b.syncWarp();
+  });
+}
+
+//===----------------------------------------------------------------------===//
+// The producer
+//===----------------------------------------------------------------------===//
+
+void StreamingMatmul::fetchRecords(const Work &work, Term step, Term stage) {
+  bool isReadOnce =
+      rows.perBatch.getConstant().value_or(INT64_MAX) <= shape.tile.rows;
+  getFull(stage).copy(getStage(stage) + shape.getRecordsOffset(),
+                      getRecords(work, step),
+                      work.panelCount * layout.getRecordBytes(), isReadOnce);
+}
+
+/// The depth past the end arrives as zeros. Rows and panels past the end may
+/// hold anything, since only their own sums see them.
+void StreamingMatmul::fetchRows(const Work &work, Term step, Term stage) {
+  MemoryBarrier full = getFull(stage);
+  full.arriveExpecting(shape.parts * 2 * getRowsPerCopy() *
+                       MatmulShape::swizzleBytes);
+  for (int64_t part : llvm::seq(shape.parts))
+    for (int64_t half : {0, 1})
+      full.copyBox(getStage(stage) + (part * 2 + half) * shape.getHalfBytes(),
+                   elements.state.tensorMap,
+                   {((work.firstStep + step) * 2 + half) *
+                        (FragmentsAttr::stepSlots / 2),
+                    b.index(part), work.firstRow});
+}
+
+void StreamingMatmul::start() {
+  Type word = b.getI32Type();
+  asProducer([&] {
+    b.prefetchTensorMap(elements.state.tensorMap);
+    b.forEach(0, shape.tile.stages, [&](Term stage) {
+      getFull(stage.to(word)).initialize(1);
+      getEmpty(stage.to(word)).initialize(shape.tile.warps);
+    });
+    b.publishToCopies();
+    Work first = locateWork(elements.state.block);
+    Term early = countEarlySteps(first);
+    b.forEach(0, early,
+              [&](Term step) { fetchRecords(first, step, step.to(word)); });
+    if (!shape.persistentBlocks)
+      b.ifElse(early.equals(first.stepCount), [&] { b.admitNextLaunch(); });
+  });
+  b.syncThreads();
+}
+
+/// A block must outlive the copies into it.
+void StreamingMatmul::cancel() {
+  asProducer([&] {
+    Term early = countEarlySteps(locateWork(elements.state.block));
+    b.forEach(0, early, [&](Term step) {
+      MemoryBarrier full = getFull(step.to(b.getI32Type()));
+      full.arrive();
+      full.wait(getFirstPlace()[1]);
+    });
+  });
+}
+
+void StreamingMatmul::produce() {
+
+  forEachWork([&](const Work &work, Term turn, ArrayRef<Term> first) {
+    Term early = turn.equals(0).select(countEarlySteps(work), 0);
+    Terms next = b.loop(0, early, first, [&](Term step, ArrayRef<Term> place) {
+      fetchRows(work, step, place[0]);
+      return advance(place);
+    });
+    return b.loop(early, work.stepCount, next,
+                  [&](Term step, ArrayRef<Term> place) {
+                    getEmpty(place[0]).wait(place[1] ^ 1);
+                    fetchRecords(work, step, place[0]);
+                    fetchRows(work, step, place[0]);
+                    return advance(place);
+                  });
+  });
+  b.admitNextLaunch();
+}
+
+//===----------------------------------------------------------------------===//
+// The consumers
+//===----------------------------------------------------------------------===//
+
+void StreamingMatmul::consume() {
+  Term thread = elements.state.thread;
+  StepMultiplier multiplier(b, shape, thread);
+  // In step, two warp groups would both leave the tensor cores idle while they
+  // decode.
+  Term group = b.getWarpIndex(thread) / (warpGroupSize / warpSize);
+  if (shape.tile.usesWarpGroups && shape.getThreads() == 2 * warpGroupSize &&
+      shape.tile.rows >= 64) {
+    multiplier.turns = {group + firstTurnBarrier,
+                        (group ^ 1) + firstTurnBarrier};
+    b.ifElse(group.equals(1), [&] {
+      b.arriveWithSome(multiplier.turns->other, shape.getThreads());
+    });
+  }
+
+  forEachWork([&](const Work &work, Term, ArrayRef<Term> first) {
+    Terms state = multiplier.getZeros();
+    llvm::append_range(state, first);
+    state = b.loop(0, work.stepCount, state, [&](Term, ArrayRef<Term> running) {
+      ArrayRef<Term> place = running.take_back(2);
+      getFull(place[0]).wait(place[1]);
+      Terms next =
+          multiplier.multiply(getStage(place[0]), running.drop_back(2));
+      b.syncWarp();
+      b.ifElse((thread % warpSize).equals(0),
+               [&] { getEmpty(place[0]).arrive(); });
+      next.append(advance(place));
+      return next;
+    });
+    Terms sums = completeSums(multiplier, work, ArrayRef(state).drop_back(2));
+    if (shape.splits == 1)
+      finishAlone(multiplier, work, sums);
+    else
+      finishInCluster(multiplier, work, sums);
+    return Terms(ArrayRef(state).take_back(2));
+  });
+}
+
+void StreamingMatmul::finishAlone(StepMultiplier &multiplier, const Work &work,
+                                  ArrayRef<Term> sums) {
+  int64_t height = shape.getRowsPerSlice(), slices = shape.tile.rows / height;
+  b.forEach(0, slices, [&](Term slice) {
+    syncConsumers();
+    for (int64_t each : llvm::seq(slices))
+      b.ifElse(slice.equals(each), [&] { multiplier.store(sums, each); });
+    syncConsumers();
+    Work part = work;
+    part.firstRow = work.firstRow + slice * height;
+    part.rowCount = work.rowCount.getConstant() == shape.tile.rows
+                        ? b.index(height)
+                        : (work.rowCount - slice * height).clamp(0, height);
+    forEachSum(part, elements.state.thread, shape.getThreads(),
+               [&](Term row, Term column) {
+                 finish(part, row, column,
+                        loadSums(b.getSharedMemory(), row, column));
+               });
+  });
+}
+
+/// Each block reads a share of the sums from all of them.
+void StreamingMatmul::finishInCluster(StepMultiplier &multiplier,
+                                      const Work &work, ArrayRef<Term> sums) {
+  const ThreadState &state = elements.state;
+  syncConsumers();
+  multiplier.store(sums, /*slice=*/0);
+  b.syncCluster(/*publishes=*/true);
+  Term warp =
+      state.thread / warpSize * shape.splits + state.block % shape.splits;
+  forEachSum(work, warp * warpSize + state.thread % warpSize,
+             shape.getThreads() * shape.splits, [&](Term row, Term column) {
+               finish(work, row, column, addSplits([&](int64_t split) {
+                        return loadSums(b.getSharedMemoryOf(split), row,
+                                        column);
+                      }));
+             });
+  b.syncCluster(/*publishes=*/false);
+}
+
+void StreamingMatmul::emit() {
+  b.ifElse(
+      b.getWarpIndex(elements.state.thread) < shape.tile.warps,
+      [&] {
+        if (movesRegisters())
+          b.resizeRegisters(consumerRegisters, /*grows=*/true);
+        consume();
+      },
+      [&] {
+        if (movesRegisters())
+          b.resizeRegisters(producerRegisters, /*grows=*/false);
+        asProducer([&] { produce(); });
+        // These keep the block's sums alive even if all others fail a check.
+        if (shape.splits > 1) {
+          b.syncCluster(/*publishes=*/false);
+          b.syncCluster(/*publishes=*/false);
+        }
+      });
+}
+
+Grid quant_peft::planStreamingMatmul(const MatmulGrid &matmul) {
+  return StreamingMatmul(matmul).createGrid();
+}

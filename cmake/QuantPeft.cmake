@@ -39,6 +39,14 @@ function(quant_peft_library name)
   endif()
 endfunction()
 
+# Lets the sources of `target` include the file `input` as a string literal.
+function(quant_peft_embed_text target input output)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${input})
+  file(READ ${input} text)
+  file(CONFIGURE OUTPUT ${output} CONTENT "R\"text(@text@)text\"" @ONLY)
+  target_include_directories(${target} PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+endfunction()
+
 # quant_peft_tablegen(input.td output.inc flags...)
 macro(quant_peft_tablegen input output)
   get_filename_component(directory ${output} DIRECTORY)

@@ -5,6 +5,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Context.h"
+#include "LocalMemory.h"
 #include "ThreadPool.h"
 
 #include <cstdlib>
@@ -20,6 +21,7 @@ public:
       : Context(module, module.getWeights().data()) {}
 
   ThreadPool threadPool;
+  LocalMemory localMemory;
 
   uint64_t getArenaSize() const override { return arenaSize; }
   Status copy(void *target, const void *source, size_t size) override {
@@ -95,6 +97,7 @@ Result<int64_t> CpuContext::run(const Function &function,
   frame.threadPool = &threadPool;
   frame.threads = threadPool.getThreadCount();
   frame.failure = &failure;
+  frame.localMemories = localMemory.getStarts();
   function.run(&frame);
   return failure;
 }
@@ -103,5 +106,7 @@ Result<std::unique_ptr<Context>> runtime::createCpuContext(const Module &module,
                                                            int threads) {
   auto context = std::make_unique<CpuContext>(module);
   QPF_TRY(context->threadPool.start(threads));
+  QPF_TRY(context->localMemory.allocate(context->threadPool.getThreadCount(),
+                                        module.getManifest().localMemorySize));
   return std::unique_ptr<Context>(std::move(context));
 }

@@ -125,7 +125,8 @@ Status Module::load() {
   if (!parsed)
     return parsed.getFailure();
   manifest = std::move(*parsed);
-  if (manifest.target != "cpu" && manifest.target != "cuda")
+  if (manifest.target != "cpu" && manifest.target != "cuda" &&
+      manifest.target != "tiled")
     return fail("this runtime cannot run the target '", manifest.target, "'");
   if (Status status = checkHostCpu(manifest.architecture, manifest.features);
       !status)

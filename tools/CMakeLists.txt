@@ -1,4 +1,4 @@
-foreach(tool quant-peft-compile quant-peft-opt)
+foreach(tool quant-peft-compile quant-peft-opt quant-peft-translate)
   add_executable(${tool} ${tool}/${tool}.cpp)
   target_link_libraries(${tool} PRIVATE QuantPeftPipelines)
 endforeach()

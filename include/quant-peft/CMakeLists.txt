@@ -13,6 +13,11 @@ quant_peft_tablegen_pair(${stem}Base.td ${stem}Attrs attrdef)
 quant_peft_tablegen_pair(${stem}Base.td ${stem}Interfaces attr-interface)
 quant_peft_tablegen_pair(${stem}Ops.td ${stem}Ops op)
 
+set(stem Dialect/Tiled/Tiled)
+quant_peft_tablegen_pair(${stem}Ops.td ${stem}Dialect dialect -dialect=tiled)
+quant_peft_tablegen_pair(${stem}Ops.td ${stem}Types typedef -typedefs-dialect=tiled)
+quant_peft_tablegen_pair(${stem}Ops.td ${stem}Ops op)
+
 quant_peft_tablegen(Conversion/Passes.td Conversion/Passes.h.inc
   -gen-pass-decls -name QuantPeftConversion)
 quant_peft_tablegen(Transforms/Passes.td Transforms/Passes.h.inc

@@ -6,4 +6,4 @@ quant_peft_library(QuantPeftAnalysis
   Names.cpp
   Softmax.cpp
   WeightPath.cpp
-  LINK QuantPeftBuilders QuantPeftExecDialect)
+  LINK QuantPeftBuilders QuantPeftTiledDialect)

@@ -5,6 +5,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "quant-peft/Analysis/Extents.h"
+#include "quant-peft/Dialect/Tiled/Tiled.h"
 
 #include "quant-peft/Dialect/Exec/Exec.h"
 
@@ -33,9 +34,10 @@ Term ExtentResolver::getExtent(Value tensor, int64_t axis) {
 
   return TypeSwitch<Operation *, Term>(tensor.getDefiningOp())
       // A kernel's first arguments are the dynamic extents of its result.
-      .Case<tensor::EmptyOp, func::CallOp>([&](Operation *op) {
-        return getIndex(op->getOperand(type.getDynamicDimIndex(axis)));
-      })
+      .Case<tensor::EmptyOp, func::CallOp, exec::DrawOp, tiled::GridOp>(
+          [&](Operation *op) {
+            return getIndex(op->getOperand(type.getDynamicDimIndex(axis)));
+          })
       .Case([&](tensor::ExtractSliceOp op) {
         return getIndex(op.getSizes()[type.getDynamicDimIndex(axis)]);
       })

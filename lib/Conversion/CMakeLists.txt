@@ -29,6 +29,15 @@ quant_peft_library(QuantPeftToExec
   QuantPeftToExec/RadixSelect.cpp
   LINK QuantPeftToLinalg)
 
+quant_peft_library(QuantPeftToTiled
+  ExecToTiled/ExecToTiled.cpp
+  ExecToTiled/GridBuilder.cpp
+  ExecToTiled/MemoryPlanner.cpp
+  QuantPeftToTiled/QuantPeftToTiled.cpp
+  QuantPeftToTiled/TiledQuantization.cpp
+  QuantPeftToTiled/TiledRandom.cpp
+  LINK QuantPeftAnalysis QuantPeftToLinalg)
+
 quant_peft_library(QuantPeftKernelEmission
   KernelEmission/AssertToReturn.cpp
   KernelEmission/ElementEmitter.cpp
@@ -53,7 +62,10 @@ quant_peft_library(QuantPeftExecToLLVM
   ExecToLLVM/ScatterGenerator.cpp
   ExecToLLVM/TileKernel.cpp
   ExecToLLVM/TileRowsGenerator.cpp
-  LINK QuantPeftKernelEmission QuantPeftTarget)
+  ExecToLLVM/TiledCopies.cpp
+  ExecToLLVM/TiledGenerator.cpp
+  ExecToLLVM/TiledLanes.cpp
+  LINK QuantPeftKernelEmission QuantPeftTarget QuantPeftToLinalg)
 
 quant_peft_library(QuantPeftExecToNVVM
   ExecToNVVM/AttentionBlock.cpp

@@ -17,6 +17,11 @@ quant_peft_library(QuantPeftExecDialect
   Exec/Layouts.cpp
   LINK QuantPeftDialect)
 
+quant_peft_library(QuantPeftTiledDialect
+  Tiled/GridOp.cpp
+  Tiled/TiledOps.cpp
+  LINK QuantPeftExecDialect)
+
 quant_peft_library(QuantPeftStablehloReader
   StablehloReader/BooleanConstants.cpp
   StablehloReader/OpReader.cpp

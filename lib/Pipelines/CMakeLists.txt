@@ -1,12 +1,15 @@
 quant_peft_library(QuantPeftPipelines
   Compiler.cpp
   LayerReport.cpp
+  MemoryReport.cpp
   Pipelines.cpp
   LINK
   QuantPeftExecToLLVM
   QuantPeftExecToNVVM
+  QuantPeftPallas
   QuantPeftStablehloReader
   QuantPeftStablehloToLinalg
   QuantPeftToExec
   QuantPeftToLinalg
+  QuantPeftToTiled
   QuantPeftTransforms)

@@ -5,7 +5,9 @@
 //===----------------------------------------------------------------------===//
 
 #include "quant-peft/Pipelines/Compiler.h"
+#include "quant-peft/Dialect/Tiled/Tiled.h"
 #include "quant-peft/Target/DeviceCode.h"
+#include "quant-peft/Target/Pallas.h"
 
 #include "quant-peft/Dialect/StablehloReader/BooleanConstants.h"
 #include "quant-peft/Target/MachineCode.h"
@@ -142,6 +144,7 @@ FailureOr<LayerReport> quant_peft::compile(ModuleOp module,
   if (!isPlanned && failed(runStages(module, options, buildPlanPipeline)))
     return failure();
 
+  report.memory = MemoryReport(module);
   QpfWriter writer =
       isCuda ? QpfWriter(module, *target, *device) : QpfWriter(module, *target);
   if (failed(runStages(module, options, buildGeneratePipeline)))
@@ -157,4 +160,19 @@ FailureOr<LayerReport> quant_peft::compile(ModuleOp module,
     return failure();
   report.complete(errors, writer.getWeightsSize());
   return report;
+}
+
+FailureOr<std::string>
+quant_peft::compileToPallas(ModuleOp module, const TilingOptions &tiling) {
+  CompileOptions options;
+  options.target = TargetKind::Tiled;
+  options.tiling = tiling;
+  bool hasGrids =
+      module.walk([](tiled::GridOp) { return WalkResult::interrupt(); })
+          .wasInterrupted();
+  if (!hasGrids &&
+      failed(runStages(module, options,
+                       {buildImportPipeline, buildKernelsPipeline})))
+    return failure();
+  return translateToPallas(module);
 }

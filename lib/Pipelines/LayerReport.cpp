@@ -176,6 +176,9 @@ static std::string formatSize(uint64_t bytes) {
 }
 
 void LayerReport::printTable(raw_ostream &stream) const {
+  memory.printTable(stream);
+  if (!memory.empty() && rows.empty())
+    return;
   using Cells = std::array<std::string, 6>;
   std::vector<Cells> table = {
       {"Layer", "Shape", "Scheme", "Bits", "Error", "Note"}};
@@ -234,6 +237,7 @@ void LayerReport::printJson(raw_ostream &stream) const {
         {"note", text(row.note)}});
   stream << llvm::formatv(
       "{0:2}\n", Value(llvm::json::Object{{"layers", std::move(layers)},
+                                          {"kernels", memory.toJson()},
                                           {"source_bytes", sourceSize},
                                           {"packed_bytes", packedSize}}));
 }

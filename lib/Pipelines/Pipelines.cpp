@@ -5,6 +5,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "quant-peft/Pipelines/Pipelines.h"
+#include "quant-peft/Dialect/Tiled/Tiled.h"
 
 #include "quant-peft/Conversion/Passes.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
@@ -74,23 +75,39 @@ void quant_peft::buildRewritePipeline(OpPassManager &passes,
 }
 
 /// The canonicalizer is left out: it would fold weights into new constants.
-void quant_peft::buildPlanPipeline(OpPassManager &passes,
-                                   const CompileOptions &options) {
+void quant_peft::buildKernelsPipeline(OpPassManager &passes,
+                                      const CompileOptions &options) {
   passes.addPass(createVerifyStagePass({"rewrite"}));
   ConvertQuantPeftToLinalgPassOptions keepWeights = {/*keepWeights=*/true};
-  passes.addPass(
-      options.plain
-          ? createConvertQuantPeftToLinalgPass(keepWeights)
-          : createPackLayersPass({options.target, options.roundActivations}));
+  bool isTiled = options.target == TargetKind::Tiled;
+  if (!isTiled)
+    passes.addPass(
+        options.plain
+            ? createConvertQuantPeftToLinalgPass(keepWeights)
+            : createPackLayersPass({options.target, options.roundActivations}));
   passes.addPass(createOutlineGlobalsPass());
   if (options.externalWeights)
     passes.addPass(createDetachWeightsPass());
-  if (!options.plain)
+  if (isTiled)
+    passes.addPass(createLowerForTilesPass());
+  else if (!options.plain)
     passes.addPass(createConvertQuantPeftToExecPass({options.target}));
   passes.addPass(createConvertQuantPeftToLinalgPass(keepWeights));
   passes.addPass(createNormalizePass());
   passes.addNestedPass<func::FuncOp>(createCSEPass());
-  passes.addPass(createFormKernelsPass());
+  passes.addPass(createFormKernelsPass({options.target}));
+  if (!isTiled)
+    return;
+  const TilingOptions &tiling = options.tiling;
+  passes.addPass(createConvertKernelsToTiledPass(
+      {tiling.tile, tiling.block, tiling.gridOrder, tiling.localMemory,
+       tiling.alignment, tiling.scratch}));
+  passes.addNestedPass<func::FuncOp>(createCSEPass());
+}
+
+void quant_peft::buildPlanPipeline(OpPassManager &passes,
+                                   const CompileOptions &options) {
+  buildKernelsPipeline(passes, options);
   passes.addPass(createAssignBuffersPass());
   passes.addNestedPass<exec::EntryOp>(createCSEPass());
   passes.addPass(createVerifyStagePass({"plan"}));
@@ -148,6 +165,21 @@ struct StageOptions : PassPipelineOptions<StageOptions> {
   Option<bool> externalWeights{*this, "external-weights",
                                llvm::cl::desc("Leave named weights out")};
 
+  ListOption<int64_t> tile{*this, "tile",
+                           llvm::cl::desc("For the tiled target")};
+  ListOption<int64_t> block{*this, "block",
+                            llvm::cl::desc("For the tiled target")};
+  ListOption<int64_t> gridOrder{*this, "grid-order",
+                                llvm::cl::desc("For the tiled target")};
+  Option<int64_t> localMemory{*this, "local-memory",
+                              llvm::cl::desc("For the tiled target"),
+                              llvm::cl::init(TilingOptions().localMemory)};
+  Option<int64_t> alignment{*this, "alignment",
+                            llvm::cl::desc("For the tiled target"),
+                            llvm::cl::init(TilingOptions().alignment)};
+  Option<int64_t> scratch{*this, "scratch",
+                          llvm::cl::desc("For the tiled target")};
+
   CompileOptions get() const {
     return {{weights.begin(), weights.end()},
             {inputs.begin(), inputs.end()},
@@ -161,7 +193,9 @@ struct StageOptions : PassPipelineOptions<StageOptions> {
             gpu,
             tiles,
             roundActivations,
-            externalWeights};
+            externalWeights,
+            {llvm::to_vector(tile), llvm::to_vector(block),
+             llvm::to_vector(gridOrder), localMemory, alignment, scratch}};
   }
 };
 } // namespace
@@ -182,6 +216,8 @@ void quant_peft::registerPassesAndPipelines() {
   add("quant-peft-raise-pipeline", "Find the layers", buildRaisePipeline);
   add("quant-peft-rewrite-pipeline", "Quantize the layers, or simulate that",
       buildRewritePipeline);
+  add("quant-peft-kernels-pipeline", "The plan stage, without buffers",
+      buildKernelsPipeline);
   add("quant-peft-plan-pipeline", "Pack, fuse and assign buffers",
       buildPlanPipeline);
   add("quant-peft-generate-pipeline",
@@ -189,12 +225,12 @@ void quant_peft::registerPassesAndPipelines() {
 }
 
 void quant_peft::registerDialects(DialectRegistry &registry) {
-  registry
-      .insert<QuantPeftDialect, exec::ExecDialect, affine::AffineDialect,
-              arith::ArithDialect, cf::ControlFlowDialect, func::FuncDialect,
-              linalg::LinalgDialect, LLVM::LLVMDialect, math::MathDialect,
-              ml_program::MLProgramDialect, NVVM::NVVMDialect, scf::SCFDialect,
-              tensor::TensorDialect, vector::VectorDialect>();
+  registry.insert<
+      QuantPeftDialect, exec::ExecDialect, tiled::TiledDialect,
+      affine::AffineDialect, arith::ArithDialect, cf::ControlFlowDialect,
+      func::FuncDialect, linalg::LinalgDialect, LLVM::LLVMDialect,
+      math::MathDialect, ml_program::MLProgramDialect, NVVM::NVVMDialect,
+      scf::SCFDialect, tensor::TensorDialect, vector::VectorDialect>();
   tensor::registerInferTypeOpInterfaceExternalModels(registry);
   registerBuiltinDialectTranslation(registry);
   registerLLVMDialectTranslation(registry);

@@ -14,7 +14,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Parameter, name, spec, donor)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Function, name, inputs, results,
                                    requirements)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, target, architecture, features,
-                                   functions, chip, externalWeightsSize)
+                                   functions, chip, externalWeightsSize,
+                                   localMemorySize)
 } // namespace qpf
 
 using namespace qpf;
@@ -23,7 +24,8 @@ using nlohmann::json;
 Result<Manifest> Manifest::parse(Bytes text) {
   Manifest manifest;
   try {
-    json fields = {{"chip", ""}, {"externalWeightsSize", 0}};
+    json fields = {
+        {"chip", ""}, {"externalWeightsSize", 0}, {"localMemorySize", 0}};
     fields.update(json::parse(text.begin(), text.end()));
     fields.get_to(manifest);
   } catch (const json::exception &error) {

@@ -6,9 +6,12 @@ quant_peft_library(QuantPeftTarget
   MachineCode.cpp
   QpfWriter.cpp
   LINK QuantPeftWeights QuantPeftXXHash lldELF lldCommon)
+quant_peft_embed_text(QuantPeftTarget CudaTiles.txt CudaTiles.inc)
 
-# The table of tiles, as a string literal.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS CudaTiles.txt)
-file(READ CudaTiles.txt tiles)
-file(CONFIGURE OUTPUT CudaTiles.inc CONTENT "R\"tiles(@tiles@)tiles\"" @ONLY)
-target_include_directories(QuantPeftTarget PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+quant_peft_library(QuantPeftPallas
+  Pallas/GridPrinter.cpp
+  Pallas/ModulePrinter.cpp
+  Pallas/PythonWriter.cpp
+  Pallas/ScalarPrinter.cpp
+  LINK QuantPeftKernelEmission)
+quant_peft_embed_text(QuantPeftPallas Pallas/prelude.py PallasPrelude.inc)

@@ -5,6 +5,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "quant-peft/Target/QpfWriter.h"
+#include "quant-peft/Dialect/Tiled/Tiled.h"
 
 #include "quant-peft/Runtime/Format.h"
 
@@ -52,6 +53,11 @@ QpfWriter::QpfWriter(ModuleOp planned, const CpuTarget &target)
       globals(ModuleOp::create(planned.getLoc())) {
   for (auto entry : planned.getOps<exec::EntryOp>())
     manifest.functions.push_back(describe(entry));
+  planned.walk([&](tiled::GridOp grid) {
+    manifest.target = "tiled";
+    manifest.localMemorySize =
+        std::max<uint64_t>(manifest.localMemorySize, grid.getUsedBytes());
+  });
   for (auto global : planned.getOps<exec::GlobalOp>()) {
     if (global.getExternal())
       manifest.externalWeightsSize =

@@ -4,7 +4,9 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "quant-peft/Analysis/Extents.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
+#include "quant-peft/Dialect/Tiled/Tiled.h"
 #include "quant-peft/Transforms/Passes.h"
 #include "quant-peft/Weights/WeightStore.h"
 
@@ -95,9 +97,24 @@ static LogicalResult verifyKernel(func::FuncOp kernel) {
   return success();
 }
 
+static LogicalResult verifyGrid(tiled::GridOp grid) {
+  bool readsArguments =
+      llvm::all_of(grid.getOps<tiled::CopyInOp>(), [](tiled::CopyInOp copy) {
+        return isa<BlockArgument>(getViewedTensor(copy.getSource()));
+      });
+  if (!readsArguments || !grid->hasOneUse() ||
+      !isa<func::ReturnOp>(*grid->user_begin()))
+    return emitError(
+        grid.getLoc(),
+        "a grid must copy from its kernel's arguments, and give its result");
+  return success();
+}
+
 static LogicalResult verifyPlan(Operation *op) {
   if (auto kernel = dyn_cast<func::FuncOp>(op); kernel && kernel.isPrivate())
     return verifyKernel(kernel);
+  if (auto grid = dyn_cast<tiled::GridOp>(op))
+    return verifyGrid(grid);
   bool isAllowed = true;
   if (isa<ModuleOp>(op->getParentOp()))
     isAllowed = isa<exec::GlobalOp, exec::EntryOp>(op);

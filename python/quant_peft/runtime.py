@@ -48,7 +48,7 @@ def _describe(parameter: _capi.Parameter, function: _capi.Function) -> Parameter
 def _get_address(array: Array, model: "Model") -> int:
     if not isinstance(array, DeviceArray):
         return array.ctypes.data
-    if model.target == "cpu" and array.target != "cpu":
+    if model.target != "cuda" and array.target == "cuda":
         raise Error("a model for the cpu cannot use an array on a GPU; read() it first")
     return array.address
 

@@ -7,6 +7,7 @@ time with all but `x` as such, which takes the host quantizer and the packed ker
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -97,6 +98,8 @@ def run_case(case, tensors, flags, compiler=compile_program):
             with tempfile.TemporaryDirectory() as scratch:
                 results = run(Path(scratch))
         except quant_peft.Error as error:
+            if lacking := re.search(r"the \w+ target lacks [^;]*", str(error)):
+                return "skip", lacking[0]
             if "error" in case and ("error: " in str(error) or RUN_TIME_ERROR in str(error)):
                 continue
             return "FAIL", f"{route}: {error}"

@@ -4,9 +4,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "../Reporting.h"
-#include "quant-peft/Dialect/StablehloReader/StablehloReader.h"
-#include "quant-peft/Pipelines/Compiler.h"
+#include "../ModelReader.h"
+#include "../TilingFlags.h"
 
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/InitLLVM.h"
@@ -57,7 +56,7 @@ struct Flags {
       cl::cat(category)};
   cl::opt<std::string> target{
       "target", cl::init("cpu"),
-      cl::desc("Where the model runs: cpu (default) or cuda"),
+      cl::desc("Where the model runs: cpu (default), cuda or tiled"),
       cl::cat(category)};
   cl::opt<std::string> cpu{
       "cpu", cl::init("host"), cl::value_desc("name"),
@@ -85,17 +84,22 @@ struct Flags {
       "S", cl::desc("Write assembly, or PTX, in place of a .qpf file"),
       cl::cat(category)};
 
+  TilingFlags tiling;
+
   qpf::Result<CompileOptions> getOptions() const {
     bool simulates = simulate.getNumOccurrences(),
          quantizes = quantize.getNumOccurrences();
     bool int8 = activations == Activations::Int8;
-    bool isCuda = target == "cuda";
+    bool isCuda = target == "cuda", isTiled = target == "tiled";
     StringRef rounded = activations == Activations::F16    ? "f16"
                         : activations == Activations::BF16 ? "bf16"
                                                            : "";
-    if (target != "cpu" && !isCuda)
+    if (target != "cpu" && !isCuda && !isTiled)
       return qpf::fail("target '", target.getValue(),
-                       "' is not available; use cpu or cuda");
+                       "' is not available; use cpu, cuda or tiled");
+    if (!isTiled && tiling.areGiven())
+      return qpf::fail("--tile, --block, --grid-order, --local-memory, "
+                       "--alignment and --scratch need --target tiled");
     if (!isCuda && (gpu.getNumOccurrences() || tiles.getNumOccurrences() ||
                     !rounded.empty()))
       return qpf::fail(
@@ -121,11 +125,14 @@ struct Flags {
                           int8,
                           plain,
                           cpu,
-                          isCuda ? TargetKind::Cuda : TargetKind::Cpu,
+                          isCuda    ? TargetKind::Cuda
+                          : isTiled ? TargetKind::Tiled
+                                    : TargetKind::Cpu,
                           gpu,
                           tiles,
                           rounded.str(),
-                          externalWeights};
+                          externalWeights,
+                          tiling.get()};
   }
 };
 } // namespace
@@ -134,16 +141,6 @@ static bool run(const Flags &flags) {
   qpf::Result<CompileOptions> options = flags.getOptions();
   if (!check(options))
     return false;
-  DialectRegistry registry;
-  registerDialects(registry);
-  registerStablehloReader(registry);
-  MLIRContext context(registry);
-  context.allowUnregisteredDialects();
-  context.printOpOnDiagnostic(false);
-  llvm::SourceMgr sources;
-  SourceMgrDiagnosticHandler withSource(sources, &context);
-  ScopedDiagnosticHandler placeless(&context, printIfPlaceless);
-
   // Linking resets the flags, so read what is needed after it now.
   const std::string reportPath = flags.report;
   const OutputKind kind =
@@ -152,7 +149,8 @@ static bool run(const Flags &flags) {
   if (!check(output.getStatus()))
     return false;
   llvm::sys::RemoveFileOnSignal(output.getTemporaryPath());
-  OwningOpRef<ModuleOp> module = loadModels(flags.models, sources, context);
+  ModelReader reader;
+  OwningOpRef<ModuleOp> module = reader.load(flags.models);
   if (!module)
     return false;
   FailureOr<LayerReport> report = compile(*module, *options, output, kind);
@@ -179,7 +177,7 @@ int main(int argc, char **argv) {
   llvm::InitLLVM init(argc, argv);
   Flags flags;
   registerPassManagerCLOptions();
-  cl::HideUnrelatedOptions(flags.category);
+  cl::HideUnrelatedOptions({&flags.category, &flags.tiling.category});
   cl::ParseCommandLineOptions(argc, argv,
                               "Compiles StableHLO or linalg to a .qpf file\n");
   return run(flags) ? 0 : 1;

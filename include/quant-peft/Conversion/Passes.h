@@ -14,6 +14,12 @@
 
 namespace mlir::quant_peft {
 
+/// The options of `convert-kernels-to-tiled`. An empty list is left to it.
+struct TilingOptions {
+  SmallVector<int64_t> tile = {}, block = {}, gridOrder = {};
+  int64_t localMemory = 4 << 20, alignment = 32, scratch = 0;
+};
+
 #define GEN_PASS_DECL
 #include "quant-peft/Conversion/Passes.h.inc"
 

@@ -52,6 +52,39 @@ def ConvertQuantPeftToExecPass : Pass<"convert-quant-peft-to-exec", "ModuleOp"> 
   let dependentDialects = !listconcat(tensorDialects, loopDialects, ["exec::ExecDialect"]);
 }
 
+def LowerForTilesPass : Pass<"quant-peft-lower-for-tiles", "ModuleOp"> {
+  let summary = "Decompose the ops of the tiled target into what its kernels can fuse";
+  let description = [{
+    Like the plain lowering, to which it leaves a few ops, but without reshapes.
+    Draws from a seeded generator become `exec.draw`, and the extremes of groups
+    `exec.map_groups`. An op that the target lacks is an error.
+  }];
+  let dependentDialects = !listconcat(tensorDialects, loopDialects,
+                                      ["exec::ExecDialect", "tiled::TiledDialect"]);
+}
+
+def ConvertKernelsToTiledPass : Pass<"convert-kernels-to-tiled", "ModuleOp"> {
+  let summary = "Turn each kernel into a grid of blocks, and plan its local memory";
+  let description = [{
+    Runs after `quant-peft-form-kernels`. A kernel that only slices or joins arrays
+    needs no local memory, and stays as it is. Shapes and the order apply to the
+    last axes of each kernel.
+  }];
+  let options = [
+    ListOption<"tile", "tile", "int64_t", "The shape of a tile; by default 8,128">,
+    ListOption<"block", "block", "int64_t", "The shape of a block; by default the largest that fits">,
+    ListOption<"gridOrder", "grid-order", "int64_t", "The axes from the slowest to the fastest">,
+    Option<"localMemory", "local-memory", "int64_t", "TilingOptions().localMemory",
+           "The bytes of local memory">,
+    Option<"alignment", "alignment", "int64_t", "TilingOptions().alignment",
+           "What each buffer's offset is a multiple of">,
+    Option<"scratch", "scratch", "int64_t", "0",
+           "The bytes for staged values; by default what is left">
+  ];
+  let dependentDialects = ["::mlir::arith::ArithDialect", "::mlir::tensor::TensorDialect",
+                           "tiled::TiledDialect"];
+}
+
 def GenerateCpuCodePass : Pass<"quant-peft-generate-cpu-code", "ModuleOp"> {
   let summary = "Turn kernels and plans into vector loops and calls";
   let description = [{

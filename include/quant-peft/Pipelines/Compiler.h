@@ -28,6 +28,11 @@ FailureOr<LayerReport> compile(ModuleOp module, const CompileOptions &options,
                                qpf::OutputFile &file,
                                OutputKind kind = OutputKind::Qpf);
 
+/// A Python module of Pallas kernels. Unless `module` has its grids already,
+/// the stages that make them run first.
+FailureOr<std::string> compileToPallas(ModuleOp module,
+                                       const TilingOptions &tiling);
+
 } // namespace mlir::quant_peft
 
 #endif // QUANT_PEFT_PIPELINES_COMPILER_H

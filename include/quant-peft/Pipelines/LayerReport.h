@@ -7,6 +7,7 @@
 #ifndef QUANT_PEFT_PIPELINES_LAYERREPORT_H
 #define QUANT_PEFT_PIPELINES_LAYERREPORT_H
 
+#include "quant-peft/Pipelines/MemoryReport.h"
 #include "quant-peft/Weights/Evaluator.h"
 
 #include "mlir/IR/BuiltinOps.h"
@@ -23,6 +24,9 @@ public:
   void complete(const QuantizationErrors &errors, uint64_t weightsSize);
 
   bool hasRoundedLayer() const;
+
+  /// Printed with the layers, if there are tiled kernels.
+  MemoryReport memory;
 
   void printTable(raw_ostream &stream) const;
   void printJson(raw_ostream &stream) const;

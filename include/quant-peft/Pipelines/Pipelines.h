@@ -7,7 +7,7 @@
 #ifndef QUANT_PEFT_PIPELINES_PIPELINES_H
 #define QUANT_PEFT_PIPELINES_PIPELINES_H
 
-#include "quant-peft/Transforms/TargetOption.h"
+#include "quant-peft/Conversion/Passes.h"
 
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Pass/PassOptions.h"
@@ -39,11 +39,14 @@ struct CompileOptions {
   std::string roundActivations = {};
   /// Leave named weights out of the file, and add a function that packs them.
   bool externalWeights = false;
+  TilingOptions tiling = {};
 };
 
 void buildImportPipeline(OpPassManager &passes, const CompileOptions &options);
 void buildRaisePipeline(OpPassManager &passes, const CompileOptions &options);
 void buildRewritePipeline(OpPassManager &passes, const CompileOptions &options);
+/// The plan stage up to the point where functions call kernels on tensors.
+void buildKernelsPipeline(OpPassManager &passes, const CompileOptions &options);
 void buildPlanPipeline(OpPassManager &passes, const CompileOptions &options);
 void buildGeneratePipeline(OpPassManager &passes,
                            const CompileOptions &options);

@@ -120,6 +120,10 @@ struct Frame {
   /// launchOnDevice() for a kernel that takes a TensorMap after all words.
   void (*launchWithTensor)(const Frame *frame, const DeviceLaunch *launch,
                            const DeviceTensor *tensor);
+
+  /// For the tiled target: that of each of the `threads`, which starts on a
+  /// page and has the size in the manifest.
+  void *const *localMemories;
 };
 
 /// Stores the dynamic extents of the results and returns the bytes of arena

@@ -37,6 +37,8 @@ struct Manifest {
   /// Since version 3. The size of the packed weights if the file has only their
   /// start, and otherwise 0.
   uint64_t externalWeightsSize = 0;
+  /// Since version 4. The most local memory that a tiled kernel uses.
+  uint64_t localMemorySize = 0;
 
   static Result<Manifest> parse(Bytes text);
   std::string serialize() const;

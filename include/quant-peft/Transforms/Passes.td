@@ -189,8 +189,10 @@ def FormKernelsPass : Pass<"quant-peft-form-kernels", "ModuleOp"> {
   let description = [{
     A value is stored if it is returned, is an operand of a matmul, or would
     otherwise be computed more than once. Everything else is computed by the
-    kernel that needs it.
+    kernel that needs it. For the tiled target, reshapes, slices and
+    concatenations work on stored values alone.
   }];
+  let options = [TargetOption];
   let statistics = [
     Statistic<"numCalls", "calls", "Kernel calls">,
     Statistic<"numKernels", "kernels", "Distinct kernels">

@@ -11,13 +11,14 @@
 
 namespace mlir::quant_peft {
 
-enum class TargetKind : uint8_t { Cpu, Cuda };
+enum class TargetKind : uint8_t { Cpu, Cuda, Tiled };
 
 /// The values of an option of that type.
 inline llvm::cl::ValuesClass describeTargets() {
   return llvm::cl::values(
       clEnumValN(TargetKind::Cpu, "cpu", "A CPU"),
-      clEnumValN(TargetKind::Cuda, "cuda", "An NVIDIA GPU"));
+      clEnumValN(TargetKind::Cuda, "cuda", "An NVIDIA GPU"),
+      clEnumValN(TargetKind::Tiled, "tiled", "A TPU-like accelerator"));
 }
 
 } // namespace mlir::quant_peft

@@ -32,6 +32,11 @@ Term CpuEmitter::loadThreadCount() {
   return b.load(b.getIndexType(), 1, frame + offsetof(Frame, threads));
 }
 
+Address CpuEmitter::getLocalMemory(Term core) {
+  return b.loadAddress(b.loadAddress(frame + offsetof(Frame, localMemories)) +
+                       core * sizeof(void *));
+}
+
 void CpuEmitter::recordFailure(int64_t number) {
   // Several threads may fail at once.
   LLVM::StoreOp::create(b, b.constant(b.getI64Type(), number),

@@ -21,6 +21,8 @@ public:
   /// Widths for forEachVector() that start at fitLanes().
   SmallVector<int64_t> getWidths(int64_t lanes);
   Term loadThreadCount();
+  /// For a `core` below the thread count.
+  Address getLocalMemory(Term core);
 
   /// Lets store() bypass the caches if the result is too large for them. The
   /// kernel must write all of it, in runs of `runLength` elements.

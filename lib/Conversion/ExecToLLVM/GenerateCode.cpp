@@ -56,6 +56,8 @@ std::unique_ptr<KernelGenerator>
 ModuleGenerator::createGenerator(func::FuncOp kernel, CpuEmitter &elements,
                                  Address output) {
   Value result = kernel.front().getTerminator()->getOperand(0);
+  if (auto grid = result.getDefiningOp<tiled::GridOp>())
+    return createTiledGenerator(b, elements, grid, output);
   if (auto tileRows = result.getDefiningOp<exec::TileRowsOp>())
     return createTileRowsGenerator(b, elements, tileRows, output);
   if (auto scatter = result.getDefiningOp<exec::ScatterOp>())

@@ -9,6 +9,8 @@
 
 #include "CpuEmitter.h"
 
+#include "quant-peft/Dialect/Tiled/Tiled.h"
+
 namespace mlir::quant_peft {
 
 /// Generates a kernel as independent work items. How they are spread over
@@ -49,6 +51,11 @@ std::unique_ptr<KernelGenerator> createGroupGenerator(CpuBuilder &builder,
                                                       CpuEmitter &elements,
                                                       exec::MapGroupsOp op,
                                                       Value result);
+
+std::unique_ptr<KernelGenerator> createTiledGenerator(CpuBuilder &builder,
+                                                      CpuEmitter &elements,
+                                                      tiled::GridOp grid,
+                                                      Address output);
 
 /// For a loop of insertions, which one thread runs as it is written.
 std::unique_ptr<KernelGenerator> createSerialGenerator(CpuBuilder &builder,

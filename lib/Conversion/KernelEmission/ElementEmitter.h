@@ -51,6 +51,9 @@ public:
   /// The values that a region of scalar ops yields for `arguments`.
   KernelBuilder::Terms emitRegion(Region &region, ArrayRef<Term> arguments);
 
+  /// Ends the kernel with the failure of its check `op` unless all lanes hold.
+  void emitCheck(Operation *op, Term condition);
+
   /// Runs a loop of insertions on the kernel's result.
   void emitUpdates(scf::ForOp loop);
 
@@ -161,7 +164,7 @@ private:
   void emitLoop(scf::ForOp loop, Scope &scope);
   void emitBranch(scf::IfOp op, Scope &scope);
   void emitInsert(tensor::InsertOp op, Scope &scope);
-  void emitCheck(Operation *op, Term condition);
+
   Term emitGather(tensor::ExtractOp op, Scope &scope);
   Term lookUp(Value scalar, Scope &scope);
   std::optional<LaneIndex> lookUpIndex(Value index, Scope &scope);

@@ -6,6 +6,7 @@
 
 #include "PlanGenerator.h"
 
+#include "quant-peft/Dialect/Tiled/Tiled.h"
 #include "quant-peft/Runtime/Format.h"
 
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
@@ -23,6 +24,11 @@ LogicalResult quant_peft::verifyPlannedFor(ModuleOp module, TargetKind target) {
                       isa_and_present<exec::PanelsAttr>(layout),
            needsCuda = isa<exec::AttentionOp>(op) ||
                        isa_and_present<exec::FragmentsAttr>(layout);
+      bool needsTiles = isa<exec::DrawOp>(op) ||
+                        (isa<tiled::GridOp>(op) && target == TargetKind::Cuda);
+      if (needsTiles)
+        return emitError(op.getLoc())
+               << "'" << op.getName() << "' was planned for the tiled target";
       if (target == TargetKind::Cpu ? needsCuda : needsCpu)
         return emitError(op.getLoc())
                << "'" << op.getName() << "' was planned for the "

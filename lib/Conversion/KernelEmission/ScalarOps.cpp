@@ -110,6 +110,8 @@ void ElementEmitter::emitScalarOp(Operation *op, Scope &scope) {
   Term value;
   if (auto gather = dyn_cast<tensor::ExtractOp>(op))
     value = emitGather(gather, scope);
+  else if (auto dim = dyn_cast<tensor::DimOp>(op))
+    value = getExtent(dim.getSource(), dim.getConstantIndex().value_or(0));
   else
     value = repeatOp(b, op,
                      llvm::map_to_vector(op->getOperands(), [&](Value operand) {
@@ -126,7 +128,6 @@ void ElementEmitter::emitScalarOp(Operation *op, Scope &scope) {
     scope.indices[scalar] = *lhs + *rhs;
 }
 
-/// Records a failure, and leaves an assertion that will end the kernel.
 void ElementEmitter::emitCheck(Operation *op, Term condition) {
   condition = b.reduceLanes(vector::CombiningKind::AND, condition);
   b.ifElse(condition ^ 1, [&] {

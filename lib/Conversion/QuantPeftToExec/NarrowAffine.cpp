@@ -41,7 +41,7 @@ static Term quantizeNarrow(TensorBuilder &b, Term x, Term scale, Term offset) {
   constexpr float shifter = 0x1.8p23;
   Term code = (sum + shifter).bitcast(word) - std::bit_cast<int32_t>(shifter);
   code = b.unless((sum > -0x1p22) ^ 1, code,
-                  [&] { return findAffineCode(b, x, scale, offset); });
+                  [&] { return findAffineCode(b, x * scale + offset); });
   return code.clamp(-128, 127).to(b.getI8Type());
 }
 

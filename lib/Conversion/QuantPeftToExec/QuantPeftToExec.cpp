@@ -60,7 +60,7 @@ static LogicalResult lowerToAttentionKernel(AttentionOp op,
 
 template <int64_t pieceSize>
 static void populatePruningPatterns(RewritePatternSet &patterns) {
-  auto prune = [](TensorBuilder &b, auto op) {
+  auto prune = [](LoweringBuilder &b, auto op) {
     return lowerPruning(b, op,
                         [](TensorBuilder &b, const PrunedTensor &tensor,
                            std::array<Term, 2> positions) {

@@ -12,16 +12,15 @@
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-Term quant_peft::findAffineCode(TensorBuilder &b, Term x, Term scale,
-                                Term offset) {
-  Term shifted = (x * scale + offset).to(b.getF32Type());
+Term quant_peft::findAffineCode(TensorBuilder &b, Term shifted) {
+  shifted = shifted.to(b.getF32Type());
   shifted = shifted.isNaN().select(0, shifted).clamp(-128, 127);
   return shifted.apply<math::RoundEvenOp>().to(b.getI32Type());
 }
 
 Value quant_peft::lower(TensorBuilder &b, AffineQuantizeOp op) {
   return mapAffine(b, op, [&](Term x, Term scale, Term offset) {
-    return findAffineCode(b, x, scale, offset).to(b.getI8Type());
+    return findAffineCode(b, x * scale + offset).to(b.getI8Type());
   });
 }
 

@@ -19,8 +19,8 @@ Type getComputeType(Op op) {
   return op.getComputeType().value_or(getTensorType(floats).getElementType());
 }
 
-/// The code as an `i32`.
-Term findAffineCode(TensorBuilder &b, Term x, Term scale, Term offset);
+/// The code of `x * scale + offset`, as an `i32`.
+Term findAffineCode(TensorBuilder &b, Term shifted);
 
 /// Maps each element with its scale and offset, all three in the compute type.
 template <typename Op>

@@ -25,7 +25,7 @@ static void mix(Term &a, Term &b, int distance) {
   b = rotateLeft(b, distance) ^ a;
 }
 
-Words quant_peft::threefry(ArrayRef<Term> key, ArrayRef<Term> counter) {
+static Words threefry(ArrayRef<Term> key, ArrayRef<Term> counter) {
   constexpr int rotations[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
   Words schedule = {key[0], key[1], key[0] ^ key[1] ^ 0x1BD11BDA};
   Term a = counter[0] + key[0], b = counter[1] + key[1];
@@ -51,8 +51,8 @@ static Term join(ScalarBuilder &b, Term high, Term low) {
          low.zeroExtend(b.getI64Type());
 }
 
-Words quant_peft::philox(ScalarBuilder &b, ArrayRef<Term> key,
-                         ArrayRef<Term> counter) {
+static Words philox(ScalarBuilder &b, ArrayRef<Term> key,
+                    ArrayRef<Term> counter) {
   // Words stay in the low half of 64 bits, so that vectors need no shuffles.
   auto widen = [&](Term word) { return word.zeroExtend(b.getI64Type()); };
   Words k = llvm::map_to_vector<4>(key, widen),
@@ -65,6 +65,11 @@ Words quant_peft::philox(ScalarBuilder &b, ArrayRef<Term> key,
     k = {k[0] + 0x9E3779B9, k[1] + 0xBB67AE85};
   }
   return llvm::map_to_vector<4>(c, [&](Term word) { return getLow(b, word); });
+}
+
+Words LoweringBuilder::encrypt(ArrayRef<Term> key, ArrayRef<Term> counter) {
+  return counter.size() == 2 ? threefry(key, counter)
+                             : philox(*this, key, counter);
 }
 
 Words RandomGenerator::getWords(Term key) {
@@ -83,13 +88,12 @@ Words RandomGenerator::encrypt(Term key, Term number, bool forKey) {
   Words words = getWords(key);
   Term high = getHigh(b, number), low = getLow(b, number), zero = low.like(0);
   if (type.getGenerator() == Generator::Philox)
-    return philox(b, words,
-                  forKey ? Words{zero, zero, high, low}
-                         : Words{high, low, zero, zero});
+    return b.encrypt(words, forKey ? Words{zero, zero, high, low}
+                                   : Words{high, low, zero, zero});
   // A TPU's bits cannot be reproduced, so Threefry stands in for Pallas too.
   if (words.size() == 1)
     words.insert(words.begin(), zero);
-  return threefry(words, {high, low});
+  return b.encrypt(words, {high, low});
 }
 
 Term RandomGenerator::seed(Term integer) {
@@ -146,20 +150,37 @@ Value RandomGenerator::wrap(Value integers) {
 }
 
 /// The sample is generated flat, which makes an element's number its index.
-Value RandomGenerator::enumerate(Value keys, ArrayRef<OpFoldResult> sample,
+Value LoweringBuilder::enumerate(Value integers, ArrayRef<OpFoldResult> sample,
                                  Term first,
                                  function_ref<Term(Term, Term)> body) {
-  keys = unwrap(keys);
-  TensorBuilder::Shape shape = b.getShape(keys);
+  Shape shape = getShape(integers);
   if (sample.empty())
-    return b.map(keys, [&](ArrayRef<Term> key) {
-      return body(key[0], first.to(b.getI64Type()));
+    return map(integers, [&](ArrayRef<Term> key) {
+      return body(key[0], first.to(getI64Type()));
     });
-  shape.push_back(b.toExtent(b.countElements(sample),
-                             llvm::all_of(sample, llvm::IsaPred<Attribute>)));
-  Value flat = b.generate(shape, b.whole(keys), [&](ArrayRef<Term> key) {
-    Term number = b.loopIndex(std::ssize(shape) - 1) + first;
-    return body(key[0], number.to(b.getI64Type()));
+  shape.push_back(toExtent(countElements(sample),
+                           llvm::all_of(sample, llvm::IsaPred<Attribute>)));
+  Value flat = generate(shape, whole(integers), [&](ArrayRef<Term> key) {
+    Term number = loopIndex(std::ssize(shape) - 1) + first;
+    return body(key[0], number.to(getI64Type()));
   });
-  return b.splitLastAxis(flat, sample);
+  return splitLastAxis(flat, sample);
+}
+
+Value LoweringBuilder::drawWords(Value keys, ArrayRef<OpFoldResult> sample,
+                                 Type word, Term first) {
+  RandomGenerator generator(*this, getKeyType(keys));
+  return enumerate(generator.unwrap(keys), sample, first ? first : index(0),
+                   [&](Term key, Term number) {
+                     return generator.drawBits(key, number, word);
+                   });
+}
+
+Value LoweringBuilder::foldKeys(Value keys, Value data) {
+  RandomGenerator generator(*this, getKeyType(keys));
+  keys = generator.unwrap(keys);
+  return generator.wrap(
+      generate(getShape(getTensorType(keys).getRank() ? keys : data),
+               {whole(keys), whole(data)},
+               [&](ArrayRef<Term> x) { return generator.foldIn(x[0], x[1]); }));
 }

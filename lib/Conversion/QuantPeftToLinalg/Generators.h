@@ -7,22 +7,16 @@
 #ifndef QUANT_PEFT_LIB_CONVERSION_QUANTPEFTTOLINALG_GENERATORS_H
 #define QUANT_PEFT_LIB_CONVERSION_QUANTPEFTTOLINALG_GENERATORS_H
 
-#include "quant-peft/Builders/TensorBuilder.h"
+#include "LoweringBuilder.h"
 #include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
 
 namespace mlir::quant_peft {
-
-using Words = SmallVector<Term, 4>;
-
-/// The block functions, on 32-bit words.
-Words threefry(ArrayRef<Term> key, ArrayRef<Term> counter);
-Words philox(ScalarBuilder &b, ArrayRef<Term> key, ArrayRef<Term> counter);
 
 /// The arithmetic of one generator. A key is an `i64` with its first word in
 /// the low half, so that a tensor of keys has the bytes of its words.
 class RandomGenerator {
 public:
-  RandomGenerator(TensorBuilder &builder, KeyType type)
+  RandomGenerator(LoweringBuilder &builder, KeyType type)
       : b(builder), type(type) {}
 
   Words getWords(Term key);
@@ -40,24 +34,34 @@ public:
   Value unwrap(Value keys);
   Value wrap(Value integers);
 
-  /// Calls `body` with a key and a number for each element of a tensor whose
-  /// shape is that of `keys`, then `sample`. Numbers count from `first`, an
-  /// index.
-  Value enumerate(Value keys, ArrayRef<OpFoldResult> sample, Term first,
-                  function_ref<Term(Term, Term)> body);
-
 private:
   Words encrypt(Term key, Term number, bool forKey);
 
-  TensorBuilder &b;
+  LoweringBuilder &b;
   KeyType type;
 };
 
 /// The `f32` samples of `uniform` for one key.
-Value drawUniform(TensorBuilder &b, Value key, ArrayRef<OpFoldResult> shape);
+Value drawUniform(LoweringBuilder &b, Value key, ArrayRef<OpFoldResult> shape);
+
+/// The tiles of a blocked sampler: those of one block, or all.
+struct TileGrid {
+  /// Also checks the op's dynamic operands.
+  template <typename Op>
+  TileGrid(TensorBuilder &b, Op op);
+
+  /// The `i32` that is folded into the key for the tile at `position`.
+  Term getNumber(ArrayRef<Term> position) const;
+  /// A tensor of all of those.
+  Value generateNumbers() const;
+
+  TensorBuilder &b;
+  TensorBuilder::Shape shape;
+  SmallVector<Term> origin, rowLengths;
+};
 
 /// `fold_in` of a constant.
-Value foldInNumber(TensorBuilder &b, Value key, int64_t number);
+Value foldInNumber(LoweringBuilder &b, Value key, int64_t number);
 
 } // namespace mlir::quant_peft
 

@@ -34,14 +34,14 @@ static Term pickWord(TensorBuilder &b, ArrayRef<Term> words, int64_t loop) {
   return word;
 }
 
-Value quant_peft::lower(TensorBuilder &b, KeyOp op) {
+Value quant_peft::lower(LoweringBuilder &b, KeyOp op) {
   RandomGenerator generator(b, getKeyType(op));
   return generator.wrap(b.map(op.getInput(), [&](ArrayRef<Term> seed) {
     return generator.seed(seed[0]);
   }));
 }
 
-Value quant_peft::lower(TensorBuilder &b, WrapKeyOp op) {
+Value quant_peft::lower(LoweringBuilder &b, WrapKeyOp op) {
   RandomGenerator generator(b, getKeyType(op));
   size_t wordAxes = getKeyType(op).getDataShape().size();
   TensorBuilder::Shape shape = b.getShape(op.getInput());
@@ -51,7 +51,7 @@ Value quant_peft::lower(TensorBuilder &b, WrapKeyOp op) {
       [&](ArrayRef<Term> words) { return generator.makeKey(words); }));
 }
 
-Value quant_peft::lower(TensorBuilder &b, KeyDataOp op) {
+Value quant_peft::lower(LoweringBuilder &b, KeyDataOp op) {
   KeyType type = getKeyType(op.getInput());
   RandomGenerator generator(b, type);
   Value keys = generator.unwrap(op.getInput());
@@ -62,7 +62,7 @@ Value quant_peft::lower(TensorBuilder &b, KeyDataOp op) {
   });
 }
 
-Value quant_peft::lower(TensorBuilder &b, ToPallasKeyOp op) {
+Value quant_peft::lower(LoweringBuilder &b, ToPallasKeyOp op) {
   RandomGenerator from(b, getKeyType(op.getInput())), to(b, getKeyType(op));
   return to.wrap(b.map(from.unwrap(op.getInput()), [&](ArrayRef<Term> key) {
     if (getKeyType(op).getGenerator() == Generator::Pallas2024)
@@ -74,52 +74,41 @@ Value quant_peft::lower(TensorBuilder &b, ToPallasKeyOp op) {
   }));
 }
 
-Value quant_peft::lower(TensorBuilder &b, SplitOp op) {
+Value quant_peft::lower(LoweringBuilder &b, SplitOp op) {
   RandomGenerator generator(b, getKeyType(op));
   ArrayRef<int64_t> shape =
       op.getType().getShape().drop_front(op.getKey().getType().getRank());
-  return generator.wrap(generator.enumerate(
-      op.getKey(), getMixedValues(shape, op.getSizes(), b), b.index(0),
+  return generator.wrap(b.enumerate(
+      generator.unwrap(op.getKey()), getMixedValues(shape, op.getSizes(), b),
+      b.index(0),
       [&](Term key, Term number) { return generator.derive(key, number); }));
 }
 
-Value quant_peft::lower(TensorBuilder &b, FoldInOp op) {
-  RandomGenerator generator(b, getKeyType(op));
-  Value keys = generator.unwrap(op.getKey()), data = op.getData();
-  return generator.wrap(b.generate(
-      b.getShape(getTensorType(keys).getRank() ? keys : data),
-      {b.whole(keys), b.whole(data)},
-      [&](ArrayRef<Term> x) { return generator.foldIn(x[0], x[1]); }));
+Value quant_peft::lower(LoweringBuilder &b, FoldInOp op) {
+  return b.foldKeys(op.getKey(), op.getData());
 }
 
-Value quant_peft::foldInNumber(TensorBuilder &b, Value key, int64_t number) {
-  RandomGenerator generator(b, getKeyType(key));
-  return generator.wrap(b.map(generator.unwrap(key), [&](ArrayRef<Term> x) {
-    return generator.foldIn(x[0], b.constant(b.getI32Type(), number));
-  }));
+Value quant_peft::foldInNumber(LoweringBuilder &b, Value key, int64_t number) {
+  return b.foldKeys(key, b.fill({}, b.constant(b.getI32Type(), number)));
 }
 
-static Value lowerBlockFunction(
-    TensorBuilder &b, Value keys, Value counters,
-    function_ref<Words(ArrayRef<Term>, ArrayRef<Term>)> encrypt) {
+static Value lowerBlockFunction(LoweringBuilder &b, Value keys,
+                                Value counters) {
   SmallVector<TensorBuilder::Access> inputs = accessWords(b, keys);
   inputs.append(accessWords(b, counters));
   TensorBuilder::Shape shape = b.getShape(counters);
   return b.generate(shape, inputs, [&](ArrayRef<Term> x) {
-    return pickWord(b, encrypt(x.take_front(2), x.drop_front(2)),
+    return pickWord(b, b.encrypt(x.take_front(2), x.drop_front(2)),
                     std::ssize(shape) - 1);
   });
 }
 
-Value quant_peft::lower(TensorBuilder &b, Threefry2x32Op op) {
-  return lowerBlockFunction(b, op.getKey(), op.getCounter(), threefry);
+Value quant_peft::lower(LoweringBuilder &b, Threefry2x32Op op) {
+  return lowerBlockFunction(b, op.getKey(), op.getCounter());
 }
 
-Value quant_peft::lower(TensorBuilder &b, Philox4x32Op op) {
-  return lowerBlockFunction(b, op.getKey(), op.getCounter(),
-                            [&](ArrayRef<Term> key, ArrayRef<Term> counter) {
-                              return philox(b, key, counter);
-                            });
+Value quant_peft::lower(LoweringBuilder &b, Philox4x32Op op) {
+  return lowerBlockFunction(b, op.getKey(), op.getCounter());
 }
 
 void quant_peft::lowerKeyTypes(Operation *root) {

@@ -7,7 +7,7 @@
 #ifndef QUANT_PEFT_LIB_CONVERSION_QUANTPEFTTOLINALG_LOWERINGS_H
 #define QUANT_PEFT_LIB_CONVERSION_QUANTPEFTTOLINALG_LOWERINGS_H
 
-#include "quant-peft/Builders/TensorBuilder.h"
+#include "LoweringBuilder.h"
 #include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
 
 #include "mlir/IR/PatternMatch.h"
@@ -26,24 +26,27 @@ SmallVector<Value> lower(TensorBuilder &b, UnpackQ4_0Op op);
 Value lower(TensorBuilder &b, AffineQuantizeOp op);
 Value lower(TensorBuilder &b, AffineDequantizeOp op);
 
-Value lower(TensorBuilder &b, KeyOp op);
-Value lower(TensorBuilder &b, WrapKeyOp op);
-Value lower(TensorBuilder &b, KeyDataOp op);
-Value lower(TensorBuilder &b, ToPallasKeyOp op);
-Value lower(TensorBuilder &b, SplitOp op);
-Value lower(TensorBuilder &b, FoldInOp op);
-Value lower(TensorBuilder &b, Threefry2x32Op op);
-Value lower(TensorBuilder &b, Philox4x32Op op);
+Value lower(LoweringBuilder &b, KeyOp op);
+Value lower(LoweringBuilder &b, WrapKeyOp op);
+Value lower(LoweringBuilder &b, KeyDataOp op);
+Value lower(LoweringBuilder &b, ToPallasKeyOp op);
+Value lower(LoweringBuilder &b, SplitOp op);
+Value lower(LoweringBuilder &b, FoldInOp op);
+Value lower(LoweringBuilder &b, Threefry2x32Op op);
+Value lower(LoweringBuilder &b, Philox4x32Op op);
 
 /// For `bits`, `uniform`, `bernoulli` and `normal`.
-Value lower(TensorBuilder &b, SamplerOpInterface op);
-Value lower(TensorBuilder &b, DropoutOp op);
-Value lower(TensorBuilder &b, BlockedFoldInOp op);
-Value lower(TensorBuilder &b, SampleBlockOp op);
+Value lower(LoweringBuilder &b, SamplerOpInterface op);
+Value lower(LoweringBuilder &b, DropoutOp op);
+Value lower(LoweringBuilder &b, BlockedFoldInOp op);
+Value lower(LoweringBuilder &b, SampleBlockOp op);
 
 Value lower(TensorBuilder &b, ScatterOp op);
-SmallVector<Value> lower(TensorBuilder &b, PruneOp op);
-SmallVector<Value> lower(TensorBuilder &b, ResetOptimizerOp op);
+SmallVector<Value> lower(LoweringBuilder &b, PruneOp op);
+SmallVector<Value> lower(LoweringBuilder &b, ResetOptimizerOp op);
+
+/// lowerStatefulSamplers() with a builder of the caller's.
+LogicalResult lowerStatefulOps(LoweringBuilder &b, Block &block);
 
 /// Checks that a dynamic `axis` holds whole blocks of ggml's Q4_0.
 void requireWholeBlocks(TensorBuilder &b, Operation *op, Value tensor,
@@ -56,7 +59,7 @@ void requireAttentionExtents(TensorBuilder &b, AttentionOp op);
 template <typename Op, typename Build>
 void addLowering(RewritePatternSet &patterns, Build) {
   patterns.add(+[](Op op, PatternRewriter &rewriter) {
-    TensorBuilder builder(getLoweredLoc(op), rewriter);
+    LoweringBuilder builder(getLoweredLoc(op), rewriter);
     rewriter.replaceOp(op, Build()(builder, op));
     return success();
   });

@@ -93,7 +93,7 @@ static bool isKey(Value source) {
 }
 
 /// `source` is a key or the draws.
-static Value pruneAtRandom(TensorBuilder &b, const PrunedTensor &tensor,
+static Value pruneAtRandom(LoweringBuilder &b, const PrunedTensor &tensor,
                            Value source, double ratio) {
   Value draws = isKey(source)
                     ? drawUniform(b, source, b.getShape(tensor.values))
@@ -108,7 +108,7 @@ static double getRatio(Op op) {
   return given ? given.getValueAsDouble() : getDefaultRatio(op.getMethod());
 }
 
-SmallVector<Value> quant_peft::lowerPruning(TensorBuilder &b, PruneOp op,
+SmallVector<Value> quant_peft::lowerPruning(LoweringBuilder &b, PruneOp op,
                                             Selector select) {
   PrunedTensor tensor{op, op.getInput(), "its input", op.getSignedness(),
                       op.getZeroCode()};
@@ -120,7 +120,7 @@ SmallVector<Value> quant_peft::lowerPruning(TensorBuilder &b, PruneOp op,
   return {pruneBelow(b, tensor, tensor, threshold), b.fill({}, threshold)};
 }
 
-SmallVector<Value> quant_peft::lowerPruning(TensorBuilder &b,
+SmallVector<Value> quant_peft::lowerPruning(LoweringBuilder &b,
                                             ResetOptimizerOp op,
                                             Selector select) {
   SmallVector<Value> results(op.getState());
@@ -191,10 +191,10 @@ static std::array<Term, 2> selectByBisection(TensorBuilder &b,
   return {b.extract(found, b.index(0)), b.extract(found, b.index(1))};
 }
 
-SmallVector<Value> quant_peft::lower(TensorBuilder &b, PruneOp op) {
+SmallVector<Value> quant_peft::lower(LoweringBuilder &b, PruneOp op) {
   return lowerPruning(b, op, selectByBisection);
 }
 
-SmallVector<Value> quant_peft::lower(TensorBuilder &b, ResetOptimizerOp op) {
+SmallVector<Value> quant_peft::lower(LoweringBuilder &b, ResetOptimizerOp op) {
   return lowerPruning(b, op, selectByBisection);
 }

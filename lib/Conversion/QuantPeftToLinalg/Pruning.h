@@ -7,7 +7,7 @@
 #ifndef QUANT_PEFT_LIB_CONVERSION_QUANTPEFTTOLINALG_PRUNING_H
 #define QUANT_PEFT_LIB_CONVERSION_QUANTPEFTTOLINALG_PRUNING_H
 
-#include "quant-peft/Builders/TensorBuilder.h"
+#include "LoweringBuilder.h"
 #include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
 
 namespace mlir::quant_peft {
@@ -40,8 +40,9 @@ inline constexpr int sortKeyBits = 31;
 using Selector = function_ref<std::array<Term, 2>(
     TensorBuilder &, const PrunedTensor &, std::array<Term, 2>)>;
 
-SmallVector<Value> lowerPruning(TensorBuilder &b, PruneOp op, Selector select);
-SmallVector<Value> lowerPruning(TensorBuilder &b, ResetOptimizerOp op,
+SmallVector<Value> lowerPruning(LoweringBuilder &b, PruneOp op,
+                                Selector select);
+SmallVector<Value> lowerPruning(LoweringBuilder &b, ResetOptimizerOp op,
                                 Selector select);
 
 } // namespace mlir::quant_peft

@@ -71,7 +71,7 @@ struct ConvertQuantPeftToLinalg
 template <typename... Ops>
 static void addLowerings(RewritePatternSet &patterns) {
   (addLowering<Ops>(patterns,
-                    [](TensorBuilder &b, Ops op) { return lower(b, op); }),
+                    [](LoweringBuilder &b, Ops op) { return lower(b, op); }),
    ...);
 }
 

@@ -96,7 +96,6 @@ Value PlainQuantizer::findGroupExtremes(Value input) {
       .front();
 }
 
-/// A tensor in the shape of the scales. Signs are kept only within groups.
 Value PlainQuantizer::findExtremes(Value input) {
   if (scheme.isGrouped())
     return findGroupExtremes(input);

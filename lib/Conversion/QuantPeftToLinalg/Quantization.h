@@ -17,6 +17,7 @@ public:
   PlainQuantizer(TensorBuilder &builder, SchemeAttr scheme,
                  ArrayRef<int64_t> axes)
       : b(builder), scheme(scheme), axes(axes) {}
+  virtual ~PlainQuantizer() = default;
 
   /// Returns the codes and the scale. `givenScale` may be null.
   std::pair<Value, Value> quantize(Value input, Value givenScale);
@@ -42,16 +43,19 @@ public:
 
   Term decode(Term code, Term scale, Type elementType);
 
-private:
-  Value findExtremes(Value input);
-  Value findGroupExtremes(Value input);
-  TensorBuilder::Access accessScale(Value scale, Value values);
-  Term countDepth(Value values);
-  Term encode(Term value, Term multiplier);
+protected:
+  /// A tensor in the shape of the scales. Signs are kept only within groups.
+  virtual Value findExtremes(Value input);
 
   TensorBuilder &b;
   SchemeAttr scheme;
   SmallVector<int64_t> axes;
+
+private:
+  Value findGroupExtremes(Value input);
+  TensorBuilder::Access accessScale(Value scale, Value values);
+  Term countDepth(Value values);
+  Term encode(Term value, Term multiplier);
 };
 
 } // namespace mlir::quant_peft

@@ -91,21 +91,17 @@ static Term toSample(TensorBuilder &b, Distribution distribution, Term word,
 // Samplers
 //===----------------------------------------------------------------------===//
 
-/// The words that samples of `type` are made from.
-static Value drawWords(TensorBuilder &b, Value keys,
-                       ArrayRef<OpFoldResult> sample, Type type, Term first) {
-  RandomGenerator generator(b, getKeyType(keys));
-  Type word = type.isInteger(64) ? type : b.getI32Type();
-  return generator.enumerate(keys, sample, first, [&](Term key, Term number) {
-    return generator.drawBits(key, number, word);
-  });
-}
-
 static Type getSampleType(Operation *op) {
   return getElementTypeOrSelf(op->getResult(0));
 }
 
-static Value toSamples(TensorBuilder &b, SamplerOpInterface op, Value words) {
+/// Of the words that the samples are made from.
+static Type getWordType(Operation *op) {
+  return IntegerType::get(op->getContext(),
+                          getSampleType(op).isInteger(64) ? 64 : 32);
+}
+
+static Value toSamples(LoweringBuilder &b, SamplerOpInterface op, Value words) {
   SmallVector<TensorBuilder::Access> inputs = {b.whole(words)};
   for (Value parameter : op.getParameters())
     inputs.push_back(b.trailing(parameter, getTensorType(words).getRank()));
@@ -115,35 +111,35 @@ static Value toSamples(TensorBuilder &b, SamplerOpInterface op, Value words) {
   });
 }
 
-static Shape getSampleShape(TensorBuilder &b, SamplerOpInterface op,
+static Shape getSampleShape(LoweringBuilder &b, SamplerOpInterface op,
                             Value keys) {
   ArrayRef<int64_t> shape = getTensorType(op->getResult(0)).getShape();
   return getMixedValues(shape.drop_front(getTensorType(keys).getRank()),
                         op.getSizes(), b);
 }
 
-static Value sample(TensorBuilder &b, SamplerOpInterface op, Value keys,
+static Value sample(LoweringBuilder &b, SamplerOpInterface op, Value keys,
                     Term first) {
   for (Value size : op.getSizes())
     b.require(op, b.term(size) >= 0, "sizes that are not negative");
-  return toSamples(b, op,
-                   drawWords(b, keys, getSampleShape(b, op, keys),
-                             getSampleType(op), first));
+  return toSamples(
+      b, op,
+      b.drawWords(keys, getSampleShape(b, op, keys), getWordType(op), first));
 }
 
-Value quant_peft::lower(TensorBuilder &b, SamplerOpInterface op) {
-  return sample(b, op, op.getKeyOrNull(), b.index(0));
+Value quant_peft::lower(LoweringBuilder &b, SamplerOpInterface op) {
+  return sample(b, op, op.getKeyOrNull(), /*first=*/{});
 }
 
-Value quant_peft::drawUniform(TensorBuilder &b, Value key,
+Value quant_peft::drawUniform(LoweringBuilder &b, Value key,
                               ArrayRef<OpFoldResult> shape) {
   Type f32 = b.getF32Type();
   return b.map(
-      drawWords(b, key, shape, f32, b.index(0)),
+      b.drawWords(key, shape, b.getI32Type(), /*first=*/{}),
       [&](ArrayRef<Term> word) { return toUnitInterval(b, word[0], f32); });
 }
 
-Value quant_peft::lower(TensorBuilder &b, DropoutOp op) {
+Value quant_peft::lower(LoweringBuilder &b, DropoutOp op) {
   double keep = 1 - op.getRate().convertToDouble();
   Value draws = drawUniform(b, op.getKey(), b.getShape(op.getInput()));
   return b.map({op.getInput(), draws}, [&](ArrayRef<Term> x) {
@@ -172,10 +168,11 @@ static bool mayUseStream(Operation *op) {
       .wasInterrupted();
 }
 
-static LogicalResult lowerStatefulOps(Block &block) {
+LogicalResult quant_peft::lowerStatefulOps(LoweringBuilder &b, Block &block) {
   Value key, drawn;
   for (Operation &op : llvm::make_early_inc_range(block)) {
-    TensorBuilder b(getLoweredLoc(&op), &op);
+    b.setLoc(getLoweredLoc(&op));
+    b.setInsertionPoint(&op);
     if (auto seed = dyn_cast<SetSeedOp>(op)) {
       key = seed.getKey();
       drawn = b.index(0);
@@ -200,10 +197,11 @@ static LogicalResult lowerStatefulOps(Block &block) {
 }
 
 LogicalResult quant_peft::lowerStatefulSamplers(Operation *root) {
+  LoweringBuilder b(root->getLoc(), root->getContext());
   // Outer blocks first, while the ops in their regions still show.
   return failure(
-      root->walk<WalkOrder::PreOrder>([](Block *block) -> WalkResult {
-            return lowerStatefulOps(*block);
+      root->walk<WalkOrder::PreOrder>([&](Block *block) -> WalkResult {
+            return lowerStatefulOps(b, *block);
           })
           .wasInterrupted());
 }
@@ -213,9 +211,7 @@ LogicalResult quant_peft::lowerStatefulSamplers(Operation *root) {
 //===----------------------------------------------------------------------===//
 
 template <typename Op>
-static Value buildTileKeys(TensorBuilder &b, Op op) {
-  Shape shape;
-  SmallVector<Term> origin, rowLengths;
+TileGrid::TileGrid(TensorBuilder &b, Op op) : b(b) {
   // In floats, which do not overflow.
   Term lastNumber = b.constant(b.getF64Type(), 0),
        isEmpty = b.constant(b.getI1Type(), 0);
@@ -241,41 +237,55 @@ static Value buildTileKeys(TensorBuilder &b, Op op) {
   }
   if (!op.getSizes().empty())
     b.require(op, isEmpty | (lastNumber < 0x1p32), "tile numbers below 2^32");
-
-  RandomGenerator generator(b, getKeyType(op.getKey()));
-  return generator.wrap(b.generate(
-      shape, b.whole(generator.unwrap(op.getKey())), [&](ArrayRef<Term> key) {
-        Term number = b.index(0);
-        for (int64_t axis : llvm::seq<int64_t>(std::ssize(shape)))
-          number =
-              number * rowLengths[axis] + (b.loopIndex(axis) + origin[axis]);
-        return generator.foldIn(key[0], number.to(b.getI32Type()));
-      }));
 }
 
-Value quant_peft::lower(TensorBuilder &b, BlockedFoldInOp op) {
-  return buildTileKeys(b, op);
+template TileGrid::TileGrid(TensorBuilder &, SampleBlockOp);
+
+Term TileGrid::getNumber(ArrayRef<Term> position) const {
+  Term number = b.index(0);
+  for (auto [index, first, length] :
+       llvm::zip_equal(position, origin, rowLengths))
+    number = number * length + (index + first);
+  return number.to(b.getI32Type());
 }
 
-Value quant_peft::lower(TensorBuilder &b, SampleBlockOp op) {
-  if (op.getBlockIndex().empty() && llvm::is_contained(op.getTotal(), 0))
-    return b.empty(getMixedValues(op.getTotal(), op.getSizes(), b),
-                   getSampleType(op));
-  // Draw every tile, and then merge each axis of tiles with that of a tile.
+Value TileGrid::generateNumbers() const {
+  return b.generate(shape, {}, [&](ArrayRef<Term>) {
+    return getNumber(
+        llvm::map_to_vector(llvm::seq<int64_t>(std::ssize(shape)),
+                            [&](int64_t axis) { return b.loopIndex(axis); }));
+  });
+}
+
+Value quant_peft::lower(LoweringBuilder &b, BlockedFoldInOp op) {
+  return b.foldKeys(op.getKey(), TileGrid(b, op).generateNumbers());
+}
+
+/// Draws every tile, and then merges each axis of tiles with that of a tile.
+Value LoweringBuilder::drawTiles(SampleBlockOp op, Type word) {
   int64_t rank = op.getType().getRank();
-  Value words = drawWords(b, buildTileKeys(b, op), b.getShape(op.getTile()),
-                          getSampleType(op), b.index(0));
+  Value words =
+      drawWords(foldKeys(op.getKey(), TileGrid(*this, op).generateNumbers()),
+                getShape(op.getTile()), word, /*first=*/{});
   SmallVector<int64_t> order;
   SmallVector<ReassociationIndices> pairs;
   for (int64_t axis : llvm::seq(rank)) {
     order.append({axis, rank + axis});
     pairs.push_back({2 * axis, 2 * axis + 1});
   }
-  words = tensor::CollapseShapeOp::create(b, b.transpose(words, order), pairs);
-  if (op.getBlockIndex().empty())
-    words = tensor::ExtractSliceOp::create(
-        b, words, Shape(rank, b.getIndexAttr(0)),
-        getMixedValues(op.getTotal(), op.getSizes(), b),
-        Shape(rank, b.getIndexAttr(1)));
-  return toSamples(b, op, words);
+  words =
+      tensor::CollapseShapeOp::create(*this, transpose(words, order), pairs);
+  if (!op.getBlockIndex().empty())
+    return words;
+  return tensor::ExtractSliceOp::create(
+      *this, words, Shape(rank, getIndexAttr(0)),
+      getMixedValues(op.getTotal(), op.getSizes(), *this),
+      Shape(rank, getIndexAttr(1)));
+}
+
+Value quant_peft::lower(LoweringBuilder &b, SampleBlockOp op) {
+  if (op.getBlockIndex().empty() && llvm::is_contained(op.getTotal(), 0))
+    return b.empty(getMixedValues(op.getTotal(), op.getSizes(), b),
+                   getSampleType(op));
+  return toSamples(b, op, b.drawTiles(op, getWordType(op)));
 }

@@ -190,6 +190,29 @@ LogicalResult exec::AttentionOp::verify() {
   return verifyAttention(*this, getMask(), getBias());
 }
 
+LogicalResult DrawOp::verifyRegions() {
+  size_t rank = getType().getRank();
+  auto isWhole = [](int64_t extent) { return extent == 0; };
+  ArrayRef<int64_t> rest =
+      getUnit().drop_while([](int64_t extent) { return extent == 1; });
+  bool isTile = llvm::all_of(
+      rest, [](int64_t extent) { return extent > 0 && extent <= INT32_MAX; });
+  if (getUnit().size() != rank || !(isTile || llvm::all_of(rest, isWhole)) ||
+      getSizes().size() != getType().getNumDynamicDims() ||
+      (getBlock() && getBlock()->size() != rank))
+    return emitOpError() << "needs a unit, any block and sizes that suit "
+                         << getType();
+  Builder types(getContext());
+  auto yield = dyn_cast<YieldOp>(getKey().front().getTerminator());
+  if (!llvm::equal(getKey().getArgumentTypes(),
+                   SmallVector<Type>(rank, types.getIndexType())) ||
+      !yield ||
+      !llvm::equal(yield.getOperandTypes(), ArrayRef<Type>(types.getI64Type())))
+    return emitOpError() << "needs a region from " << rank
+                         << " indices to an i64";
+  return success();
+}
+
 LogicalResult HistogramOp::verify() {
   int64_t pieces = getInput().getType().getDimSize(0);
   if (ShapedType::isStatic(pieces))

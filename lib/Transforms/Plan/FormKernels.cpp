@@ -87,6 +87,8 @@ static size_t hashKernel(func::FuncOp kernel) {
 
 namespace {
 struct FormKernels : quant_peft::impl::FormKernelsPassBase<FormKernels> {
+  using Base::Base;
+
   void runOnOperation() override {
     SymbolTable symbols(getOperation());
     std::unordered_map<size_t, SmallVector<func::FuncOp>> known;
@@ -111,7 +113,7 @@ struct FormKernels : quant_peft::impl::FormKernelsPassBase<FormKernels> {
          llvm::to_vector(getOperation().getOps<func::FuncOp>())) {
       if (!function.isPublic())
         continue;
-      for (Value root : findKernelRoots(function.front())) {
+      for (Value root : findKernelRoots(function.front(), target)) {
         ++numCalls;
         ScalarBuilder b(root.getLoc(), root.getDefiningOp());
         SmallVector<Value> operands = ExtentResolver(b).getDynamicExtents(root);

@@ -49,6 +49,8 @@ struct Read {
 
 class FusionAnalysis {
 public:
+  explicit FusionAnalysis(TargetKind target)
+      : isTiled(target == TargetKind::Tiled) {}
   SmallVector<Value> run(Block &block);
 
 private:
@@ -57,10 +59,20 @@ private:
   void passToOperands(linalg::LinalgOp op, const Read &read);
   void addRead(Value value, const Read &read);
 
+  /// A tiled kernel copies blocks of whole arrays, and sees no other layout.
+  bool worksOnStored(Operation *op) const {
+    return isTiled && isa<tensor::TensorDialect>(op->getDialect()) &&
+           !isa<tensor::EmptyOp>(op);
+  }
+  bool claimTiles(Operation *op, Value kernel);
+
+  bool isTiled;
   DenseMap<Value, SmallVector<Read, 2>> reads;
   DenseSet<Value> stored;
   /// The kernels that already have a reduction or a matmul.
   DenseSet<Value> anchored;
+  /// For a tiled kernel, whether a draw fixes its tiles, or else groups do.
+  DenseMap<Value, bool> tilesAreDrawn;
 };
 } // namespace
 
@@ -72,7 +84,8 @@ static bool isTensor(Value value) {
 static bool isFree(Operation *op) {
   auto structured = dyn_cast<linalg::LinalgOp>(op);
   if (!structured)
-    return !isa<exec::MatmulOp, exec::MapGroupsOp, exec::AttentionOp>(op);
+    return !isa<exec::MatmulOp, exec::MapGroupsOp, exec::AttentionOp,
+                exec::DrawOp>(op);
   return isMapLike(structured) &&
          llvm::all_of(*structured.getBlock(), [](Operation &inner) {
            return isa<CastOpInterface, linalg::IndexOp, arith::ConstantOp,
@@ -82,9 +95,9 @@ static bool isFree(Operation *op) {
 
 static bool isAnchor(Operation *op) {
   auto structured = dyn_cast<linalg::LinalgOp>(op);
-  return structured
-             ? !isMapLike(structured)
-             : isa<exec::MatmulOp, exec::MapGroupsOp, exec::AttentionOp>(op);
+  return structured ? !isMapLike(structured)
+                    : isa<exec::MatmulOp, exec::MapGroupsOp, exec::AttentionOp,
+                          exec::DrawOp>(op);
 }
 
 void FusionAnalysis::addRead(Value value, const Read &read) {
@@ -142,8 +155,8 @@ void FusionAnalysis::passToOperands(Operation *op, Read read) {
   ++read.depth;
   if (auto structured = dyn_cast<linalg::LinalgOp>(op))
     return passToOperands(structured, read);
-  if (auto loop = dyn_cast<scf::ForOp>(op)) {
-    stored.insert_range(getUsedValues(loop));
+  if (isa<scf::ForOp, exec::DrawOp>(op) || worksOnStored(op)) {
+    stored.insert_range(getUsedValues(op));
     return;
   }
   auto update = dyn_cast<tensor::InsertSliceOp>(op);
@@ -162,10 +175,25 @@ void FusionAnalysis::passToOperands(Operation *op, Read read) {
   }
 }
 
+/// Groups need not fit the tiles of a draw, so no kernel has both.
+bool FusionAnalysis::claimTiles(Operation *op, Value kernel) {
+  auto structured = dyn_cast<linalg::LinalgOp>(op);
+  bool draws = isa<exec::DrawOp>(op),
+       hasGroups =
+           structured &&
+           llvm::any_of(structured.getIndexingMapsArray(), [](AffineMap map) {
+             return llvm::any_of(map.getResults(),
+                                 llvm::IsaPred<AffineBinaryOpExpr>);
+           });
+  return !(draws || hasGroups) ||
+         tilesAreDrawn.try_emplace(kernel, draws).first->second == draws;
+}
+
 bool FusionAnalysis::needsKernel(Value value) {
   Operation *op = value.getDefiningOp();
   ArrayRef<Read> ways = reads[value];
-  if (stored.contains(value) ||
+  if (stored.contains(value) || worksOnStored(op) ||
+      (isTiled && isa<exec::MapGroupsOp>(op)) ||
       isa<exec::TileRowsOp, exec::ScatterOp, exec::HistogramOp,
           tensor::InsertSliceOp, scf::ForOp>(op) ||
       op->getNumResults() > 1)
@@ -174,6 +202,10 @@ bool FusionAnalysis::needsKernel(Value value) {
     return false;
   if (llvm::any_of(ways,
                    [](const Read &read) { return read.depth > maxDepth; }))
+    return true;
+  if (isTiled && !llvm::all_of(ways, [&](const Read &read) {
+        return claimTiles(op, read.kernel);
+      }))
     return true;
   if (isFree(op)) {
     DenseMap<Value, size_t> counts;
@@ -208,6 +240,7 @@ SmallVector<Value> FusionAnalysis::run(Block &block) {
         stored.insert(op.getOperand(0));
       } else {
         roots.push_back(result);
+        claimTiles(&op, result);
         passToOperands(&op, Read{result});
       }
     }
@@ -216,6 +249,7 @@ SmallVector<Value> FusionAnalysis::run(Block &block) {
   return roots;
 }
 
-SmallVector<Value> quant_peft::findKernelRoots(Block &block) {
-  return FusionAnalysis().run(block);
+SmallVector<Value> quant_peft::findKernelRoots(Block &block,
+                                               TargetKind target) {
+  return FusionAnalysis(target).run(block);
 }

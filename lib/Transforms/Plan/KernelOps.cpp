@@ -7,6 +7,7 @@
 #include "KernelOps.h"
 
 #include "quant-peft/Dialect/Exec/Exec.h"
+#include "quant-peft/Dialect/Tiled/Tiled.h"
 
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -26,15 +27,8 @@ static bool isSupported(Type type) {
 }
 
 static bool isScalarOp(Operation *op) {
-  if (isa<arith::ConstantOp, tensor::ExtractOp, tensor::DimOp, linalg::IndexOp>(
-          op))
-    return true;
-  return isa_and_present<arith::ArithDialect, math::MathDialect>(
-             op->getDialect()) &&
-         op->hasTrait<OpTrait::Elementwise>() && op->getNumResults() == 1 &&
-         !isa<math::IPowIOp, arith::ScalingExtFOp, arith::ScalingTruncFOp>(
-             op) &&
-         !isa<ShapedType>(op->getResult(0).getType());
+  return tiled::isScalarOp(op) ||
+         isa<arith::ConstantOp, tensor::DimOp, linalg::IndexOp>(op);
 }
 
 /// Each element of a result must be written by one point of the parallel loops.
@@ -104,7 +98,7 @@ static bool isSupported(Operation *op) {
              tensor::InsertSliceOp, exec::ConstantOp, exec::UnpackOp,
              exec::TileRowsOp, exec::MatmulOp, exec::ScatterOp,
              exec::HistogramOp, exec::MapGroupsOp, exec::AttentionOp,
-             cf::AssertOp, func::ReturnOp>(op);
+             exec::DrawOp, cf::AssertOp, func::ReturnOp>(op);
 }
 
 LogicalResult quant_peft::checkKernelOps(Operation *function) {

@@ -135,13 +135,36 @@ def Exec_MapGroupsOp : Exec_Op<"map_groups", [Pure]> {
   let hasRegionVerifier = 1;
 }
 
+def Exec_DrawOp : Exec_Op<"draw", [Pure, AttrSizedOperandSegments]> {
+  let summary = "Random words that a tiled kernel takes from a seeded generator";
+  let description = [{
+    The result is cut into units of the shape `unit`, where 0 stands for a whole
+    axis. The region takes the position of a unit, and yields its key as an `i64`.
+    The unit holds that key's stream from `first` on, in row-major order. Either
+    all of `unit` is positive, or it is ones and then zeros.
+
+    `block` is the block that the program asked for.
+  }];
+  let arguments = (ins Variadic<Index>:$sizes, Optional<Index>:$first,
+                       QuantPeft_GeneratorAttr:$generator, DenseI64ArrayAttr:$unit,
+                       OptionalAttr<DenseI64ArrayAttr>:$block);
+  let results = (outs RankedTensorOf<[I32, I64]>:$result);
+  let regions = (region SizedRegion<1>:$key);
+  let assemblyFormat = [{
+    $generator (`sizes` `(` $sizes^ `)`)? (`from` $first^)? `unit` $unit (`block` $block^)?
+    attr-dict `:` type($result) $key
+  }];
+  let hasRegionVerifier = 1;
+}
+
 //===----------------------------------------------------------------------===//
 // The plan
+
 //===----------------------------------------------------------------------===//
 
 def Exec_YieldOp : Exec_Op<"yield",
     [Pure, Terminator, ReturnLike,
-     ParentOneOf<["GlobalOp", "EntryOp", "ScatterOp", "MapGroupsOp"]>]> {
+     ParentOneOf<["GlobalOp", "EntryOp", "ScatterOp", "MapGroupsOp", "DrawOp"]>]> {
   let summary = "Ends a region";
   let arguments = (ins Variadic<AnyType>:$values);
   let assemblyFormat = "attr-dict ($values^ `:` type($values))?";

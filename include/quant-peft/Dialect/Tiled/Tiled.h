@@ -1,0 +1,46 @@
+//===- Tiled.h - The tiled dialect ------------------------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_DIALECT_TILED_TILED_H
+#define QUANT_PEFT_DIALECT_TILED_TILED_H
+
+#include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
+
+#include "quant-peft/Dialect/Tiled/TiledDialect.h.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "quant-peft/Dialect/Tiled/TiledTypes.h.inc"
+
+#define GET_OP_CLASSES
+#include "quant-peft/Dialect/Tiled/TiledOps.h.inc"
+
+namespace mlir::quant_peft::tiled {
+
+/// The shape of a TPU's vector register.
+inline constexpr int64_t sublanes = 8, lanes = 128;
+
+/// On a `linalg.generic`: a kernel passes its result through scratch memory.
+inline constexpr StringLiteral stagedAttrName = "tiled.staged";
+
+/// By how much an op's `every` divides the coordinate on `axis`.
+inline int64_t getDivisor(std::optional<ArrayRef<int64_t>> every,
+                          int64_t axis) {
+  return every ? (*every)[axis] : 1;
+}
+
+/// Such as "[8, 128]".
+std::string spellShape(ArrayRef<int64_t> shape);
+
+/// Reports a tile that has another rank than `block`, or does not divide it.
+LogicalResult verifyTiling(function_ref<InFlightDiagnostic()> emitError,
+                           ArrayRef<int64_t> block, ArrayRef<int64_t> tile);
+
+/// Whether `op` may stand among the scalar ops of a grid.
+bool isScalarOp(Operation *op);
+
+} // namespace mlir::quant_peft::tiled
+
+#endif // QUANT_PEFT_DIALECT_TILED_TILED_H

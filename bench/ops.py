@@ -18,21 +18,23 @@ import numpy as np
 import torch
 
 import quant_peft
-from op_cases import SIDE, Array, Case, list_cases
+from op_cases import SIDE, Array, Case, draw, list_cases
 from timing import THREADS, Row, largest_cache, time_interleaved
 
 TARGET = 1.2
 MEMORY_TARGET = 0.6
 GROWTH = 10
+TILED = {"threefry-uniform": "tiled-uniform", "sample-block": "tiled-sample-block"}
+TILED_TARGET = 3.0
 
 Calls = Sequence[Callable[[], Any]]
 
 
-def compile_text(text: str) -> quant_peft.Function:
+def compile_text(text: str, *flags: str) -> quant_peft.Function:
     with tempfile.TemporaryDirectory() as scratch:
         model, output = Path(scratch) / "op.mlir", Path(scratch) / "op.qpf"
         model.write_text(text)
-        quant_peft.compile_files(model, output)
+        quant_peft.compile_files(model, output, flags=flags)
         return quant_peft.load(output, THREADS)["main"]
 
 
@@ -111,8 +113,30 @@ def measure(case: Case) -> Iterator[Row]:
     yield time_growth(case, ours)
 
 
+def measure_tiled(case: Case) -> Row:
+    """The peer is JAX's own uniform of that size, which is faster than its blocked form."""
+    inputs, function = case.make_inputs(1), compile_text(case.write(1), "--target=tiled")
+    first = bind(function, inputs)
+    first()
+    case.check(inputs, list(first.results.values()))
+    copies = range(-(-4 * largest_cache() // (4 * SIDE * SIDE)))
+    uniform = functools.partial(draw, jax.random.uniform)
+    sides: list[Calls] = [
+        [bind(function, inputs) for _ in copies],
+        [bind_jax(uniform, inputs) for _ in copies],
+    ]
+    for call in itertools.chain(*sides):
+        call()
+    own, peer = time_interleaved(*sides)
+    return Row(
+        TILED[case.name], "ms", own * 1e3, peer * 1e3, "JAX uniform", peer / own, TILED_TARGET
+    )
+
+
 def run(only: re.Pattern[str]) -> Iterator[Row]:
     torch.set_num_threads(THREADS)
     for case in list_cases():
         if only.search(case.name):
             yield from measure(case)
+        if case.name in TILED and only.search(TILED[case.name]):
+            yield measure_tiled(case)

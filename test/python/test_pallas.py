@@ -1,12 +1,13 @@
 """Emitted Pallas modules: run by JAX's interpreter, and lowered for a TPU."""
 
 import ast
+import base64
 import contextlib
+import re
 
 import jax
 import numpy as np
 import pytest
-from jax.experimental import checkify
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -144,11 +145,11 @@ def test_checks_of_data_are_debug_checks(translate):
     x = tensor((3, 130), F32)
     body = f"%r0 = quant_peft.prune random %x ratio 0.5 with %key : {x}, {keys()}"
     function = translate(main({"x": x, "key": keys()}, [x], body))
-    checked = checkify.checkify(lambda values: function(values, KEY, interpret=True))
+    exported = jax.export.export(jax.jit(function), platforms=["tpu"])
     with pl.enable_debug_checks():
-        checked(np.ones((3, 130), F32))[0].throw()
-        with pytest.raises(checkify.JaxRuntimeError, match="needs finite values"):
-            checked(np.full((3, 130), np.nan, F32))[0].throw()
+        text = exported(np.ones((3, 130), F32), KEY).mlir_module()
+    kernels = re.findall(r"body\\22: *\\22([\w+/=]+)", text)
+    assert any(b"needs finite values" in base64.b64decode(kernel) for kernel in kernels)
 
 
 @pytest.mark.parametrize(

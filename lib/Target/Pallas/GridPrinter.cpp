@@ -94,9 +94,9 @@ private:
   /// The refs of the arrays in scalar memory, and what scratch buffers hold.
   llvm::MapVector<Value, std::string> scalarRefs;
   DenseMap<Value, Scalar> scratch;
-  /// By axis: the grid's extent, the step's block, and the tile's first element
-  /// within that and within the grid.
-  Texts extents, blockIndex, offsets, corner;
+  /// By axis: the grid's extent, the step's block, the tile's number within
+  /// that, and its first element within the grid.
+  Texts extents, blockIndex, tileIndex, corner;
   ArrayRef<int64_t> tile;
   bool hasFailed = false;
 };
@@ -218,8 +218,10 @@ std::string GridPrinter::printCall(StringRef kernel, const Texts &resultShape) {
     }
   }
   for (int64_t axis : grid.getOrder()) {
-    steps.push_back(
-        format("pl.cdiv({0}, {1})", extents[axis], grid.getBlock()[axis]));
+    steps.push_back(grid.hasOneBlock(axis)
+                        ? "1"
+                        : format("pl.cdiv({0}, {1})", extents[axis],
+                                 grid.getBlock()[axis]));
     semantics.push_back(
         quote(grid.isSequential(axis) ? "arbitrary" : "parallel"));
   }
@@ -302,6 +304,8 @@ FailureOr<std::string> GridPrinter::run(ArrayRef<Operation *> pending) {
   for (auto &[buffer, window] : windows)
     refs.append(window.refs);
   std::string kernel = out.claim("kernel");
+  if (!StringRef(out.text).ends_with(":\n"))
+    out.line("");
   out.indent(format("def {0}({1})", kernel, list(refs)),
              [&] { printKernelBody(pending); });
   out.line("");
@@ -356,7 +360,7 @@ void GridPrinter::printKernelBody(ArrayRef<Operation *> pending) {
 
 void GridPrinter::printTiles(tiled::TilesOp op, int64_t axis) {
   tile = op.getShape();
-  offsets.resize(rank);
+  tileIndex.resize(rank);
   corner.resize(rank);
   if (axis == rank) {
     for (auto [coordinate, text] :
@@ -372,19 +376,21 @@ void GridPrinter::printTiles(tiled::TilesOp op, int64_t axis) {
                           : format("{0} * {1}", blockIndex[axis], block),
               name = format("corner{0}", axis);
   if (block == tile[axis]) {
-    offsets[axis] = "";
+    tileIndex[axis] = "";
     corner[axis] = first.empty() ? "0" : out.bind(first, name);
     return printTiles(op, axis + 1);
   }
   std::string count = format("i32({0})", block / tile[axis]),
               number = out.claim(format("tile{0}", axis));
-  if (isRagged(axis, block))
+  if (int64_t extent = grid.getStaticExtents()[axis]; grid.hasOneBlock(axis))
+    count = format("i32({0})", llvm::divideCeilSigned(extent, tile[axis]));
+  else if (isRagged(axis, block))
     count = format("jnp.minimum({0}, lax.div(i32({1} + {2}){3}, i32({4})))",
                    count, extents[axis], tile[axis] - 1,
                    first.empty() ? "" : " - " + first, tile[axis]);
   out.line(format("@pl.loop(i32(0), {0})", count));
   out.indent(format("def _({0})", number), [&] {
-    offsets[axis] = number;
+    tileIndex[axis] = number;
     corner[axis] =
         out.bind(format("{0}{1} * {2}", first.empty() ? "" : first + " + ",
                         number, tile[axis]),
@@ -430,10 +436,7 @@ std::string GridPrinter::locateTile(Operation *op, const Window &window,
     if (extent == 1 || extent == length)
       slices.emplace_back(":");
     else
-      slices.push_back(
-          length == 1 ? format("pl.ds({0}, 1)", offsets[axis])
-                      : format("pl.ds(pl.multiple_of({0} * {1}, {1}), {1})",
-                               offsets[axis], length));
+      slices.push_back(format("part({0}, {1})", tileIndex[axis], length));
   }
   if (!window.keepsRowsApart &&
       llvm::all_of(slices, [](StringRef slice) { return slice == ":"; }))

@@ -16,6 +16,7 @@
 
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/Path.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
@@ -78,8 +79,8 @@ private:
   ModuleOp module;
   ModuleState state;
   DenseMap<StringAttr, std::string> names;
-  /// For the checks of each kernel, from its first call.
-  DenseMap<StringAttr, ArrayAttr> messages;
+  /// A kernel takes the names of its arguments, and its messages, from here.
+  DenseMap<StringAttr, func::CallOp> firstCalls;
 };
 } // namespace
 
@@ -201,16 +202,20 @@ LogicalResult ModulePrinter::printBody(FunctionPrinter &f,
                                        func::FuncOp function) {
   bool hasGrid = !function.getOps<tiled::GridOp>().empty();
   SmallVector<Operation *> pending;
+  llvm::StringSet<> checked = {"True"};
   for (Operation &op : function.front().without_terminator()) {
     if (auto dim = dyn_cast<tensor::DimOp>(op); dim && dim.getConstantIndex()) {
       f.scalars.values[dim] = {
           f.getShape(dim.getSource())[*dim.getConstantIndex()],
           /*isHost=*/true};
     } else if (auto check = dyn_cast<cf::AssertOp>(op)) {
-      f.out.indent(
-          "if not " + f.scalars.values.lookup(check.getArg()).text, [&] {
-            f.out.line(format("raise ValueError({0})", quote(check.getMsg())));
-          });
+      std::string condition = f.scalars.values.lookup(check.getArg()).text;
+      if (condition.empty())
+        return emitError(op.getLoc(), "this check has no form in Pallas");
+      if (checked.insert(condition).second)
+        f.out.indent("if not " + condition, [&] {
+          f.out.line(format("raise ValueError({0})", quote(check.getMsg())));
+        });
     } else if (tiled::isScalarOp(&op)) {
       if (hasGrid && !f.scalars.isHost(&op))
         pending.push_back(&op);
@@ -221,9 +226,12 @@ LogicalResult ModulePrinter::printBody(FunctionPrinter &f,
         return failure();
     } else {
       auto grid = dyn_cast<tiled::GridOp>(op);
+      func::CallOp call = firstCalls.lookup(function.getSymNameAttr());
       FailureOr<std::string> text =
-          grid ? printGrid(f, grid, pending,
-                           messages.lookup(function.getSymNameAttr()))
+          grid ? printGrid(
+                     f, grid, pending,
+                     call ? call->getAttrOfType<ArrayAttr>(exec::checksAttrName)
+                          : nullptr)
                : spellArrayOp(f, &op);
       if (failed(text))
         return failure();
@@ -256,14 +264,26 @@ void ModulePrinter::printReturn(FunctionPrinter &f, func::ReturnOp op) {
   f.out.line("return " + (results.empty() ? "()" : list(results)));
 }
 
+/// Null unless `value` is an argument with a name.
+static StringAttr findName(Value value) {
+  auto argument = dyn_cast<BlockArgument>(value);
+  return argument ? cast<func::FuncOp>(argument.getOwner()->getParentOp())
+                        .getArgAttrOfType<StringAttr>(argument.getArgNumber(),
+                                                      nameAttrName)
+                  : nullptr;
+}
+
 /// Names the arguments, and returns a line for each that checks it.
 Texts ModulePrinter::printArguments(FunctionPrinter &f, func::FuncOp function) {
   Texts checks;
   for (BlockArgument argument : function.getArguments()) {
     unsigned number = argument.getArgNumber();
-    auto given = function.getArgAttrOfType<StringAttr>(number, nameAttrName);
+    func::CallOp call = firstCalls.lookup(function.getSymNameAttr());
+    StringAttr given = findName(call ? call.getOperand(number) : argument);
     auto type = dyn_cast<RankedTensorType>(argument.getType());
-    std::string name = f.out.claim(given ? given.getValue() : type ? "x" : "n");
+    std::string name = f.out.claim(given  ? given.getValue()
+                                   : type ? "array"
+                                          : "n");
     f.arrays[argument] = name;
     f.scalars.values[argument] = {name, /*isHost=*/!type};
     if (!type || !function.isPublic())
@@ -296,13 +316,18 @@ LogicalResult ModulePrinter::printFunction(func::FuncOp function) {
                                               : "interpret");
   LogicalResult status = success();
   f.out.line("\n");
-  f.out.indent(format("def {0}({1})", names[function.getSymNameAttr()],
-                      list(parameters)),
-               [&] {
-                 for (const std::string &check : checks)
-                   f.out.line(check);
-                 status = printBody(f, function);
-               });
+  f.out.indent(
+      format("def {0}({1})", names[function.getSymNameAttr()],
+             list(parameters)),
+      [&] {
+        if (auto place = function.getLoc()->findInstanceOf<FileLineColLoc>())
+          f.out.line(quote(format(
+              "From {0}:{1}.", llvm::sys::path::filename(place.getFilename()),
+              place.getLine())));
+        for (const std::string &check : checks)
+          f.out.line(check);
+        status = printBody(f, function);
+      });
   state.writer.append(f.out);
   return status;
 }
@@ -317,8 +342,7 @@ FailureOr<std::string> ModulePrinter::run() {
     names[symbol] = state.writer.claim(symbol);
   }
   module.walk([&](func::CallOp call) {
-    messages.try_emplace(call.getCalleeAttr().getAttr(),
-                         call->getAttrOfType<ArrayAttr>(exec::checksAttrName));
+    firstCalls.try_emplace(call.getCalleeAttr().getAttr(), call);
   });
   for (auto global : module.getOps<exec::GlobalOp>())
     if (failed(printGlobal(global)))

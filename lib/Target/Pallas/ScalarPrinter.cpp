@@ -11,6 +11,7 @@
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/IR/Matchers.h"
 #include "mlir/Pass/PassManager.h"
@@ -107,6 +108,18 @@ static const char *getHostPattern(Operation *op) {
       .Cases({"index_cast", "extui"}, "int({0})")
       .Case("sitofp", "float({0})")
       .Default(nullptr);
+}
+
+/// Most checks of extents are, and would only hide the others.
+static bool isObviouslyTrue(Operation *op) {
+  auto compare = dyn_cast<arith::CmpIOp>(op);
+  if (!compare)
+    return false;
+  if (compare.getPredicate() == arith::CmpIPredicate::eq)
+    return compare.getLhs() == compare.getRhs();
+  return compare.getPredicate() == arith::CmpIPredicate::sge &&
+         compare.getLhs().getDefiningOp<tensor::DimOp>() &&
+         getConstantIntValue(compare.getRhs()) == 0;
 }
 
 bool ScalarPrinter::isHost(Operation *op) const {
@@ -436,6 +449,8 @@ LogicalResult ScalarPrinter::print(Operation *op) {
   };
   if (auto constant = dyn_cast<arith::ConstantOp>(op))
     return define(spellConstant(constant));
+  if (isHost(op) && isObviouslyTrue(op))
+    return define({"True", /*isHost=*/true});
   if (isHost(op))
     return define(
         {out.bind(::apply(getHostPattern(op),

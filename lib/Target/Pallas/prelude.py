@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.experimental import pallas as pl  # noqa: F401
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.typing import ArrayLike, DTypeLike
 
@@ -49,6 +49,10 @@ def scalars(array: Array) -> Array:
     """For scalar memory, which holds 32-bit words."""
     is_float = jnp.issubdtype(array.dtype, jnp.floating)
     return array.ravel() if array.itemsize >= 4 else array.ravel().astype(f32 if is_float else i32)
+
+
+def part(number: Array, length: int) -> pl.Slice:
+    return pl.ds(pl.multiple_of(number * length, length), length)
 
 
 def coordinates(shape: tuple[int, ...], axis: int) -> Array:

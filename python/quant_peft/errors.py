@@ -7,3 +7,7 @@ class Error(Exception):
 
 class CompileError(Error):
     """The compiler refused its input. The message holds its diagnostics."""
+
+
+class MissingExtraError(Error, ImportError):
+    """An optional dependency is not installed. The message says how to install it."""

@@ -1,0 +1,20 @@
+"""Optional dependencies."""
+
+import importlib.util
+
+from quant_peft.errors import MissingExtraError
+
+_MODULES = {
+    "jax": ("jax",),
+    "torch": ("torch",),
+    "hub": ("huggingface_hub", "jinja2", "tokenizers", "torch", "tqdm", "transformers"),
+}
+
+
+def require(extra: str, purpose: str) -> None:
+    """Checks that the modules of an extra are there, without the cost of importing them."""
+    for module in _MODULES[extra]:
+        if importlib.util.find_spec(module) is None:
+            raise MissingExtraError(
+                f"{purpose} needs {module}; install it with: pip install 'quant-peft[{extra}]'"
+            )

@@ -1,0 +1,114 @@
+"""Builds the text of one MLIR function."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+_ELEMENT_TYPES = {
+    torch.bool: "i1",
+    torch.bfloat16: "bf16",
+    **{getattr(torch, f"float{bits}"): f"f{bits}" for bits in (16, 32, 64)},
+    **{getattr(torch, f"int{bits}"): f"i{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): f"ui{bits}" for bits in (8, 16, 32, 64)},
+}
+
+
+class Unsupported(Exception):
+    """Why something has no translation. The catcher knows which op or argument it is."""
+
+
+def quote(text: str) -> str:
+    """An MLIR string literal."""
+    characters = (
+        chr(byte) if 32 <= byte < 127 and byte not in b'"\\' else f"\\{byte:02X}"
+        for byte in text.encode(errors="backslashreplace")
+    )
+    return f'"{"".join(characters)}"'
+
+
+def tensor_type(shape: Sequence[int], dtype: torch.dtype) -> str:
+    if dtype not in _ELEMENT_TYPES:
+        raise Unsupported(f"the compiler has no type {dtype}")
+    return f"tensor<{''.join(f'{extent}x' for extent in shape)}{_ELEMENT_TYPES[dtype]}>"
+
+
+def array(numbers: Sequence[int]) -> str:
+    return f"array<i64: {', '.join(map(str, numbers))}>" if numbers else "array<i64>"
+
+
+def dense(data: torch.Tensor) -> str:
+    """The exact bits of `data`. Only a single boolean can be written."""
+    if data.dtype == torch.bool:
+        return f"dense<{str(bool(data)).lower()}>"
+    raw = data.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+    return f'dense<"0x{raw.view(torch.uint8).numpy().tobytes().hex()}">'
+
+
+@dataclass(frozen=True)
+class _Statement:
+    result: str | None
+    text: str
+    operands: Sequence[str]
+    location: str
+
+
+@dataclass(frozen=True)
+class _Argument:
+    name: str
+    type: str
+    is_optional: bool
+
+
+class Function:
+    """Values are known by their SSA names. What no result or check needs is left out."""
+
+    def __init__(self) -> None:
+        self.location = ""
+        """The name that the next statements get as their location."""
+        self._arguments: dict[str, _Argument] = {}
+        self._statements: list[_Statement] = []
+
+    def add_argument(self, name: str, type: str, *, is_optional: bool = False) -> str:
+        value = f"%arg{len(self._arguments)}"
+        self._arguments[value] = _Argument(name, type, is_optional)
+        return value
+
+    def add_op(self, text: str, operands: Sequence[str]) -> str:
+        value = f"%{len(self._statements)}"
+        self._statements.append(_Statement(value, f"{value} = {text}", operands, self.location))
+        return value
+
+    def add_assertion(self, condition: str, message: str) -> None:
+        flag = self.add_op(f"tensor.extract {condition}[] : tensor<i1>", [condition])
+        text = f"cf.assert {flag}, {quote(message)}"
+        self._statements.append(_Statement(None, text, [flag], self.location))
+
+    def print(self, results: Mapping[str, tuple[str, str]], donors: Mapping[str, int]) -> str:
+        """`results` has the value and type for each name; `donors` the result for arguments."""
+        values = [value for value, _ in results.values()]
+        needed = set(values)
+        body = []
+        for statement in reversed(self._statements):
+            if statement.result is None or statement.result in needed:
+                needed.update(statement.operands)
+                body.append(f"  {statement.text} loc({quote(statement.location)})\n")
+
+        # The compiler refuses a weights file of which it takes nothing.
+        unused = {value for value, argument in self._arguments.items() if argument.is_optional}
+        unused = unused - needed if unused & needed else set()
+        arguments = []
+        for value, argument in self._arguments.items():
+            if value not in unused:
+                name = quote(argument.name)
+                donation = f", tf.aliasing_output = {donors[value]}" if value in donors else ""
+                attributes = f"{{quant_peft.name = {name}{donation}}}"
+                arguments.append(f"\n    {value}: {argument.type} {attributes} loc({name})")
+        declared = ", ".join(
+            f"{type} {{quant_peft.name = {quote(name)}}}" for name, (_, type) in results.items()
+        )
+        types = ", ".join(type for _, type in results.values())
+        return (
+            f"func.func public @main({','.join(arguments)})\n    -> ({declared}) {{\n"
+            f"{''.join(reversed(body))}  return {', '.join(values)} : {types}\n}}\n"
+        )

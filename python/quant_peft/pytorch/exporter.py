@@ -7,7 +7,7 @@ from typing import Any
 
 import ml_dtypes
 import torch
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.export.graph_signature import InputKind, InputSpec
 from torch.utils import _pytree as pytree
 
 import quant_peft.exporter
@@ -112,22 +112,6 @@ def _embed(function: Function, name: str, data: Any) -> Value:
     return value
 
 
-def _refuse_mutation(program: torch.export.ExportedProgram, paths: Sequence[str]) -> None:
-    signature = program.graph_signature
-    inputs = dict(zip(signature.user_inputs, paths, strict=True))
-    for spec in signature.output_specs:
-        if spec.kind == OutputKind.USER_INPUT_MUTATION:
-            raise CompileError(
-                f"the module changes its input '{inputs[spec.target]}' in place; "
-                "return the new value instead, and donate the input"
-            )
-        if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
-            raise CompileError(
-                f"the module changes its tensor '{strip_wrapper(spec.target or '')}'; call eval() "
-                "on it, or make that state an argument and a result"
-            )
-
-
 def _pair_donors(
     donate: Sequence[str], inputs: Sequence[tuple[str, Value]], results: Sequence[tuple[str, Value]]
 ) -> dict[str, int]:
@@ -169,8 +153,7 @@ def export(
     check_leaves(leaves, "input")
     examples = [(path, leaf) for path, leaf in leaves if isinstance(leaf, torch.Tensor)]
     paths = [path for path, _ in examples]
-    traced = trace(module, args, kwargs)
-    _refuse_mutation(traced.program, paths)
+    traced = trace(module, args, kwargs, paths)
 
     function = Function()
     weights, aliases = _collect_weights(module)

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.types import py_sym_types
 from torch.utils import _pytree as pytree
 
 from quant_peft.errors import CompileError
-from quant_peft.pytorch.converters import CONVERTERS, Call
+from quant_peft.pytorch.converters import CONVERTERS, TAKES_ITEMS, Call
 from quant_peft.pytorch.names import name_location
 from quant_peft.pytorch.text import Function, Unsupported
 from quant_peft.pytorch.tracing import find_module
@@ -57,8 +58,10 @@ def _convert_node(function: Function, node: torch.fx.Node, args: Any, kwargs: An
     title = f"{name} in module '{module}'" if module else f"{name} in the top-level module"
     function.location = name_location(module, name)
     try:
-        result = _convert_op(function, op, title, node.meta.get("val"), args, kwargs)
-        if isinstance(result, Value):
+        expected = node.meta.get("val")
+        _check_static(op, expected, node.all_input_nodes)
+        result = _convert_op(function, op, title, expected, args, kwargs)
+        if isinstance(expected, torch.Tensor):
             _record_knowledge(result, op, args, kwargs)
         return result
     except Unsupported as reason:
@@ -68,12 +71,22 @@ def _convert_node(function: Function, node: torch.fx.Node, args: Any, kwargs: An
         raise CompileError(f"unsupported op {title}{origin}: {reason}") from None
 
 
+def _list_tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _check_static(op: Any, expected: Any, sources: Sequence[torch.fx.Node]) -> None:
+    if not all(isinstance(n, int) for example in _list_tensors(expected) for n in example.shape):
+        raise Unsupported("the shape of its result depends on data")
+    takes_item = any(isinstance(source.meta.get("val"), py_sym_types) for source in sources)
+    if takes_item and op not in TAKES_ITEMS:
+        raise Unsupported("it takes a number from item(), which can only serve as one index")
+
+
 def _convert_op(
     function: Function, op: Any, title: str, expected: Any, args: Any, kwargs: Any
 ) -> Any:
-    examples = [leaf for leaf in pytree.tree_leaves(expected) if isinstance(leaf, torch.Tensor)]
-    if not all(isinstance(extent, int) for example in examples for extent in example.shape):
-        raise Unsupported("the shape of its result depends on data")
+    examples = _list_tensors(expected)
     if op not in CONVERTERS:
         is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
         raise Unsupported(
@@ -96,8 +109,10 @@ def _convert_op(
     return fitted[0] if isinstance(expected, torch.Tensor) else fitted
 
 
-def _list_arguments(op: torch._ops.OpOverload, args: Any, kwargs: Any) -> list[Any]:
+def _list_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
     """All arguments in the order of the schema, with the defaults filled in."""
+    if not isinstance(op, torch._ops.OpOverload):
+        return list(args)
     listed = [
         args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
         for index, argument in enumerate(op._schema.arguments)

@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export.graph_signature import OutputKind
+from torch.fx.traceback import annotate, preserve_node_meta
 from torch.utils import _pytree as pytree
 
 from quant_peft.errors import CompileError
 from quant_peft.pytorch.converters import build_decompositions
-from quant_peft.pytorch.names import name_leaves
+from quant_peft.pytorch.names import name_arguments, name_leaves
 
 _PLAIN_TYPES = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.device)
 
@@ -59,31 +61,57 @@ class _NotingInterpreter(torch.fx.Interpreter):
         sources = [source for source, _ in node.meta.get("nn_module_stack", {}).values()]
         steps = re.findall(r"[^.\[\]']+", sources[-1])[2:] if sources else []
         module = ".".join(step for step in steps if step != "_modules")
-        with torch.fx.traceback.annotate({"module": module}):
+        with preserve_node_meta(), annotate({"module": module}):
             return super().run_node(node)
+
+
+def _list_attributes(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        f"{prefix}.{key}" if prefix else key: tensor
+        for prefix, owner in module.named_modules(remove_duplicate=False)
+        for key, tensor in {**vars(owner), **owner._parameters, **owner._buffers}.items()
+        if isinstance(tensor, torch.Tensor)
+    }
+
+
+@dataclass
+class _Run:
+    """One call of the module, and the effects of it that `torch.export` does not report."""
+
+    arguments: Any
+    output: Any = None
+    reassigned: frozenset[str] = frozenset()
+    lost_inputs: Sequence[str] = ()
+
+    def perform(self, module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> None:
+        remaining = iter(tensors)
+        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), self.arguments)
+        before = _list_attributes(module)
+        if isinstance(module, torch.fx.GraphModule) and _is_from_dynamo(module):
+            self.output = _NotingInterpreter(module).run(*args)
+        else:
+            self.output = module(*args, **kwargs)
+        after = _list_attributes(module)
+        self.reassigned = frozenset(name for name in before if after.get(name) is not before[name])
+        visible = {id(leaf) for leaf in (*tensors, *pytree.tree_leaves(self.output))}
+        self.lost_inputs = [
+            path
+            for path, leaf in name_arguments(module, args, kwargs)
+            if isinstance(leaf, torch.Tensor) and id(leaf) not in visible
+        ]
 
 
 class _Wrapper(torch.nn.Module):
     """Shows `torch.export` only flat tensors, whatever the module takes and returns."""
 
-    def __init__(self, module: torch.nn.Module, arguments: Any, outputs: list[Any]) -> None:
+    def __init__(self, module: torch.nn.Module, run: _Run) -> None:
         super().__init__()
-        self.inner = module
-        # torch.export undoes changes to attributes, but does not look into functions.
-        self.get_arguments = lambda: arguments
-        self.record = lambda output: outputs.append(output)
+        self.inner, self.run = module, run
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        remaining = iter(tensors)
-        args, kwargs = pytree.tree_map_only(
-            torch.Tensor, lambda _: next(remaining), self.get_arguments()
-        )
-        if isinstance(self.inner, torch.fx.GraphModule) and _is_from_dynamo(self.inner):
-            output = _NotingInterpreter(self.inner).run(*args)
-        else:
-            output = self.inner(*args, **kwargs)
-        self.record(output)
-        return [leaf for leaf in pytree.tree_leaves(output) if isinstance(leaf, torch.Tensor)]
+        self.run.perform(self.inner, tensors)
+        leaves = pytree.tree_leaves(self.run.output)
+        return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
 
 
 def _is_from_dynamo(module: torch.fx.GraphModule) -> bool:
@@ -133,29 +161,59 @@ def _without_cache_object(
     return dict(kwargs)
 
 
-def trace(module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
-    arguments = (args, _without_cache_object(module, args, kwargs))
-    outputs: list[Any] = []
+def _refuse_mutation(
+    program: torch.export.ExportedProgram, run: _Run, paths: Sequence[str]
+) -> None:
+    signature = program.graph_signature
+    inputs = dict(zip(signature.user_inputs, paths, strict=True))
+    changed_inputs, changed_state = list(run.lost_inputs), []
+    for output in signature.output_specs:
+        if output.kind == OutputKind.USER_INPUT_MUTATION:
+            changed_inputs.append(inputs[output.target])
+        elif output.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+            changed_state.append(strip_wrapper(output.target or ""))
+    # Assigning to a tensor that is never read, such as a cached table, changes no later call.
+    placeholders = program.graph.find_nodes(op="placeholder")
+    for spec, node in zip(signature.input_specs, placeholders, strict=True):
+        if node.users and (name := strip_wrapper(spec.target or "")) in run.reassigned:
+            changed_state.append(name)
+    if changed_inputs:
+        raise CompileError(
+            f"the module changes its input '{changed_inputs[0]}' in place; "
+            "return the new value instead, and donate the input"
+        )
+    if changed_state:
+        raise CompileError(
+            f"the module changes its tensor '{changed_state[0]}'; call eval() on it, "
+            "or make that state an argument and a result"
+        )
+
+
+def trace(
+    module: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], paths: Sequence[str]
+) -> Trace:
+    """`paths` names the tensors among the arguments, for diagnostics."""
+    run = _Run((args, _without_cache_object(module, args, kwargs)))
     mode = FakeTensorMode(allow_non_fake_inputs=True)
-    leaves = pytree.tree_leaves(arguments)
+    leaves = pytree.tree_leaves(run.arguments)
     tensors = tuple(_stand_in(leaf, mode) for leaf in leaves if isinstance(leaf, torch.Tensor))
     try:
         # Inside a torch.compile backend, the export must not join Dynamo's trace.
         with torch._guards.tracing(None), torch.no_grad(), _state_on_cpu(module, mode):
-            wrapper = _Wrapper(module, arguments, outputs)
-            program = torch.export.export(wrapper, tensors, strict=False)
+            program = torch.export.export(_Wrapper(module, run), tensors, strict=False)
             program = program.run_decompositions(build_decompositions())
     except Exception as error:
         raise CompileError(f"torch.export cannot trace {type(module).__name__}: {error}") from error
 
-    named = name_leaves(outputs[-1])
+    _refuse_mutation(program, run, paths)
+    named = name_leaves(run.output)
     check_leaves(named, "result")
-    paths = [path for path, leaf in named if isinstance(leaf, torch.Tensor)]
-    if not paths:
+    results = [path for path, leaf in named if isinstance(leaf, torch.Tensor)]
+    if not results:
         raise CompileError(f"{type(module).__name__} returns no tensor")
     plain = {
         position: leaf
         for position, (_, leaf) in enumerate(named)
         if not isinstance(leaf, torch.Tensor)
     }
-    return Trace(program, pytree.tree_structure(outputs[-1]), paths, plain)
+    return Trace(program, pytree.tree_structure(run.output), results, plain)

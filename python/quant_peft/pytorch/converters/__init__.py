@@ -15,17 +15,17 @@ from quant_peft.pytorch.converters import (  # noqa: F401 (importing them fills 
     shapes,
     windows,
 )
+from quant_peft.pytorch.converters.items import TAKES_ITEMS
 from quant_peft.pytorch.converters.registry import CONVERTERS, Call
 
-__all__ = ["CONVERTERS", "Call", "build_decompositions"]
+__all__ = ["CONVERTERS", "TAKES_ITEMS", "Call", "build_decompositions"]
 
 # Core ops that PyTorch can also express in simpler ones.
 _ALSO_DECOMPOSED = """
-    _adaptive_avg_pool2d _euclidean_dist adaptive_max_pool2d grid_sampler_2d reflection_pad1d
-    reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
-    upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d upsample_nearest2d
-    upsample_nearest3d upsample_trilinear3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-    _upsample_nearest_exact3d
+    _euclidean_dist grid_sampler_2d reflection_pad1d reflection_pad2d reflection_pad3d
+    replication_pad1d replication_pad2d replication_pad3d upsample_bicubic2d upsample_bilinear2d
+    upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
 """
 
 

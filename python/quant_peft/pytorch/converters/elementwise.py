@@ -12,6 +12,8 @@ from quant_peft.pytorch.values import Number, Value, widen
 
 Operand = Value | Number
 
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
 
 def _promote(call: Call, operand: Operand) -> Value:
     return call.lift(operand, call.dtype).widened()
@@ -231,7 +233,7 @@ def _define_comparison(name: str) -> None:
         return call.lift(x, dtype).compare(name.upper(), call.lift(y, dtype))
 
 
-for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+for _name in COMPARISONS:
     _define_comparison(_name)
 
 
@@ -269,6 +271,6 @@ def _assert_type(call: Call, *_: Any) -> None:
     """Types are static, so tracing has checked it."""
 
 
-@converts("_assert_async _assert_async.msg")
-def _assert(call: Call, condition: Value, message: str = "an assertion failed") -> None:
-    call.require(condition.to(torch.bool), message)
+@converts("_assert_async _assert_async.msg _assert_scalar")
+def _assert(call: Call, condition: Operand, message: str = "an assertion failed") -> None:
+    call.require(call.lift(condition, torch.bool), message)

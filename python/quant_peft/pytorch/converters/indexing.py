@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from quant_peft.pytorch.converters.reductions import scan
 from quant_peft.pytorch.converters.registry import Call, converts
 from quant_peft.pytorch.text import Unsupported
 from quant_peft.pytorch.values import Number, Value, broadcast_shapes, identity_of
@@ -44,15 +45,18 @@ def _index_select(call: Call, x: Value, dim: int, index: Value) -> Value:
 
 
 @converts("select.int")
-def _select(call: Call, x: Value, dim: int, index: int) -> Value:
+def _select(call: Call, x: Value, dim: int, index: Value | int) -> Value:
+    if isinstance(index, Value):
+        return x.take(dim % x.rank, _check(call, index, x.shape[dim], wraps=True))
     start = index % x.shape[dim]
     return x.slice(dim % x.rank, start, start + 1)
 
 
 @converts("select_scatter")
-def _update_at(call: Call, x: Value, row: Value, dim: int, index: int) -> Value:
-    axis = dim % x.rank
-    return x.update(row.to(x.dtype).reshape(x.resized(axis, 1)), {axis: index % x.shape[axis]})
+def _update_at(call: Call, x: Value, row: Value, dim: int, index: Value | int) -> Value:
+    axis, extent = dim % x.rank, x.shape[dim]
+    start = _check(call, index, extent, wraps=True) if isinstance(index, Value) else index % extent
+    return x.update(row.to(x.dtype).reshape(x.resized(axis, 1)), {axis: start})
 
 
 @converts("gather")
@@ -154,6 +158,16 @@ def _index_copy(call: Call, x: Value, dim: int, index: Value, rows: Value) -> Va
     return _put(call, x, axis, [index], rows, adds=False, wraps=False)
 
 
+@converts("masked_scatter")
+def _masked_scatter(call: Call, x: Value, mask: Value, source: Value) -> Value:
+    mask = mask.broadcast(call.shape).reshape([math.prod(call.shape)])
+    counts = scan(mask.to(torch.int64), "add", 0)
+    call.require(counts <= source.size, "the source has fewer elements than the mask selects")
+    # The element in front serves the places before the first that is selected.
+    taken = source.reshape([source.size]).pad(0, 1, 0, 0).take(0, counts)
+    return taken.reshape(call.shape).where(mask.reshape(call.shape), x)
+
+
 def _combine(x: Value, kind: str, axis: int, index: Value, updates: Value) -> Value:
     if x.dtype == torch.bool and kind != "replace":
         kind = "max" if kind in ("add", "max") else "min"
@@ -161,7 +175,7 @@ def _combine(x: Value, kind: str, axis: int, index: Value, updates: Value) -> Va
     return x.scatter(kind, axis, index, updates)
 
 
-@converts("scatter.src scatter.value")
+@converts("scatter.src scatter.value scatter.reduce scatter.value_reduce")
 def _scatter(
     call: Call, x: Value, dim: int, index: Value, source: Value | Number, kind: str = "replace"
 ) -> Value:
@@ -169,6 +183,7 @@ def _scatter(
         return x
     (x, axis), (index, _) = x.with_axis(dim), index.with_axis(dim)
     updates, _ = x.like(source, index.shape).with_axis(dim)
+    kind = "mul" if kind == "multiply" else kind
     return _combine(x, kind, axis, _check(call, index, x.shape[axis], wraps=False), updates)
 
 

@@ -7,7 +7,7 @@ import torch
 
 from quant_peft.pytorch.converters.registry import Call, converts
 from quant_peft.pytorch.text import Unsupported
-from quant_peft.pytorch.values import Number, Value, concatenate, identity_of, iota
+from quant_peft.pytorch.values import Number, Value, concatenate, identity_of, iota, widen
 
 Dims = int | Sequence[int] | None
 
@@ -40,8 +40,7 @@ def _any(call: Call, x: Value, dims: Dims = None, _: bool = False) -> Value:
 
 @converts("mean mean.dim")
 def _mean(call: Call, x: Value, dims: Dims = None, _: bool = False) -> Value:
-    wide = x.widened() if call.dtype == x.dtype else x.to(call.dtype).widened()
-    return wide.mean(_find_axes(x, dims))
+    return x.to(widen(call.dtype)).mean(_find_axes(x, dims))
 
 
 def measure_spread(x: Value, axes: Sequence[int], correction: Number = 0) -> tuple[Value, Value]:
@@ -79,6 +78,13 @@ def _norm(call: Call, x: Value, order: Number, dims: Dims, _: bool) -> Value:
     return sizes.apply("power", order).reduce("add", axes).apply("power", 1 / order)
 
 
+@converts("_cdist_forward")
+def _distances(call: Call, x: Value, y: Value, order: float, _: int | None) -> Value:
+    rows = x.widened().reshape(x.resized(x.rank - 2, x.shape[-2], 1))
+    columns = y.widened().reshape(y.resized(y.rank - 2, 1, y.shape[-2]))
+    return _norm(call, rows - columns, order, -1, False)
+
+
 def find_extreme(
     x: Value, combiner: str, axis: int, eligible: Value | None = None
 ) -> tuple[Value, Value]:
@@ -105,15 +111,19 @@ _define_extreme("max", "maximum")
 _define_extreme("min", "minimum")
 
 
+def scan(x: Value, combiner: str, axis: int) -> Value:
+    """Each step doubles the number of predecessors that an element has taken in."""
+    for step in range((x.shape[axis] - 1).bit_length()):
+        earlier = x.pad(axis, 0, -(1 << step), 0)
+        x = x.apply(combiner, earlier.pad(axis, 1 << step, 0, identity_of(combiner, x.dtype)))
+    return x
+
+
 def _define_scan(op: str, combiner: str) -> None:
     @converts(op)
     def convert(call: Call, x: Value, dim: int) -> Value:
-        """Each step doubles the number of predecessors that an element has taken in."""
         x, axis = x.to(call.dtype).widened().with_axis(dim)
-        for step in range((x.shape[axis] - 1).bit_length()):
-            earlier = x.pad(axis, 0, -(1 << step), 0)
-            x = x.apply(combiner, earlier.pad(axis, 1 << step, 0, identity_of(combiner, x.dtype)))
-        return x
+        return scan(x, combiner, axis)
 
 
 _define_scan("cumsum", "add")

@@ -23,6 +23,35 @@ class _Window:
     padding: int
     dilation: int
 
+    def slide(self, x: Value, axis: int, fill: Number = 0) -> Value:
+        """Replaces `axis` by the window's position and the place within the window."""
+        reach = (self.count - 1) * self.stride + (self.size - 1) * self.dilation + 1
+        x = x.pad(axis, self.padding, reach - self.padding - x.shape[axis], fill)
+        shape = (self.count, self.size)
+        if self.stride == self.size and self.dilation == 1:
+            return x.reshape(x.resized(axis, *shape))
+        starts, places = (iota(x.function, shape, along) for along in (0, 1))
+        return x.take(axis, starts * self.stride + places * self.dilation)
+
+
+@dataclass(frozen=True)
+class _AdaptiveWindow:
+    """`count` windows that share an axis as evenly as they can. Short ones are filled up."""
+
+    count: int
+
+    def slide(self, x: Value, axis: int, fill: Number) -> Value:
+        extent, size = x.shape[axis], x.shape[axis] // self.count
+        if extent == size * self.count:
+            return x.reshape(x.resized(axis, self.count, size))
+        positions, places = (iota(x.function, (self.count, size + 2), along) for along in (0, 1))
+        sources = positions * extent / self.count + places
+        is_inside = sources * self.count < (positions + 1) * extent
+        return x.pad(axis, 0, 1, fill).take(axis, sources.where(is_inside, extent))
+
+
+Windows = Sequence[_Window | _AdaptiveWindow]
+
 
 def _describe(counts: Ints, *options: Ints) -> list[_Window]:
     """An option with one entry applies to every axis."""
@@ -32,30 +61,19 @@ def _describe(counts: Ints, *options: Ints) -> list[_Window]:
     ]
 
 
-def _slide(x: Value, axis: int, window: _Window, fill: Number = 0) -> Value:
-    """Replaces `axis` by the window's position and the place within the window."""
-    reach = (window.count - 1) * window.stride + (window.size - 1) * window.dilation + 1
-    x = x.pad(axis, window.padding, reach - window.padding - x.shape[axis], fill)
-    shape = (window.count, window.size)
-    if window.stride == window.size and window.dilation == 1:
-        return x.reshape(x.resized(axis, *shape))
-    starts, places = (iota(x.function, shape, along) for along in (0, 1))
-    return x.take(axis, starts * window.stride + places * window.dilation)
-
-
-def _unfold(x: Value, windows: Sequence[_Window], fill: Number = 0) -> Value:
+def _unfold(x: Value, windows: Windows, fill: Number = 0) -> Value:
     """The last axes become the positions of the windows, and one axis for their contents."""
     first = x.rank - len(windows)
     for index, window in enumerate(windows):
-        x = _slide(x, first + 2 * index, window, fill)
+        x = window.slide(x, first + 2 * index, fill)
     x = x.transpose([*range(first), *range(first, x.rank, 2), *range(first + 1, x.rank, 2)])
-    return x.reshape([*x.shape[: -len(windows)], math.prod(window.size for window in windows)])
+    return x.reshape([*x.shape[: -len(windows)], math.prod(x.shape[-len(windows) :])])
 
 
 @converts("unfold")
 def _unfold_axis(call: Call, x: Value, dim: int, size: int, step: int) -> Value:
     x, axis = x.with_axis(dim)
-    x = _slide(x, axis, _Window((x.shape[axis] - size) // step + 1, size, step, 0, 1))
+    x = _Window((x.shape[axis] - size) // step + 1, size, step, 0, 1).slide(x, axis)
     return x.transpose([*range(axis + 1), *range(axis + 2, x.rank), axis + 1])
 
 
@@ -87,6 +105,14 @@ def _convolution(
     patches = patches.reverse([patches.rank - 1]) if is_transposed else patches
 
     places = math.prod(counts)
+    if channels == 1 and groups > 1:
+        # Depthwise filters are too small to be worth quantizing, so they make no contraction.
+        filters = weight.widened().reshape([groups, features // groups, 1, area])
+        patches = patches.widened().reshape([batch, groups, 1, places, area])
+        y = (patches * filters).reduce("add", [4]).reshape([batch, features, places])
+        y = y if bias is None else y + bias.to(y.dtype).reshape([features, 1])
+        return y.reshape(call.shape)
+
     patches = patches.reshape([batch, groups, channels, places, area]).transpose([1, 0, 3, 2, 4])
     grouped = [groups] if groups > 1 else []
     patches = patches.reshape([*grouped, batch * places, channels * area])
@@ -99,21 +125,38 @@ def _convolution(
     return y.transpose([1, 0, 3, 2]).reshape(call.shape)
 
 
+def _pool_maximum(call: Call, x: Value, windows: Windows) -> tuple[Value, Value]:
+    contents = _unfold(x, windows, identity_of("maximum", x.dtype))
+    area, last = x.shape[-len(windows) :], contents.rank - 1
+    sources = _unfold(call.positions(math.prod(area)).reshape(area), windows, -1)
+    sources = sources.broadcast(contents.shape)
+    # PyTorch reports the first of equal numbers, but the last of several NaNs.
+    _, place = find_extreme(contents, "maximum", last, sources >= 0)
+    last_nan = sources.where(contents.is_nan(), -1).reduce("maximum", [last])
+    index = sources.take_along(last, place).apply("maximum", last_nan)
+    return contents.reduce("maximum", [last]), index
+
+
+def _pool_sum(x: Value, windows: Windows) -> Value:
+    return _unfold(x.widened(), windows).reduce("add", [x.rank])
+
+
 def _define_pooling(rank: int) -> None:
     @converts(f"max_pool{rank}d_with_indices")
     def maximum(
         call: Call, x: Value, size: Ints, stride: Ints, padding: Ints, dilation: Ints, _ceil: bool
     ) -> tuple[Value, Value]:
         windows = _describe(call.shape[-rank:], size, stride or size, padding, dilation)
-        contents = _unfold(x, windows, identity_of("maximum", x.dtype))
-        area, last = x.shape[-rank:], contents.rank - 1
-        sources = _unfold(call.positions(math.prod(area)).reshape(area), windows, -1)
-        sources = sources.broadcast(contents.shape)
-        # PyTorch reports the first of equal numbers, but the last of several NaNs.
-        _, place = find_extreme(contents, "maximum", last, sources >= 0)
-        last_nan = sources.where(contents.is_nan(), -1).reduce("maximum", [last])
-        index = sources.take_along(last, place).apply("maximum", last_nan)
-        return contents.reduce("maximum", [last]), index
+        return _pool_maximum(call, x, windows)
+
+    @converts(f"adaptive_max_pool{rank}d")
+    def adaptive_maximum(call: Call, x: Value, _: Ints) -> tuple[Value, Value]:
+        return _pool_maximum(call, x, [_AdaptiveWindow(count) for count in call.shape[-rank:]])
+
+    @converts(f"_adaptive_avg_pool{rank}d")
+    def adaptive_average(call: Call, x: Value, _: Ints) -> Value:
+        windows = [_AdaptiveWindow(count) for count in call.shape[-rank:]]
+        return _pool_sum(x, windows) / _pool_sum(x.like(1, x.shape[-rank:]), windows)
 
     @converts(f"avg_pool{rank}d")
     def average(
@@ -127,7 +170,7 @@ def _define_pooling(rank: int) -> None:
         divisor: int | None,
     ) -> Value:
         windows = _describe(call.shape[-rank:], size, stride or size, padding, [1])
-        sums = _unfold(x.widened(), windows).reduce("add", [x.rank]).reshape(call.shape)
+        sums = _pool_sum(x, windows).reshape(call.shape)
         if divisor is not None:
             return sums / divisor
         counts = call.lift(1, torch.int64)

@@ -1,0 +1,26 @@
+"""Causal language models from the Hugging Face hub or a folder: compile them and generate text.
+
+Only compiling imports PyTorch and transformers.
+"""
+
+from quant_peft.language.cache import CacheEntry
+from quant_peft.language.checkpoint import Checkpoint
+from quant_peft.language.compilation import compile_checkpoint, load_checkpoint
+from quant_peft.language.decoder import Decoder
+from quant_peft.language.generation import Generation, LanguageModel
+from quant_peft.language.hub import open_checkpoint
+from quant_peft.language.options import CompileOptions
+from quant_peft.language.sampling import Sampling
+
+__all__ = [
+    "CacheEntry",
+    "Checkpoint",
+    "CompileOptions",
+    "Decoder",
+    "Generation",
+    "LanguageModel",
+    "Sampling",
+    "compile_checkpoint",
+    "load_checkpoint",
+    "open_checkpoint",
+]

@@ -1,0 +1,97 @@
+"""The files of a model in the Hugging Face layout, read without transformers."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from quant_peft.errors import Error
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    dtype: str
+    """As safetensors spells it, such as BF16."""
+    shape: tuple[int, ...]
+
+
+class Checkpoint:
+    """A folder with `config.json` and safetensors weights. `name` is what messages call it."""
+
+    def __init__(self, folder: str | os.PathLike[str], name: str | None = None) -> None:
+        self.folder = Path(folder).resolve()
+        self.name = name or os.fspath(folder)
+        self.config = self.read_json("config.json")
+        if not self.config:
+            raise Error(f"{self.name} has no config.json")
+        self.weight_files = self._find_weight_files()
+
+    def read_text(self, file: str) -> str | None:
+        try:
+            return (self.folder / file).read_text(encoding="utf-8-sig")
+        except FileNotFoundError:
+            return None
+        except UnicodeDecodeError as error:
+            raise Error(f"{self.folder / file} is not UTF-8: {error}") from error
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        text = self.read_text(file)
+        try:
+            content = {} if text is None else json.loads(text)
+        except json.JSONDecodeError as error:
+            raise Error(f"{self.folder / file} is not JSON: {error}") from error
+        if not isinstance(content, dict):
+            raise Error(f"{self.folder / file} does not hold a JSON object")
+        return content
+
+    def _find_weight_files(self) -> list[Path]:
+        if (self.folder / "model.safetensors").exists():
+            return [self.folder / "model.safetensors"]
+        index = "model.safetensors.index.json"
+        shards = self.read_json(index).get("weight_map")
+        if not shards or not isinstance(shards, dict):
+            raise Error(
+                f"{self.name} has no model.safetensors, nor a {index} that lists shards; "
+                "pickled weights such as pytorch_model.bin are never read"
+            )
+        names = sorted({str(name) for name in shards.values()})
+        for name in names:
+            if Path(name).name != name or not (self.folder / name).is_file():
+                raise Error(f"{index} lists '{name}', which is not a file in {self.name}")
+        return [self.folder / name for name in names]
+
+    def list_tensors(self) -> dict[str, StoredTensor]:
+        """Reads only the headers of the weight files."""
+        tensors = {}
+        for path in self.weight_files:
+            try:
+                with safe_open(path, "numpy") as file:
+                    for name in list(file.keys()):
+                        tensor = file.get_slice(name)
+                        tensors[name] = StoredTensor(tensor.get_dtype(), tuple(tensor.get_shape()))
+            except SafetensorError as error:
+                raise Error(f"{path} is not a whole safetensors file: {error}") from error
+        return tensors
+
+    def _find_setting(self, *keys: str) -> Any:
+        """A model that also takes images keeps its language settings apart."""
+        sections = self.config, self.config.get("text_config")
+        values = (part.get(key) for part in sections if isinstance(part, dict) for key in keys)
+        return next((value for value in values if value is not None), None)
+
+    @property
+    def max_context(self) -> int | None:
+        """The most positions that the model has, if its config says so."""
+        limit = self._find_setting("max_position_embeddings", "n_positions")
+        return limit if isinstance(limit, int) and limit > 0 else None
+
+    @property
+    def end_tokens(self) -> list[int]:
+        tokens = self.read_json("generation_config.json").get("eos_token_id")
+        if tokens is None:
+            tokens = self._find_setting("eos_token_id")
+        return [] if tokens is None else tokens if isinstance(tokens, list) else [tokens]

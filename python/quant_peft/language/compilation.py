@@ -1,0 +1,72 @@
+"""From a checkpoint to a compiled model, by way of the cache."""
+
+import contextlib
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+from quant_peft.compiler import compile_files
+from quant_peft.errors import Error
+from quant_peft.language import cache
+from quant_peft.language.checkpoint import Checkpoint
+from quant_peft.language.fingerprint import fingerprint
+from quant_peft.language.options import CompileOptions
+from quant_peft.language.progress import progress_bar
+from quant_peft.runtime import Model, load
+
+CONTEXT_STEP = 128
+"""A context is rounded up to this, so that most prompts share a compiled file."""
+PREFILL_TOKENS = 32
+"""A prompt goes through in pieces of this length, the last one padded."""
+
+
+def choose_context(checkpoint: Checkpoint, positions: int = 1) -> int:
+    """A context for so many positions, or for as many as the model has."""
+    rounded = -(-positions // CONTEXT_STEP) * CONTEXT_STEP
+    return min(rounded, checkpoint.max_context or rounded)
+
+
+def _export_and_compile(
+    checkpoint: Checkpoint, options: CompileOptions, context: int, output: Path
+) -> dict[str, Any]:
+    if context < 1:
+        raise ValueError(f"the context must be positive, not {context}")
+    options.check()
+    functions = {"prefill": min(PREFILL_TOKENS, context), "decode": 1}
+    files = [output.with_name(f"{name}.mlir") for name in functions]
+    with progress_bar(f"Compiling {checkpoint.name}", len(functions) + 2, "step") as advance:
+        # Importing PyTorch takes seconds, and a cached model does not need it.
+        from quant_peft.language.export import Exporter
+
+        exporter = Exporter(checkpoint, context)
+        advance(1)
+        for file, tokens in zip(files, functions.values(), strict=True):
+            file.write_text(exporter.export_step(tokens), encoding="utf-8")
+            advance(1)
+        arguments = options.to_arguments(exporter.table_layers)
+        report = compile_files(files, output, weights=checkpoint.weight_files, **arguments)
+    return {
+        "checkpoint": str(checkpoint.folder),
+        "context": context,
+        "options": dataclasses.asdict(options.resolve()),
+        "report": report,
+    }
+
+
+def compile_checkpoint(
+    checkpoint: Checkpoint, options: CompileOptions, context: int
+) -> cache.CacheEntry:
+    """The functions `prefill` and `decode` for `context` positions, compiled unless cached."""
+    write = functools.partial(_export_and_compile, checkpoint, options, context)
+    return cache.find_or_fill(fingerprint(checkpoint, options, context), write)
+
+
+def load_checkpoint(
+    checkpoint: Checkpoint, options: CompileOptions, context: int, threads: int = 0
+) -> Model:
+    """Loads the result of `compile_checkpoint`."""
+    # The runtime checks the file itself, which saves reading it twice.
+    with contextlib.suppress(Error):
+        return load(cache.entry_path(fingerprint(checkpoint, options, context)), threads)
+    return load(compile_checkpoint(checkpoint, options, context).path, threads)

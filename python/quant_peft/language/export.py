@@ -1,0 +1,67 @@
+"""Exports a checkpoint's model for `Decoder`. No weight is read."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from quant_peft import pytorch
+from quant_peft.errors import CompileError, Error
+from quant_peft.language.checkpoint import Checkpoint
+from quant_peft.language.definition import compute_buffers, define_model, read_config
+from quant_peft.language.step import LayerTensors, Step
+from quant_peft.language.weights import bind_weights
+
+
+@contextlib.contextmanager
+def _naming_the_architecture(checkpoint: Checkpoint) -> Iterator[None]:
+    """Whatever keeps transformers or PyTorch from defining or tracing a model is a refusal."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Error | OSError) and not isinstance(error, CompileError):
+            raise
+        kind = checkpoint.config.get("model_type")
+        cause = str(error).strip() or type(error).__name__
+        raise Error(f"cannot compile {checkpoint.name}, a '{kind}' model: {cause}") from error
+
+
+def _make_inputs(tokens: int, device: str) -> list[torch.Tensor]:
+    """`tokens`, `start` and `last`."""
+    return [torch.zeros(shape, dtype=torch.int32, device=device) for shape in ((tokens,), (), ())]
+
+
+class Exporter:
+    def __init__(self, checkpoint: Checkpoint, context: int) -> None:
+        self._checkpoint = checkpoint
+        with _naming_the_architecture(checkpoint):
+            config = read_config(checkpoint)
+            text_config = config.get_text_config(decoder=True)
+            limit = getattr(text_config, "max_position_embeddings", None)
+            if limit is not None and 0 < limit < context:
+                raise Error(f"the context is {context}, and the model has only {limit} positions")
+            model = define_model(config)
+            self._step = Step(model, context).eval()
+            weights = bind_weights(model, checkpoint)
+            self._stored = {f"{self._step.model_name}.{name}": at for name, at in weights.items()}
+            self._cache = self._allocate_cache(text_config.num_hidden_layers)
+            compute_buffers(model)
+            tables = model.get_input_embeddings(), model.get_output_embeddings()
+        self.table_layers = [
+            name.rpartition(".")[2] for name, module in model.named_modules() if module in tables
+        ]
+        """The names of the modules that hold the vocabulary table."""
+
+    def _allocate_cache(self, layers: int) -> list[LayerTensors]:
+        """A dry run finds the shapes, which each architecture's config spells differently."""
+        # Fake tensors tell transformers not to look at values.
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            found = self._step(*_make_inputs(1, "meta"), [{} for _ in range(layers)])["cache"]
+        return [{name: torch.empty(t.shape) for name, t in layer.items()} for layer in found]
+
+    def export_step(self, tokens: int) -> str:
+        """The MLIR of a function that takes so many tokens."""
+        inputs = *_make_inputs(tokens, "cpu"), self._cache
+        with _naming_the_architecture(self._checkpoint):
+            return pytorch.export(self._step, inputs, donate=["cache"], stored=self._stored).text

@@ -1,0 +1,56 @@
+"""The key of a compiled model: a digest of everything that went into it."""
+
+import hashlib
+import importlib.metadata
+import os
+import platform
+import shutil
+from pathlib import Path
+
+import quant_peft
+from quant_peft._paths import find_built
+from quant_peft.language.checkpoint import Checkpoint
+from quant_peft.language.options import CompileOptions
+
+_CPU_FIELDS = {"vendor_id", "cpu family", "model", "flags", "CPU part", "Features"}
+
+
+def _stamp(path: Path) -> tuple[str, int, int, int]:
+    """Stands in for the contents of a large file. Unlike mtime, ctime cannot be set back."""
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _digest_sources() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(quant_peft.__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _describe_host() -> list[str]:
+    first_cpu = Path("/proc/cpuinfo").read_text(encoding="utf-8").partition("\n\n")[0]
+    return [line for line in first_cpu.splitlines() if line.split(":")[0].strip() in _CPU_FIELDS]
+
+
+def _describe_cuda() -> list[object]:
+    """The compiler takes libdevice and ptxas from the CUDA Toolkit."""
+    home = os.environ.get("CUDA_HOME")
+    found = shutil.which("ptxas", path=f"{home}/bin" if home else None)
+    return [home, found and _stamp(Path(found))]
+
+
+def fingerprint(checkpoint: Checkpoint, options: CompileOptions, context: int) -> str:
+    options = options.resolve()
+    inputs = [
+        checkpoint.config,
+        [_stamp(path) for path in checkpoint.weight_files],
+        options,
+        context,
+        _stamp(find_built("bin/quant-peft-compile")),
+        _digest_sources(),
+        [importlib.metadata.version(name) for name in ("torch", "transformers")],
+        platform.machine(),
+        _describe_cuda() if options.gpu else _describe_host(),
+    ]
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]

@@ -1,0 +1,178 @@
+"""Generates text."""
+
+import os
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from quant_peft.language.compilation import choose_context, load_checkpoint
+from quant_peft.language.decoder import Decoder
+from quant_peft.language.hub import open_checkpoint
+from quant_peft.language.options import CompileOptions
+from quant_peft.language.progress import progress_bar
+from quant_peft.language.sampling import Sampler, Sampling
+from quant_peft.runtime import Model
+
+if TYPE_CHECKING:
+    from quant_peft.language.text import TextStream
+
+Prompt = str | Sequence[Mapping[str, Any]]
+"""A text to continue, or messages with a `role` and a `content` to answer."""
+DEFAULT_TOKENS = 64
+
+
+class Generation:
+    """Iterate over it to generate the text piece by piece. Its attributes keep up."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        sampler: Sampler,
+        stream: "TextStream",
+        prompt_tokens: list[int],
+        limit: int,
+        end_tokens: Collection[int],
+    ) -> None:
+        self.prompt_tokens = prompt_tokens
+        self.tokens: list[int] = []
+        self.text = ""
+        self.stop_reason: Literal["end", "stop", "tokens", "context"] | None = None
+        self.prompt_seconds = self.decode_seconds = 0.0
+        self._decoder, self._sampler, self._stream = decoder, sampler, stream
+        self._limit, self._end_tokens = limit, end_tokens
+        self._pieces = self._generate()
+
+    def __iter__(self) -> Iterator[str]:
+        return self
+
+    def __next__(self) -> str:
+        piece = next(filter(None, self._pieces))
+        self.text += piece
+        return piece
+
+    def finish(self) -> str:
+        """Generates what is left, and returns the whole text."""
+        for _ in self:
+            pass
+        return self.text
+
+    @property
+    def prompt_rate(self) -> float | None:
+        """In tokens per second."""
+        return len(self.prompt_tokens) / self.prompt_seconds if self.prompt_seconds else None
+
+    @property
+    def decode_rate(self) -> float | None:
+        """In tokens per second, with sampling. The first token comes with the prompt."""
+        steps = self._decoder.position - len(self.prompt_tokens)
+        return steps / self.decode_seconds if self.decode_seconds else None
+
+    def _read_prompt(self) -> int:
+        """Returns the first token."""
+        tokens, window = self.prompt_tokens, self._decoder.window
+        with progress_bar("Reading the prompt", len(tokens), "token", delay=0.5) as advance:
+            started = time.perf_counter()
+            for first in range(0, len(tokens), window):
+                piece = tokens[first : first + window]
+                logits = self._decoder.feed(piece)
+                advance(len(piece))
+            self.prompt_seconds = time.perf_counter() - started
+        return self._sampler.choose(logits)
+
+    def _generate(self) -> Iterator[str]:
+        token = self._read_prompt()
+        while self.stop_reason is None:
+            if token in self._end_tokens:
+                self.stop_reason = "end"
+                break
+            self.tokens.append(token)
+            yield self._stream.add(token)
+            if self._stream.has_stopped:
+                self.stop_reason = "stop"
+            elif len(self.tokens) == self._limit:
+                self.stop_reason = "tokens"
+            elif self._decoder.position == self._decoder.context:
+                self.stop_reason = "context"
+            else:
+                started = time.perf_counter()
+                token = self._sampler.choose(self._decoder.feed([token]))
+                self.decode_seconds += time.perf_counter() - started
+        yield self._stream.held
+
+
+class LanguageModel:
+    """A model from the hub or a folder. It is compiled, unless cached, when it first generates.
+
+    Without a `context`, each generation takes one that just holds its prompt and its tokens.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        options: CompileOptions | None = None,
+        *,
+        revision: str | None = None,
+        context: int | None = None,
+        threads: int = 0,
+    ) -> None:
+        if threads < 0:
+            raise ValueError(f"threads must be 0 or more, not {threads}")
+        self.checkpoint = open_checkpoint(model, revision)
+        # Opening has checked that the optional packages are there.
+        from quant_peft.language.chat import find_template
+        from quant_peft.language.text import load_tokenizer
+
+        self.tokenizer = load_tokenizer(self.checkpoint)
+        self.has_chat_template = find_template(self.checkpoint) is not None
+        self._options, self._context, self._threads = options or CompileOptions(), context, threads
+        self._loaded: dict[int, Model] = {}
+
+    def encode(self, prompt: Prompt) -> list[int]:
+        from quant_peft.language.chat import render_chat
+
+        text = prompt if isinstance(prompt, str) else render_chat(self.checkpoint, prompt)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise ValueError("the prompt is not valid UTF-8") from error
+        # A template writes the special tokens itself.
+        return self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str)).ids
+
+    def _load(self, context: int) -> Model:
+        if context not in self._loaded:
+            model = load_checkpoint(self.checkpoint, self._options, context, self._threads)
+            self._loaded = {context: model}  # Each holds a copy of the weights.
+        return self._loaded[context]
+
+    def generate(
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        tokens: int = DEFAULT_TOKENS,
+        stop: str | Sequence[str] = (),
+    ) -> Generation:
+        """At most `tokens` tokens, which end before any of the strings `stop`."""
+        from quant_peft.language.text import TextStream
+
+        stop = [stop] if isinstance(stop, str) else stop
+        if tokens < 1:
+            raise ValueError(f"tokens must be positive, not {tokens}")
+        if "" in stop:
+            raise ValueError("a stop string cannot be empty")
+        encoded = self.encode(prompt)
+        if not encoded:
+            raise ValueError("the prompt is empty")
+        context = self._context
+        if context is None:
+            context = choose_context(self.checkpoint, len(encoded) + tokens)
+        if len(encoded) > context:
+            raise ValueError(f"the prompt has {len(encoded)} tokens, and the context {context}")
+        return Generation(
+            Decoder(self._load(context)),
+            Sampler(sampling or Sampling()),
+            TextStream(self.tokenizer, stop, after=encoded if isinstance(prompt, str) else ()),
+            encoded,
+            tokens,
+            self.checkpoint.end_tokens,
+        )

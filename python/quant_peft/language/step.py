@@ -1,0 +1,82 @@
+"""A transformers model as a function from tokens and a cache to logits and a cache."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache, CacheLayerMixin
+
+LayerTensors = dict[str, torch.Tensor]
+"""`k` and `v`, each as [head, position, feature]."""
+
+
+class _FunctionalLayer(CacheLayerMixin):
+    """Keeps every position. In a sliding window it is the mask that hides the old ones."""
+
+    is_compileable = True
+    is_sliding = False
+
+    def __init__(
+        self, tensors: LayerTensors, start: torch.Tensor, positions: torch.Tensor, context: int
+    ) -> None:
+        super().__init__()
+        self.tensors, self.context = dict(tensors), context
+        self.start, self.positions = start, positions
+        self.is_initialized, self.updates = True, 0
+
+    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
+        for name, states in ("k", key_states), ("v", value_states):
+            _, heads, _, features = states.shape
+            self.tensors[name] = states.new_zeros(heads, self.context, features)
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if not self.tensors:
+            self.lazy_initialization(key_states, value_states)
+        self.updates += 1
+        for name, states in ("k", key_states), ("v", value_states):
+            self.tensors[name] = self.tensors[name].index_copy(1, self.positions, states.squeeze(0))
+        return self.tensors["k"].unsqueeze(0), self.tensors["v"].unsqueeze(0)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.context, 0
+
+    def get_seq_length(self) -> Any:
+        return self.start
+
+    def get_max_length(self) -> int:
+        return self.context
+
+
+class Step(torch.nn.Module):
+    """The signature that `Decoder` calls. A layer of `cache` that is empty starts as zeros."""
+
+    def __init__(self, model: PreTrainedModel, context: int) -> None:
+        super().__init__()
+        self.context, self.model_name = context, type(model).__name__
+        # The path of each layer starts with this name.
+        self.add_module(self.model_name, model)
+
+    def forward(
+        self,
+        tokens: torch.Tensor,
+        start: torch.Tensor,
+        last: torch.Tensor,
+        cache: list[LayerTensors],
+    ) -> dict[str, Any]:
+        start = start.long()
+        positions = start + torch.arange(len(tokens), device=start.device)
+        layers = [_FunctionalLayer(tensors, start, positions, self.context) for tensors in cache]
+        logits = self.get_submodule(self.model_name)(
+            input_ids=tokens.long().unsqueeze(0),
+            cache=Cache(layers=list(layers)),
+            use_cache=True,
+            logits_to_keep=last.long().unsqueeze(0),
+            return_dict=True,
+        ).logits
+        if any(layer.updates != 1 for layer in layers):
+            raise NotImplementedError("its layers do not each keep keys and values in the cache")
+        if logits.shape[:-1] != (1, 1):
+            raise NotImplementedError("it cannot give the logits of one token alone")
+        return {"logits": logits.reshape(-1), "cache": [layer.tensors for layer in layers]}

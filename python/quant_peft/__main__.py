@@ -1,0 +1,7 @@
+"""`python -m quant_peft` is the `quant-peft` command."""
+
+import sys
+
+from quant_peft.cli import main
+
+sys.exit(main())

@@ -1,0 +1,68 @@
+"""Compiles a language model, and lists its layers."""
+
+import argparse
+import os
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from quant_peft.cli.arguments import (
+    add_compile_options,
+    add_model,
+    read_compile_options,
+    read_model,
+)
+from quant_peft.cli.output import fold_indices, format_shape, format_size, print_json, print_table
+from quant_peft.errors import Error
+from quant_peft.language import compile_checkpoint, open_checkpoint
+from quant_peft.language.compilation import CONTEXT_STEP, choose_context
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="OUT.qpf", help="also copy it from the cache to here"
+    )
+    add_compile_options(parser, default_context=str(CONTEXT_STEP))
+
+
+def _check_output(path: Path) -> None:
+    """Before the slow part."""
+    if path.exists() and not path.is_file():
+        raise Error(f"cannot write {path}: it is not a regular file")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise Error(f"cannot write {path}: {path.parent} is not a writable folder")
+
+
+def _print_layers(report: dict[str, Any]) -> None:
+    alike: defaultdict[tuple[str, ...], list[float | None]] = defaultdict(list)
+    for layer in report["layers"]:
+        if layer["kind"] != "other" or len(layer["shape"]) > 1:
+            note = f"float: {layer['float_reason']}" if layer["float_reason"] else layer["note"]
+            name, bits = fold_indices(layer["layer"]), f"{layer['bits_per_weight']:.2f}"
+            row = name, format_shape(layer["shape"]), layer["scheme"], bits, note or ""
+            alike[row].append(layer["error"])
+    rows = [["Layer", "Count", "Shape", "Scheme", "Bits", "Worst error", "Note"]]
+    for (name, *format_cells, note), errors in alike.items():
+        known = [error for error in errors if error is not None]
+        worst = f"{max(known):.2%}" if known else "-"
+        rows.append([name, str(len(errors)), *format_cells, worst, note])
+    print_table(rows)
+    given, packed = format_size(report["source_bytes"]), format_size(report["packed_bytes"])
+    print(f"Weights: {given} given, {packed} packed")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.output:
+        _check_output(args.output)
+    checkpoint = open_checkpoint(read_model(args), args.revision)
+    context = choose_context(checkpoint) if args.context is None else args.context
+    entry = compile_checkpoint(checkpoint, read_compile_options(args), context)
+    if args.output:
+        entry.save(args.output)
+    path = args.output or entry.path
+    if args.json:
+        print_json({"path": str(path), "cached": entry.was_cached, **entry.details})
+    else:
+        _print_layers(entry.details["report"])
+        print(f"{'Cached' if entry.was_cached else 'Compiled'} for {context} positions: {path}")

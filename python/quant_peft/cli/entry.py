@@ -1,0 +1,75 @@
+"""Runs a subcommand, and turns its failure into one line and exit status 1."""
+
+import importlib.metadata
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from quant_peft.cli import compile_command, generate_command, inspect_command
+from quant_peft.cli.arguments import Parser
+from quant_peft.errors import CompileError, Error
+
+_COMMANDS = {"compile": compile_command, "generate": generate_command, "inspect": inspect_command}
+
+
+def _find_version() -> str:
+    try:
+        return importlib.metadata.version("quant-peft")
+    except importlib.metadata.PackageNotFoundError:
+        return "(from a checkout)"
+
+
+def _make_parser() -> Parser:
+    parser = Parser(prog="quant-peft", description="Compiles and runs low-bit language models.")
+    parser.add_argument("--version", action="version", version=f"quant-peft {_find_version()}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print one JSON object")
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def _summarize(error: BaseException) -> str:
+    text = str(error).strip() or type(error).__name__
+    if isinstance(error, CompileError):
+        # Around the message are a place in a temporary file, and IR.
+        return (text.partition("error: ")[2] or text).splitlines()[0]
+    return " ".join(text.partition("\n\n")[0].split())
+
+
+def _show_warning(message: Warning | str, *_: Any) -> None:
+    print(f"warning: {str(message).removeprefix('warning: ')}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    # The libraries' notes are meant for people who call them from Python.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # As with Ctrl-C, the compiler is then stopped and scratch files are removed.
+    terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            warnings.filterwarnings("default", module=r"quant_peft\.")
+            warnings.showwarning = _show_warning  # type: ignore[assignment]
+            args = _make_parser().parse_args(arguments)
+            args.run(args)
+        sys.stdout.flush()
+        return 0
+    except KeyboardInterrupt:
+        cause = "interrupted"
+    except BrokenPipeError:
+        # Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        cause = "the output was closed"
+    except (Error, OSError, ValueError, MemoryError) as error:
+        cause = _summarize(error)
+    finally:
+        signal.signal(signal.SIGTERM, terminate)
+    print(f"error: {cause}", file=sys.stderr)
+    return 1

@@ -17,14 +17,20 @@ from conftest import ROOT, list_kernels
 from quant_peft.pytorch import export
 from test_pytorch_ops import Compiled, Formula, draw
 
-SIZES = dict(hidden_size=32, num_hidden_layers=2, num_attention_heads=4, intermediate_size=48)  # noqa: C408
+SIZES = {
+    "hidden_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "intermediate_size": 48,
+}
 DECODER = {**SIZES, "vocab_size": 50, "num_key_value_heads": 2}
 ARCHITECTURES = {
-    "GPT2LMHeadModel": {"n_embd": 32, "n_layer": 2, "n_head": 4, "vocab_size": 50},
+    "GPT2LMHeadModel": {"n_embd": 32, "n_layer": 1, "n_head": 4, "vocab_size": 50},
     "LlamaForCausalLM": DECODER,
     "Qwen2ForCausalLM": {**DECODER, "attn_implementation": "eager"},
     "Gemma3ForCausalLM": {
         **DECODER,
+        "num_hidden_layers": 2,
         "head_dim": 8,
         "sliding_window": 3,
         "layer_types": ["sliding_attention", "full_attention"],
@@ -77,8 +83,16 @@ def test_architecture(tmp_path, name):
     assert any("attention" in kernel for kernel in list_kernels(quantized.path))
 
 
+def test_mixture_of_experts(tmp_path):
+    sizes = DECODER | {"num_local_experts": 4}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).eval()
+    compiled = Compiled(tmp_path, export(model, (), TOKENS))
+    assert_close(compiled(**TOKENS).logits, model(**TOKENS).logits)
+    assert "model.layers.0.mlp.experts" in list_layers(compiled)
+
+
 def test_bf16_is_as_close_to_f32_as_in_pytorch(tmp_path):
-    model = create("LlamaForCausalLM", num_hidden_layers=1).bfloat16()
+    model = create("LlamaForCausalLM").bfloat16()
     exported = export(model, (), TOKENS)
     ours, theirs = Compiled(tmp_path, exported)(**TOKENS).logits, model(**TOKENS).logits
     exact = model.float()(**TOKENS).logits
@@ -90,10 +104,10 @@ def test_bf16_is_as_close_to_f32_as_in_pytorch(tmp_path):
 
 
 def test_meta_module_with_a_checkpoint_of_other_names_and_types(tmp_path):
-    model = create("LlamaForCausalLM", num_hidden_layers=1, tie_word_embeddings=True)
+    model = create("LlamaForCausalLM", tie_word_embeddings=True)
     model.load_state_dict({name: value.half() for name, value in model.state_dict().items()})
     with torch.device("meta"):
-        hollow = create("LlamaForCausalLM", num_hidden_layers=1, tie_word_embeddings=True)
+        hollow = create("LlamaForCausalLM", tie_word_embeddings=True)
     with pytest.raises(quant_peft.CompileError, match=r"rotary_emb\.inv_freq.*meta device"):
         export(hollow, (), TOKENS)
 

@@ -130,6 +130,7 @@ def test_reductions(check):
             "spread": (x.var(), x.std(1, correction=0), *torch.var_mean(x + 100, (0, 1))),
             "norms": [x.norm(order, 1) for order in (0, 1, 2, 3, INF)],
             "distances": torch.cdist(x, x[0], 1),
+            "bins": (x.histc(5, -1, 2), torch.bucketize(ties, torch.arange(3), right=True)),
             "scans": (x.cumsum(2), x.cumprod(0), (x > 0).cumsum(1), ties.cumsum(1)),
             "softmax": (x.softmax(1), x.log_softmax(-1), x.logsumexp(0), ties.softmax(1)),
             "half": (half.sum(), half.mean(), half.softmax(0), half.cumsum(0), half.var()),
@@ -178,6 +179,7 @@ def test_rearranging(check):
             "made": (torch.arange(1, 2, 0.3), torch.arange(9, 0, -2), torch.eye(3), x.new_ones(2)),
             "constants": (torch.tensor([True, False]), torch.tensor([0.1, -INF]).bfloat16()),
             "windows": x.unfold(2, 3, 2),
+            "strided": (x.as_strided((2, 3), (7, 2), 4), (x.mT + 1).as_strided((9,), (3,))),
             "the input": (x, x),
         }
 
@@ -217,6 +219,9 @@ def test_products(check):
             "ignored bias": torch.addmm(w[0] * NAN, x[0, 0], w, beta=0),
             "einsum": torch.einsum("abij,cjk->kia", x, y),
             "half": (x.bfloat16() @ w.bfloat16(), F.linear(x.half(), w.T.half(), w[0].half())),
+            "experts": torch._grouped_mm(
+                w.T.contiguous(), y.repeat(1, 1, 2), torch.tensor([2, 2, 5]).int()
+            ),
             "integers": (3 * x).long() @ (3 * w).long(),
             "empty": x[..., :0] @ w[:0],
         }
@@ -253,6 +258,8 @@ def test_windows(check):
             "patches": F.conv2d(x[:, :2], w, stride=(3, 2)),
             "same": F.conv2d(x[:, :2], w, padding="same", dilation=2),
             "conv1d": F.conv1d(x[:, :, 0], w[:, :1, :, 0], stride=2, padding=3, groups=4),
+            "depthwise": F.conv2d(x, w.view(8, 1, 3, 2), x[0, 0, 0], (1, 2), 1, (2, 1), groups=4),
+            "depthwise transposed": F.conv_transpose2d(x, w, stride=2, groups=4),
             "transposed": F.conv_transpose2d(x, w, w[:, 0, 0, 0], 2, (3, 0), 1, 2, (2, 1)),
             "max": F.max_pool2d(holes, 3, 2, 1, ceil_mode=True, return_indices=True),
             "max1d": F.max_pool1d(x[0], 2, 1, dilation=2),
@@ -288,6 +295,7 @@ def test_bad_indices_and_divisors_fail_at_run_time(check):
         (torch.linalg.det, r"aten._linalg_det.default in module '0.1'.*no translation"),
         (torch.nonzero, r"aten.nonzero.default in module '0.1'.*depends on data"),
         (lambda x: x * x.argmax().item(), r"aten.mul.Tensor in module '0.1'.*item\(\)"),
+        (lambda x: x[x > 0], r"aten.index.Tensor in module '0.1'.*depends on data"),
         (torch.rand_like, r"in module '0.1'.*random numbers"),
         (F.dropout, r"dropout.* in module '0.1'.*eval\(\)"),
         (lambda x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.1), r"eval\(\)"),

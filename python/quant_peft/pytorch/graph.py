@@ -1,5 +1,6 @@
 """Walks an ATen graph, and calls the converter of each op."""
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -58,10 +59,8 @@ def _convert_node(function: Function, node: torch.fx.Node, args: Any, kwargs: An
     title = f"{name} in module '{module}'" if module else f"{name} in the top-level module"
     function.location = name_location(module, name)
     try:
-        expected = node.meta.get("val")
-        _check_static(op, expected, node.all_input_nodes)
-        result = _convert_op(function, op, title, expected, args, kwargs)
-        if isinstance(expected, torch.Tensor):
+        result = _convert_op(function, node, title, args, kwargs)
+        if isinstance(node.meta.get("val"), torch.Tensor):
             _record_knowledge(result, op, args, kwargs)
         return result
     except Unsupported as reason:
@@ -75,18 +74,14 @@ def _list_tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _check_static(op: Any, expected: Any, sources: Sequence[torch.fx.Node]) -> None:
-    if not all(isinstance(n, int) for example in _list_tensors(expected) for n in example.shape):
-        raise Unsupported("the shape of its result depends on data")
-    takes_item = any(isinstance(source.meta.get("val"), py_sym_types) for source in sources)
-    if takes_item and op not in TAKES_ITEMS:
-        raise Unsupported("it takes a number from item(), which can only serve as one index")
-
-
-def _convert_op(
-    function: Function, op: Any, title: str, expected: Any, args: Any, kwargs: Any
-) -> Any:
+def _convert_op(function: Function, node: torch.fx.Node, title: str, args: Any, kwargs: Any) -> Any:
+    op, expected = node.target, node.meta.get("val")
     examples = _list_tensors(expected)
+    operands = [source.meta.get("val") for source in node.all_input_nodes]
+    if not all(isinstance(extent, int) for example in examples for extent in example.shape):
+        raise Unsupported("the shape of its result depends on data")
+    if op not in TAKES_ITEMS and any(isinstance(operand, py_sym_types) for operand in operands):
+        raise Unsupported("it takes a number from item(), which can only serve as one index")
     if op not in CONVERTERS:
         is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
         raise Unsupported(
@@ -100,7 +95,7 @@ def _convert_op(
         results = [full(function, example.shape, 0, example.dtype) for example in examples]
     else:
         first = examples[0] if examples else torch.empty(())
-        call = Call(function, title, tuple(first.shape), first.dtype)
+        call = Call(function, title, tuple(first.shape), first.dtype, _list_tensors(operands))
         results = CONVERTERS[op](call, *_list_arguments(op, args, kwargs))
     if not examples:
         return results
@@ -140,7 +135,8 @@ def _record_knowledge(result: Value, op: Any, args: Any, kwargs: Any) -> None:
 
     def evaluate(read: Any) -> torch.Tensor:
         tensors, options = pytree.tree_map_only(Value, read, (tuple(args), dict(kwargs)))
-        return op(*tensors, **options)
+        # These tensors may have other strides than those that were traced.
+        return (torch.reshape if op is aten.view.default else op)(*tensors, **options)
 
     def get_offsets(value: Value) -> torch.Tensor | None:
         if value.dtype not in (torch.int32, torch.int64):
@@ -150,10 +146,9 @@ def _record_knowledge(result: Value, op: Any, args: Any, kwargs: Any) -> None:
         return value.offsets if value.known is None else value.known
 
     if all(operand.known is not None for operand in operands):
-        try:
+        # A bad index or divisor is left to the check at run time.
+        with contextlib.suppress(IndexError, RuntimeError):
             result.known = evaluate(lambda value: value.known)
-        except (IndexError, RuntimeError) as error:
-            raise Unsupported(f"it fails on every input: {error}") from None
     elif (
         op in _KEEPS_OFFSETS
         and result.dtype in (torch.int32, torch.int64)

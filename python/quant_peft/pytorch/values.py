@@ -85,6 +85,15 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     return tuple(next((extent for extent in axis if extent != 1), 1) for axis in aligned)
 
 
+def common_type(*pair: Value | Number) -> torch.dtype:
+    """By PyTorch's promotion, in which numbers and scalar tensors count for less."""
+    first, second = (
+        torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Value) else x
+        for x in pair
+    )
+    return torch.result_type(first, second)
+
+
 def concatenate(parts: Sequence[Value], axis: int) -> Value:
     first = parts[0]
     if len(parts) == 1:
@@ -275,6 +284,13 @@ class Value:
                 interior_padding=array([0] * self.rank),
             )
         return padded.slice(axis, before - low, before + extent + high)
+
+    def repeat_each(self, axis: int, extent: int) -> Value:
+        """Repeats each index of `axis` where it is, until the axis has `extent`."""
+        own = self.shape[axis]
+        single = self.reshape(self.resized(axis, own, 1))
+        repeated = single.broadcast(self.resized(axis, own, extent // own))
+        return repeated.reshape(self.resized(axis, extent))
 
     def spread(self, axis: int, step: int) -> Value:
         """Puts `step - 1` zeros between neighbours."""

@@ -31,6 +31,9 @@ _ALSO_DECOMPOSED = """
 
 def build_decompositions() -> dict[Any, Callable[..., Any]]:
     """PyTorch's way to core ATen, except for the ops that have a converter of their own."""
+    # transformers defines this op when it loads a mixture of experts.
+    if fallback := getattr(torch.ops.transformers, "grouped_mm_fallback", None):
+        CONVERTERS[fallback.default] = contractions.grouped_product
     table: dict[Any, Any] = torch.export.default_decompositions().materialize()
     table |= get_decompositions([getattr(torch.ops.aten, op) for op in _ALSO_DECOMPOSED.split()])
     return {op: decomposition for op, decomposition in table.items() if op not in CONVERTERS}

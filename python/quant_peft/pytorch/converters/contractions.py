@@ -1,6 +1,7 @@
 """Products of matrices, and attention. A weight reaches its product as it is stored."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -44,6 +45,21 @@ def _matmul(call: Call, x: Value, y: Value) -> Value:
     return product.transpose([axes.index(axis) for axis in sorted(axes)])
 
 
+@converts("_grouped_mm")
+def grouped_product(
+    call: Call, x: Value, experts: Value, ends: Value | None, bias: Value | None = None, *_: Any
+) -> Value:
+    """The rows up to each of `ends` belong to one expert. All experts are run on all rows."""
+    if (x.rank, experts.rank) != (2, 3) or ends is None or bias is not None:
+        raise Unsupported("it needs groups of rows, a stack of matrices and no bias")
+    rows = x.shape[0]
+    has_ended = ends.to(torch.int64) <= call.positions(rows).reshape([rows, 1])
+    owners = has_ended.to(torch.int64).reduce("add", [1]).reshape([rows, 1, 1])
+    products = x.dot(experts, [], (1, 1), call.dtype)
+    own = products.take_along(1, owners.broadcast(products.resized(1, 1)))
+    return own.where(owners < experts.shape[0], 0)
+
+
 def _without_repeated_heads(x: Value) -> Value:
     """What `x` was made from, if that was by repeating each head, as for grouped queries."""
     repeated = x.reshaped_from
@@ -55,13 +71,6 @@ def _without_repeated_heads(x: Value) -> Value:
     if not is_repeat or repeated.shape != x.resized(heads, *repeated.shape[heads : heads + 2]):
         return x
     return source.reshape(x.resized(heads, source.shape[heads]))
-
-
-def _repeat_heads(x: Value, heads: int) -> Value:
-    axis = x.rank - 3
-    own = x.shape[axis]
-    repeated = x.reshape(x.resized(axis, own, 1)).broadcast(x.resized(axis, own, heads // own))
-    return repeated.reshape(x.resized(axis, heads))
 
 
 @converts("scaled_dot_product_attention")
@@ -88,7 +97,8 @@ def _attention(
     )
     groups = math.lcm(key.shape[-3], value.shape[-3])
     key, value = (
-        _repeat_heads(x, groups).broadcast((*batch, groups, *x.shape[-2:])) for x in (key, value)
+        x.repeat_each(x.rank - 3, groups).broadcast((*batch, groups, *x.shape[-2:]))
+        for x in (key, value)
     )
 
     def split_heads(x: Value) -> Value:

@@ -8,7 +8,7 @@ import torch
 
 from quant_peft.pytorch.converters.registry import Call, converts
 from quant_peft.pytorch.text import Unsupported
-from quant_peft.pytorch.values import Number, Value, widen
+from quant_peft.pytorch.values import Number, Value, common_type, widen
 
 Operand = Value | Number
 
@@ -222,14 +222,9 @@ def _where(call: Call, condition: Value, x: Value, y: Value) -> Value:
 
 
 def _define_comparison(name: str) -> None:
-    def describe(operand: Operand) -> Any:
-        if isinstance(operand, Value):
-            return torch.empty(operand.shape, dtype=operand.dtype, device="meta")
-        return operand
-
     @converts(f"{name}.Tensor {name}.Scalar")
     def convert(call: Call, x: Operand, y: Operand) -> Value:
-        dtype = torch.result_type(describe(x), describe(y))
+        dtype = common_type(x, y)
         return call.lift(x, dtype).compare(name.upper(), call.lift(y, dtype))
 
 

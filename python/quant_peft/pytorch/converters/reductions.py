@@ -7,7 +7,15 @@ import torch
 
 from quant_peft.pytorch.converters.registry import Call, converts
 from quant_peft.pytorch.text import Unsupported
-from quant_peft.pytorch.values import Number, Value, concatenate, identity_of, iota, widen
+from quant_peft.pytorch.values import (
+    Number,
+    Value,
+    common_type,
+    concatenate,
+    identity_of,
+    iota,
+    widen,
+)
 
 Dims = int | Sequence[int] | None
 
@@ -168,3 +176,21 @@ def _top(call: Call, x: Value, count: int, dim: int, largest: bool, _: bool) -> 
         is_left = is_left & positions.compare("NE", picked[-1])
     order = concatenate(picked, axis)
     return x.take_along(axis, order), order
+
+
+@converts("bucketize.Tensor")
+def _bucketize(call: Call, x: Value, boundaries: Value, _int32: bool, right: bool) -> Value:
+    dtype = common_type(x, boundaries)
+    x, boundaries = x.to(dtype).reshape((*x.shape, 1)), boundaries.to(dtype)
+    is_below = x < boundaries if right else x <= boundaries
+    return (~is_below).to(call.dtype).reduce("add", [x.rank - 1])
+
+
+@converts("histc")
+def _histogram(call: Call, x: Value, bins: int, low: Number, high: Number) -> Value:
+    if low >= high or x.dtype != widen(x.dtype) or not x.is_float:
+        raise Unsupported("it needs a given range, and f32 or f64")
+    x = x.reshape([x.size, 1])
+    places = ((x - low) * bins / (high - low)).to(torch.int64).apply("minimum", bins - 1)
+    is_counted = places.compare("EQ", call.positions(bins)) & (x >= low) & (x <= high)
+    return is_counted.to(torch.int64).reduce("add", [0])

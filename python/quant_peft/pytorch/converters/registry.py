@@ -5,7 +5,7 @@ describe the result, such as `dtype`. Its result is rounded to the op's type aft
 have more or fewer axes of extent 1. It is not called if the result is empty.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -27,6 +27,8 @@ class Call:
     title: str
     shape: Shape
     dtype: torch.dtype
+    traced_operands: Sequence[torch.Tensor]
+    """They have no data, but say how the operands lay in memory."""
 
     def lift(self, operand: Value | Number, dtype: torch.dtype) -> Value:
         if isinstance(operand, Value):

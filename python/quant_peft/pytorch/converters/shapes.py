@@ -9,7 +9,7 @@ import torch
 from quant_peft.pytorch.converters.elementwise import cast
 from quant_peft.pytorch.converters.registry import Call, converts
 from quant_peft.pytorch.text import Unsupported
-from quant_peft.pytorch.values import Number, Value, concatenate, full
+from quant_peft.pytorch.values import Number, Value, concatenate, full, iota
 
 
 @converts("full full_like fill.Scalar")
@@ -110,6 +110,22 @@ def _pad(call: Call, x: Value, amounts: Sequence[int], fill: Number) -> Value:
     for index in range(len(amounts) // 2):
         x = x.pad(x.rank - 1 - index, amounts[2 * index], amounts[2 * index + 1], fill)
     return x
+
+
+@converts("as_strided")
+def _restride(
+    call: Call, x: Value, _: Sequence[int], strides: Sequence[int], offset: int | None
+) -> Value:
+    traced = call.traced_operands[0]
+    order = sorted(range(x.rank), key=lambda axis: -traced.stride()[axis])
+    start = 0 if offset is None else offset - int(traced.storage_offset())
+    last = start + sum((n - 1) * stride for n, stride in zip(call.shape, strides, strict=True))
+    if not traced.permute(order).is_contiguous() or start < 0 or last >= x.size:
+        raise Unsupported("it may read memory that is no part of its operand")
+    places = full(call.function, call.shape, start, torch.int64)
+    for axis, stride in enumerate(strides):
+        places = places + iota(call.function, call.shape, axis) * stride
+    return x.transpose(order).reshape([x.size]).take(0, places)
 
 
 @converts("diagonal")

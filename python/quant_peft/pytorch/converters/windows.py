@@ -1,5 +1,6 @@
 """Convolution and pooling, as products and reductions over windows that are laid out in full."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,10 +24,19 @@ class _Window:
     padding: int
     dilation: int
 
+    def _fit(self, x: Value, axis: int, fill: Number) -> Value:
+        reach = (self.count - 1) * self.stride + (self.size - 1) * self.dilation + 1
+        return x.pad(axis, self.padding, reach - self.padding - x.shape[axis], fill)
+
+    def shift(self, x: Value, axis: int) -> list[Value]:
+        """For each place within the window, what it holds at each position."""
+        x, span = self._fit(x, axis, 0), (self.count - 1) * self.stride + 1
+        starts = range(0, self.size * self.dilation, self.dilation)
+        return [x.slice(axis, start, start + span, self.stride) for start in starts]
+
     def slide(self, x: Value, axis: int, fill: Number = 0) -> Value:
         """Replaces `axis` by the window's position and the place within the window."""
-        reach = (self.count - 1) * self.stride + (self.size - 1) * self.dilation + 1
-        x = x.pad(axis, self.padding, reach - self.padding - x.shape[axis], fill)
+        x = self._fit(x, axis, fill)
         shape = (self.count, self.size)
         if self.stride == self.size and self.dilation == 1:
             return x.reshape(x.resized(axis, *shape))
@@ -77,6 +87,21 @@ def _unfold_axis(call: Call, x: Value, dim: int, size: int, step: int) -> Value:
     return x.transpose([*range(axis + 1), *range(axis + 2, x.rank), axis + 1])
 
 
+def _filter_channels(
+    x: Value, weight: Value, windows: Sequence[_Window], is_reversed: bool
+) -> Value:
+    """A depthwise convolution, as a sum of shifted inputs. Its few weights stay in float."""
+    area = math.prod(window.size for window in windows)
+    features = weight.size // area
+    shifted = [x.widened().repeat_each(1, features)]
+    for axis, window in enumerate(windows, start=2):
+        shifted = [part for whole in shifted for part in window.shift(whole, axis)]
+    taps = weight.widened().reshape([features, area, *[1] * (len(windows) - 1)])
+    parts = reversed(shifted) if is_reversed else shifted
+    terms = (part * taps.slice(1, tap, tap + 1) for tap, part in enumerate(parts))
+    return functools.reduce(Value.__add__, terms)
+
+
 @converts("convolution")
 def _convolution(
     call: Call,
@@ -101,18 +126,13 @@ def _convolution(
             windows[index] = _Window(w.count, w.size, 1, margin, w.dilation)
         weight = weight.reshape([groups, channels, features // groups, area])
         weight = weight.transpose([0, 2, 1, 3])
+    if channels == 1 and groups > 1:
+        y = _filter_channels(x, weight, windows, is_transposed)
+        return y if bias is None else y + bias.to(y.dtype).broadcast(y.shape, [1])
+
     patches = _unfold(x, windows)
     patches = patches.reverse([patches.rank - 1]) if is_transposed else patches
-
     places = math.prod(counts)
-    if channels == 1 and groups > 1:
-        # Depthwise filters are too small to be worth quantizing, so they make no contraction.
-        filters = weight.widened().reshape([groups, features // groups, 1, area])
-        patches = patches.widened().reshape([batch, groups, 1, places, area])
-        y = (patches * filters).reduce("add", [4]).reshape([batch, features, places])
-        y = y if bias is None else y + bias.to(y.dtype).reshape([features, 1])
-        return y.reshape(call.shape)
-
     patches = patches.reshape([batch, groups, channels, places, area]).transpose([1, 0, 3, 2, 4])
     grouped = [groups] if groups > 1 else []
     patches = patches.reshape([*grouped, batch * places, channels * area])

@@ -10,6 +10,7 @@ quant_peft_embed_text(QuantPeftTarget CudaTiles.txt CudaTiles.inc)
 
 quant_peft_library(QuantPeftPallas
   Pallas/GridPrinter.cpp
+  Pallas/IndexRanges.cpp
   Pallas/ModulePrinter.cpp
   Pallas/PythonWriter.cpp
   Pallas/ScalarPrinter.cpp

@@ -2,6 +2,8 @@
 
 import platform
 
+import jax
+import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
@@ -74,3 +76,9 @@ def test_tuned_plain_and_simulated_agree(tmp_path, name):
 def test_files_of_every_format_version_run(file):
     inputs = load_file(MODELS / "small_module/inputs.safetensors")
     check(quant_peft.load(file)(inputs), "small_module", "int4/")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the file holds x86-64 code")
+def test_a_released_tiled_file_runs():
+    got = quant_peft.load(ROOT / "test/released/tiled/version-4.qpf")(key=np.uint32([0, 42]))
+    np.testing.assert_array_equal(got, jax.random.uniform(jax.random.key(42), (20, 300)))

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from conftest import run_tool
-from handwritten import F32, as_list, assert_same_bits, keys, main, seeds, tensor
+from handwritten import F32, as_list, assert_same_bits, element, keys, main, seeds, tensor
 from tiled_programs import COUNTER_BASED, RANDOM_KINDS, blocked, draw_program
 
 KEY = np.array([0, 42], np.uint32)
@@ -181,3 +181,84 @@ def test_a_failure_leaves_the_old_file(tmp_path):
     done = run_tool("translate", "--to-pallas", source, "-o", output, "--local-memory=100")
     assert done.returncode == 1 and "needs 8192 bytes" in done.stderr
     assert output.read_text() == "old"
+
+
+def map_elements(inputs, result, body):
+    """A kernel whose `body` reads each input's element as %name_, and yields %r."""
+    types = {name: tensor(array.shape, array.dtype) for name, array in inputs.items()}
+    shape = next(iter(inputs.values())).shape
+    elements = "".join(f"%{name}_: {element(array.dtype)}, " for name, array in inputs.items())
+    output = tensor(shape, result)
+    mapped = f"""%empty = tensor.empty() : {output}
+        %r0 = linalg.map ins({", ".join("%" + name for name in types)} : {", ".join(types.values())})
+            outs(%empty : {output}) ({elements}%old: {result}) {{
+          {body}
+          linalg.yield %r : {result} }}"""
+    return main(types, [output], mapped)
+
+
+def test_no_rounding_merges_with_the_next(build, translate):
+    x, flat = tensor((8, 128), F32), tensor((1024,), F32)
+    body = f"""%r0 = arith.mulf %x, %y : {x}
+        %a = tensor.collapse_shape %r0 [[0, 1]] : {x} into {flat}
+        %b = tensor.collapse_shape %x [[0, 1]] : {x} into {flat}
+        %r1 = arith.addf %a, %b : {flat}
+        %square = arith.mulf %x, %x : {x}
+        %size = math.absf %square : {x}
+        %r2 = arith.addf %size, %y : {x}
+        %negative = arith.constant dense<-0.0> : {x}
+        %r3 = arith.subf %x, %negative : {x}"""
+    text = main({"x": x, "y": x}, [x, flat, x, x], body)
+    inputs = dict(
+        zip("xy", np.random.default_rng(0).standard_normal((2, 8, 128), F32), strict=True)
+    )
+    inputs["x"][0, :2] = 0.0, -0.0
+    check_results(build, translate(text), text, inputs)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int32])
+@pytest.mark.parametrize(
+    "op",
+    [f"arith.{name} %x_, %y_" for name in ("floordivsi", "ceildivsi", "ceildivui")]
+    + [f"math.{name} %x_" for name in ("ctpop", "ctlz", "cttz")],
+)
+def test_rare_integer_ops(build, translate, op, dtype):
+    limits = np.iinfo(dtype)
+    x, y = np.meshgrid([limits.min, -8, -7, -1, 0, 1, 6, 96, limits.max], [limits.min, -3, 1, 2, 7])
+    inputs = {"x": x.astype(dtype), "y": y.astype(dtype)}
+    text = map_elements(inputs, element(dtype), f"%r = {op} : {element(dtype)}")
+    function = translate(text)
+    check_results(build, function, text, inputs)
+    lower_for_tpu(function, text, inputs)
+
+
+@pytest.mark.parametrize(
+    "name", ["asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "cbrt"]
+)
+def test_functions_that_pallas_lacks(translate, name):
+    sizes = [0, 1e-30, 1e-4, 0.3, 0.9999, 1, 1.0001, 7, 88.9, 1e10, 3e38, np.inf, np.nan]
+    inputs = {"x": np.outer([1, -1], sizes).astype(F32)}
+    text = map_elements(inputs, "f32", f"%r = math.{name} %x_ : f32")
+    function = translate(text)
+    with np.errstate(all="ignore"):
+        expected = getattr(np, re.sub("^a", "arc", name))(inputs["x"].astype(float)).astype(F32)
+    np.testing.assert_allclose(function(inputs["x"], interpret=True), expected, rtol=1e-6)
+    lower_for_tpu(function, text, inputs)
+
+
+def test_an_argument_shadows_no_polynomial(build, translate):
+    inputs = {"approximate_exp": np.ones((2, 3), F32)}
+    text = map_elements(inputs, "f32", "%r = math.exp %approximate_exp_ : f32")
+    check_results(build, translate(text), text, inputs)
+
+
+@pytest.mark.parametrize("shape", [("?", "?"), (9, 70000)])
+def test_wide_groups_fit_and_lower(build, translate, shape):
+    x = tensor(shape, F32)
+    body = f"%r0 = quant_peft.simulate_quant <int8:group=256> %x along [1] : {x}"
+    text = main({"x": x}, [x], body)
+    inputs = {"x": np.random.default_rng(0).standard_normal((9, 70000), F32)}
+    function = translate(text)
+    assert not function.warnings
+    check_results(build, function, text, inputs)
+    lower_for_tpu(function, text, inputs)

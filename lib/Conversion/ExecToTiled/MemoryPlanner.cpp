@@ -105,7 +105,7 @@ private:
   /// A shape for the last axes, on all of the grid's.
   Shape spread(ArrayRef<int64_t> shape) const;
   int64_t getGroupMultiple(int64_t axis) const;
-  void chooseTile();
+  void chooseTile(int64_t groupsPerRow);
   LogicalResult chooseSmallestBlock();
   void growBlock(int64_t budget);
   void fitTileToScratch(int64_t bytes);
@@ -169,13 +169,16 @@ int64_t MemoryPlanner::countWindowBytes() const {
   return bytes;
 }
 
-void MemoryPlanner::chooseTile() {
+void MemoryPlanner::chooseTile(int64_t groupsPerRow) {
   tile = spread(getTile(options));
+  step.clear();
+  whole.clear();
   for (int64_t axis : llvm::seq(rank)) {
-    // A block of scales must fill a TPU's lanes too.
+
     int64_t groups = getGroupMultiple(axis), usual = 1;
     if (axis == rank - 1)
-      usual = multiply(groups, tiled::lanes, tooLong);
+      usual =
+          findMultiple(multiply(groups, groupsPerRow, tooLong), tiled::lanes);
     else if (axis == rank - 2)
       usual = tiled::sublanes;
     int64_t unit = sketch.draw && axis >= sketch.padding
@@ -206,6 +209,7 @@ LogicalResult MemoryPlanner::chooseSmallestBlock() {
       failed(tiled::verifyTiling([&] { return emitError(grid.getLoc()); },
                                  given, tile)))
     return failure();
+  block.clear();
   for (int64_t axis : llvm::seq(rank))
     block.push_back(
         std::min(given.empty() ? step[axis] : roundUp(given[axis], tile[axis]),
@@ -278,9 +282,18 @@ LogicalResult MemoryPlanner::run() {
     given = spread(options.block);
   else if (sketch.draw && sketch.draw.getBlock())
     given = spread(*sketch.draw.getBlock());
-  chooseTile();
-  if (failed(chooseSmallestBlock()))
-    return failure();
+  // A block of scales fills a TPU's lanes too, if there is room for that.
+  int64_t room = options.localMemory / options.alignment * options.alignment;
+  for (int64_t groupsPerRow = tiled::lanes; groupsPerRow; groupsPerRow /= 2) {
+    chooseTile(groupsPerRow);
+    if (failed(chooseSmallestBlock()))
+      return failure();
+    if (!given.empty() ||
+        countWindowBytes() +
+                (sketch.scratch ? countBytes(sketch.scratch, tile) : 0) <=
+            room)
+      break;
+  }
 
   // A draw fills exactly one tile, and groups fix its shape too.
   bool isElastic = sketch.scratch && !sketch.draw &&
@@ -295,7 +308,6 @@ LogicalResult MemoryPlanner::run() {
     return emitError(grid.getLoc())
            << "this kernel needs at least " << smallest
            << " bytes of scratch, but has " << options.scratch;
-  int64_t room = options.localMemory / options.alignment * options.alignment;
   if (countWindowBytes() + reserved > room)
     return emitError(grid.getLoc())
            << "this kernel needs " << countWindowBytes() + reserved

@@ -34,6 +34,9 @@ struct Window {
   /// A value per group of rows would leave a block too few sublanes. Such rows
   /// get an axis of their own, before one of extent 1.
   bool keepsRowsApart = false;
+  /// A value per group of lanes may not fill a block's lanes either. Such
+  /// blocks lie along a new first axis.
+  bool keepsLanesApart = false;
 
   std::optional<unsigned> findArrayAxis(int64_t axis) const {
     return map.getResultPosition(getAffineDimExpr(axis, map.getContext()));
@@ -51,6 +54,8 @@ private:
   LogicalResult addWindow(Value buffer, Value array, AffineMap map,
                           StringRef name);
   void checkRules(const Window &window);
+  /// Whether one block is all that is read along an axis that may be longer.
+  bool isCut(const Window &window, unsigned arrayAxis) const;
   InFlightDiagnostic warn() {
     return emitWarning(grid.getLoc(), "this kernel will not lower for a TPU: ");
   }
@@ -106,14 +111,23 @@ private:
 // The call
 //===----------------------------------------------------------------------===//
 
+bool GridPrinter::isCut(const Window &window, unsigned arrayAxis) const {
+  tiled::GridOp op = grid;
+  auto loop = dyn_cast<AffineDimExpr>(window.map.getResult(arrayAxis));
+  int64_t extent = getTensorType(window.array).getDimSize(arrayAxis);
+  return loop && window.array != op && op.hasOneBlock(loop.getPosition()) &&
+         (ShapedType::isDynamic(extent) ||
+          extent > window.type.getShape()[loop.getPosition()]);
+}
+
 void GridPrinter::checkRules(const Window &window) {
   ArrayRef<int64_t> block = window.type.getShape();
   for (auto [axis, multiple] : {std::pair(rank - 2, tiled::sublanes),
                                 std::pair(rank - 1, tiled::lanes)}) {
     std::optional<unsigned> own = window.findArrayAxis(axis);
-    if (!own || block[axis] % multiple == 0 ||
+    if (!own || block[axis] % multiple == 0 || isCut(window, *own) ||
         block[axis] == getTensorType(window.array).getDimSize(*own) ||
-        (axis == rank - 2 && window.keepsRowsApart))
+        (axis == rank - 2 ? window.keepsRowsApart : window.keepsLanesApart))
       continue;
     warn() << "the last two extents of a block must be multiples of 8 and 128, "
               "or equal those of its array, but "
@@ -134,6 +148,10 @@ LogicalResult GridPrinter::addWindow(Value buffer, Value array, AffineMap map,
   int64_t rows = window.type.getShape()[rank - 2];
   window.keepsRowsApart =
       window.findArrayAxis(rank - 2) && rows < grid.getBlock()[rank - 2];
+  int64_t lanes = window.type.getShape().back();
+  window.keepsLanesApart =
+      window.findArrayAxis(rank - 1) && !grid.hasOneBlock(rank - 1) &&
+      lanes < grid.getBlock().back() && lanes % tiled::lanes;
   checkRules(window);
   if (!windows.try_emplace(buffer, window).second)
     return emitError(buffer.getLoc(),
@@ -167,11 +185,18 @@ std::string GridPrinter::arrange(const Window &window) const {
                ? ""
                : "[" + list(entries) + "]";
   };
-  std::string text = subscript(
-      llvm::map_to_vector(window.map.getResults(), [](AffineExpr index) {
-        auto constant = dyn_cast<AffineConstantExpr>(index);
-        return constant ? std::to_string(constant.getValue()) : ":";
-      }));
+  Texts entries;
+  for (auto [arrayAxis, index] : llvm::enumerate(window.map.getResults())) {
+    if (auto constant = dyn_cast<AffineConstantExpr>(index))
+      entries.push_back(std::to_string(constant.getValue()));
+    else if (isCut(window, arrayAxis))
+      entries.push_back(
+          format(":{0}",
+                 window.type.getShape()[window.map.getDimPosition(arrayAxis)]));
+    else
+      entries.emplace_back(":");
+  }
+  std::string text = subscript(entries);
   if (SmallVector<int64_t> order = getArrayOrder(window.map);
       !llvm::is_sorted(order))
     text += ".transpose" + tuple(order);
@@ -196,6 +221,10 @@ std::string GridPrinter::describeBlock(const Window &window) const {
                         ? name(static_cast<int64_t>(axis))
                         : "i32(0)");
   }
+  if (window.keepsLanesApart) {
+    shape.insert(shape.begin(), "None");
+    index.insert(index.begin(), std::exchange(index.back(), "i32(0)"));
+  }
   return format("pl.BlockSpec({0}, lambda {1}: {2})",
                 tuple(spreadRows(window, shape, "1")),
                 list(llvm::map_to_vector(op.getOrder(), name)),
@@ -214,6 +243,9 @@ std::string GridPrinter::printCall(StringRef kernel, const Texts &resultShape) {
           function.arrays[window.array] +
           (window.refs.size() > 1 ? format("[..., {0}]", word) : "") +
           arrange(window));
+      if (window.keepsLanesApart)
+        operands.back() = format("split_lanes({0}, {1})", operands.back(),
+                                 window.type.getShape().back());
       inputSpecs.push_back(describeBlock(window));
     }
   }
@@ -237,13 +269,19 @@ std::string GridPrinter::printCall(StringRef kernel, const Texts &resultShape) {
                                        return own ? resultShape[*own] : "1";
                                      }),
                  "1");
+  Texts stored = shape;
+  if (output.keepsLanesApart) {
+    stored.back() = std::to_string(output.type.getShape().back());
+    stored.insert(stored.begin(),
+                  format("pl.cdiv({0}, {1})", shape.back(), stored.back()));
+  }
   const char *each = isPair(element) ? "[{0}] * 2" : "{0}";
   std::string result = out.claim("result");
   out.line(result + " = pl.pallas_call(");
   for (const std::string &argument :
        {kernel.str(),
         "out_shape=" +
-            format(each, format("jax.ShapeDtypeStruct({0}, {1})", tuple(shape),
+            format(each, format("jax.ShapeDtypeStruct({0}, {1})", tuple(stored),
                                 getStoredDtype(element))),
         "grid=" + tuple(steps), "in_specs=[" + list(inputSpecs) + "]",
         "out_specs=" + format(each, describeBlock(output)),
@@ -253,6 +291,10 @@ std::string GridPrinter::printCall(StringRef kernel, const Texts &resultShape) {
     out.line("    " + argument + ",");
   out.line(")(" + list(operands) + ")");
 
+  if (output.keepsLanesApart)
+    result = format(isPair(element) ? "[join_lanes(word, {1}) for word in {0}]"
+                                    : "join_lanes({0}, {1})",
+                    result, shape.back());
   if (isPair(element))
     result = format("jnp.stack({0}, -1)", result);
   return shape == resultShape

@@ -105,7 +105,8 @@ static StringRef getHelperName(StringRef helper) {
 
 PythonWriter::PythonWriter() {
   taken.insert_range(llvm::split(reservedWords, ' '));
-  for (StringRef helper : llvm::drop_begin(splitPrelude()))
+  SmallVector<StringRef> parts = splitPrelude();
+  for (StringRef helper : llvm::drop_begin(parts))
     taken.insert(getHelperName(helper));
 }
 
@@ -113,7 +114,8 @@ std::string PythonWriter::claim(StringRef hint) {
   std::string stem;
   for (char character : hint.ltrim('_').take_front(64))
     stem += llvm::isAlnum(character) ? character : '_';
-  if (stem.empty() || !llvm::isAlpha(stem.front()))
+  if (stem.empty() || !llvm::isAlpha(stem.front()) ||
+      StringRef(stem).starts_with(polynomialPrefix))
     stem.insert(0, "x");
   // Values are always numbered.
   std::string name = stem;

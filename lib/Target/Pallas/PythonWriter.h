@@ -34,6 +34,9 @@ inline bool isPair(Type element) { return element.isInteger(64); }
 std::string getStoredDtype(Type element);
 std::string getPublicDtype(Type element, bool isUnsigned);
 
+/// Starts the functions that a module defines on first use, and no other name.
+inline constexpr StringLiteral polynomialPrefix = "approximate_";
+
 class PythonWriter {
 public:
   /// Knows the names that Python and the prelude take.

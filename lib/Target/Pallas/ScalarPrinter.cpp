@@ -82,7 +82,21 @@ static bool isHostType(Type type) {
   return type.isIndex() || type.isInteger(1) || getWidth(type) == 64;
 }
 
+static const char *getLogic(Operation *op) {
+  return llvm::StringSwitch<const char *>(getMnemonic(op))
+      .Case("andi", "{0} & {1}")
+      .Case("ori", "{0} | {1}")
+      .Case("xori", "{0} ^ {1}")
+      .Case("select", "{1} if {0} else {2}")
+      .Case("extui", "int({0})")
+      .Default(nullptr);
+}
+
 static const char *getHostPattern(Operation *op) {
+  // True is 1 to Python, but -1 to signed arithmetic.
+  if (llvm::any_of(op->getOperandTypes(),
+                   [](Type type) { return type.isInteger(1); }))
+    return getLogic(op);
   if (auto compare = dyn_cast<arith::CmpIOp>(op))
     return stringifyEnum(compare.getPredicate()).starts_with("u")
                ? nullptr
@@ -101,13 +115,9 @@ static const char *getHostPattern(Operation *op) {
       .Case("remui", "{0} % {1}")
       .Case("minsi", "min({0}, {1})")
       .Case("maxsi", "max({0}, {1})")
-      .Case("andi", "{0} & {1}")
-      .Case("ori", "{0} | {1}")
-      .Case("xori", "{0} ^ {1}")
-      .Case("select", "{1} if {0} else {2}")
-      .Cases({"index_cast", "extui"}, "int({0})")
+      .Case("index_cast", "int({0})")
       .Case("sitofp", "float({0})")
-      .Default(nullptr);
+      .Default(getLogic(op));
 }
 
 /// Most checks of extents are, and would only hide the others.
@@ -219,7 +229,7 @@ std::optional<Scalar> ScalarPrinter::printOnWords(Operation *op) {
           format("jnp.where({0}, {1}, {2})", get(op->getOperand(0)), lhs, rhs));
     if (!isa<arith::AndIOp>(op) && (lhs == zeroWord || rhs == zeroWord))
       return lhs == zeroWord ? rhs : lhs;
-    return out.bind(::apply(getHostPattern(op), {lhs, rhs}));
+    return out.bind(::apply(getLogic(op), {lhs, rhs}));
   };
   auto [lhsLow, lhsHigh] = getWords(op->getOperands().take_back(2).front());
   auto [rhsLow, rhsHigh] = getWords(last);
@@ -275,7 +285,7 @@ std::string ScalarPrinter::spellInteger(Operation *op) {
     });
   };
   if (isa<arith::AndIOp, arith::OrIOp, arith::XOrIOp>(op))
-    return ::apply(getHostPattern(op), getAll(&ScalarPrinter::get));
+    return ::apply(getLogic(op), getAll(&ScalarPrinter::get));
   if (auto compare = dyn_cast<arith::CmpIOp>(op)) {
     StringRef predicate = stringifyEnum(compare.getPredicate());
     return ::apply(getComparison(predicate),
@@ -286,7 +296,16 @@ std::string ScalarPrinter::spellInteger(Operation *op) {
   if (isa<arith::ShRUIOp>(op) && getWidth(type) >= 32)
     return ::apply("shift_right({0}, {1})", getAll(&ScalarPrinter::get));
 
-  bool isUnsigned = getMnemonic(op).ends_with("ui") || isa<math::CtPopOp>(op);
+  if (const char *pattern =
+          llvm::StringSwitch<const char *>(getMnemonic(op))
+              .Case("ctpop", "count_ones({0}, {1})")
+              .Case("ctlz", "count_leading_zeros({0}, {1})")
+              .Case("cttz", "count_ones(~{0} & ({0} - 1), {1})")
+              .Default(nullptr))
+    return roundTo(
+        format(pattern, getSigned(op->getOperand(0)), getWidth(type)), type);
+
+  bool isUnsigned = getMnemonic(op).ends_with("ui");
   std::string text =
       ::apply(llvm::StringSwitch<const char *>(getMnemonic(op))
                   .Case("addi", "{0} + {1}")
@@ -294,14 +313,14 @@ std::string ScalarPrinter::spellInteger(Operation *op) {
                   .Case("muli", "{0} * {1}")
                   .Cases({"divsi", "divui"}, "lax.div({0}, {1})")
                   .Cases({"remsi", "remui"}, "lax.rem({0}, {1})")
-                  .Case("floordivsi", "{0} // {1}")
-                  .Case("ceildivsi", "-(-{0} // {1})")
+                  .Case("floordivsi", "floor_divide({0}, {1})")
+                  .Cases({"ceildivsi", "ceildivui"}, "ceil_divide({0}, {1})")
                   .Cases({"minsi", "minui"}, "jnp.minimum({0}, {1})")
                   .Cases({"maxsi", "maxui"}, "jnp.maximum({0}, {1})")
                   .Case("shli", "{0} << {1}")
                   .Cases({"shrsi", "shrui"}, "{0} >> {1}")
                   .Case("absi", "jnp.abs({0})")
-                  .Case("ctpop", "lax.population_count({0})")
+
                   .Default(nullptr),
               getAll(isUnsigned ? &ScalarPrinter::getUnsigned
                                 : &ScalarPrinter::getSigned));
@@ -335,8 +354,7 @@ std::string ScalarPrinter::findPolynomial(Operation *op) {
       llvm::hasSingleElement(function.front().without_terminator()))
     return module.polynomials[op->getName()] = "";
 
-  std::string name =
-      module.writer.claim(("approximate_" + getMnemonic(op)).str());
+  std::string name = (polynomialPrefix + getMnemonic(op)).str();
   // An expansion may keep its own op for a rare case.
   module.polynomials[op->getName()] = "";
   PythonWriter text = module.writer.startFunction();
@@ -352,9 +370,23 @@ std::string ScalarPrinter::findPolynomial(Operation *op) {
   return module.polynomials[op->getName()] = name;
 }
 
-static bool isArithmetic(Operation *op) {
-  return isa<arith::AddFOp, arith::SubFOp, arith::MulFOp, arith::DivFOp,
-             arith::NegFOp, math::FmaOp, math::SqrtOp>(op);
+/// XLA cannot merge a rounding into these. It can through most other ops, and
+/// through a store, since it fuses consecutive kernels.
+static bool endsArithmetic(Operation *op) {
+  return isa<arith::CmpFOp, arith::FPToSIOp, arith::FPToUIOp, math::FloorOp,
+             math::CeilOp, math::RoundOp, math::RoundEvenOp>(op);
+}
+
+/// The operand of `x + 0`, `0 + x` or `x - -0`.
+static Value findAddedToZero(Operation *op) {
+  if (isa<arith::SubFOp>(op) &&
+      matchPattern(op->getOperand(1), m_NegZeroFloat()))
+    return op->getOperand(0);
+  for (unsigned side : {0, 1})
+    if (isa<arith::AddFOp>(op) &&
+        matchPattern(op->getOperand(side), m_PosZeroFloat()))
+      return op->getOperand(1 - side);
+  return nullptr;
 }
 
 static const char *getFloatComparison(arith::CmpFPredicate predicate) {
@@ -390,9 +422,8 @@ std::string ScalarPrinter::spellFloatOp(Operation *op) {
       op->getOperands(), [&](Value operand) { return get(operand); });
   if (auto compare = dyn_cast<arith::CmpFOp>(op))
     return ::apply(getFloatComparison(compare.getPredicate()), operands);
-  if (isa<arith::AddFOp>(op) &&
-      matchPattern(op->getOperand(1), m_PosZeroFloat()))
-    return ::apply("add_zero({0})", operands);
+  if (Value addend = findAddedToZero(op))
+    return format("add_zero({0})", get(addend));
   // These round nothing.
   if (const char *pattern = llvm::StringSwitch<const char *>(getMnemonic(op))
                                 .Case("negf", "-{0}")
@@ -427,6 +458,15 @@ std::string ScalarPrinter::spellFloatOp(Operation *op) {
           .Case("rsqrt", "divide({0}.dtype.type(1), exact(jnp.sqrt({0})))")
           .Case("log2", "jnp.log2({0})")
           .Case("log10", "jnp.log10({0})")
+          .Case("atan", "lax.atan2({0}, jnp.ones_like({0}))")
+          .Case("asin", "lax.atan2({0}, other_leg({0}))")
+          .Case("acos", "lax.atan2(other_leg({0}), {0})")
+          .Case("sinh", "jnp.tanh({0}) * hyperbolic_cosine({0})")
+          .Case("cosh", "hyperbolic_cosine({0})")
+          .Case("asinh", "area_sine({0})")
+          .Case("acosh", "area_cosine({0})")
+          .Case("atanh", "(jnp.log1p({0}) - jnp.log1p(-{0})) / 2")
+          .Case("cbrt", "cube_root({0})")
           .Default(nullptr),
       operands);
   if (text.empty() && operands.size() == 1 && type.isFloat()) {
@@ -437,7 +477,7 @@ std::string ScalarPrinter::spellFloatOp(Operation *op) {
                operands[0]);
   }
   if (getWidth(type) >= 32 && !text.empty() &&
-      llvm::any_of(op->getUsers(), isArithmetic))
+      !llvm::all_of(op->getUsers(), endsArithmetic))
     return format("exact({0})", text);
   return roundTo(text, type);
 }
@@ -460,6 +500,11 @@ LogicalResult ScalarPrinter::print(Operation *op) {
                                               })),
                   "n"),
          /*isHost=*/true});
+  for (Value operand : op->getOperands())
+    if (!ranges.fits(operand) && !ranges.isOnlyClamped(operand))
+      return emitError(op->getLoc())
+             << "an index of more than 32 bits has no form in Pallas; compute "
+                "it in i32 or i64";
   auto getAll = [&] {
     return llvm::map_to_vector(op->getOperands(),
                                [&](Value operand) { return get(operand); });
@@ -473,6 +518,14 @@ LogicalResult ScalarPrinter::print(Operation *op) {
                                       })) +
              " = " + call);
     return success();
+  }
+  if (isa<CastOpInterface>(op) && ranges.isOnlyClamped(op->getResult(0)) &&
+      !ranges.fits(op->getResult(0))) {
+    Value source = op->getOperand(0);
+    auto [low, high] = isPair(source.getType())
+                           ? getWords(source)
+                           : std::pair(get(source), zeroWord.str());
+    return define({out.bind(format("saturate({0}, {1})", low, high))});
   }
   if (std::optional<Scalar> words = printOnWords(op))
     return define(*words);

@@ -14,6 +14,7 @@
 #ifndef QUANT_PEFT_LIB_TARGET_PALLAS_SCALARPRINTER_H
 #define QUANT_PEFT_LIB_TARGET_PALLAS_SCALARPRINTER_H
 
+#include "IndexRanges.h"
 #include "PythonWriter.h"
 
 #include "mlir/IR/Operation.h"
@@ -51,6 +52,7 @@ public:
   std::optional<std::string> getHost(OpFoldResult index) const;
 
   DenseMap<Value, Scalar> values;
+  IndexRanges ranges;
   /// Whether anything so far needs 64-bit arithmetic.
   bool isWide = false;
 

@@ -51,6 +51,16 @@ def scalars(array: Array) -> Array:
     return array.ravel() if array.itemsize >= 4 else array.ravel().astype(f32 if is_float else i32)
 
 
+def split_lanes(array: Array, length: int) -> Array:
+    """Gives each block of the last axis a row of a new first one, so that any length is legal."""
+    padded = jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, -array.shape[-1] % length)])
+    return jnp.moveaxis(padded.reshape(*array.shape[:-1], -1, length), -2, 0)
+
+
+def join_lanes(array: Array, extent: int) -> Array:
+    return jnp.moveaxis(array, 0, -2).reshape(*array.shape[1:-1], -1)[..., :extent]
+
+
 def part(number: Array, length: int) -> pl.Slice:
     return pl.ds(pl.multiple_of(number * length, length), length)
 
@@ -119,6 +129,34 @@ def copy_sign(x: Array, sign: Array) -> Array:
     return jnp.where(to_bits(sign) < 0, -jnp.abs(x), jnp.abs(x))
 
 
+def other_leg(x: Array) -> Array:
+    """Of a right triangle whose hypotenuse is 1. Pallas has few inverse functions for a TPU."""
+    return jnp.sqrt((1 - x) * (1 + x))
+
+
+def hyperbolic_cosine(x: Array) -> Array:
+    root = exact(jnp.exp(jnp.abs(x) / 2))
+    return exact(root / 2) * root + 0.5 / (root * root)
+
+
+def area_sine(x: Array) -> Array:
+    a = jnp.abs(x)
+    near = jnp.log1p(a + a * a / (1 + jnp.sqrt(1 + a * a)))
+    return copy_sign(jnp.where(a > 1e9, jnp.log(a) + math.log(2), near), x)
+
+
+def area_cosine(x: Array) -> Array:
+    excess = exact(x - 1)
+    near = jnp.log1p(excess + jnp.sqrt(excess) * jnp.sqrt(x + 1))
+    return jnp.where(x > 1e9, jnp.log(x) + math.log(2), near)
+
+
+def cube_root(x: Array) -> Array:
+    guess = copy_sign(jnp.abs(x) ** x.dtype.type(1 / 3), x)
+    better = guess + (x / (guess * guess) - guess) / 3
+    return jnp.where(better == better, better, guess)
+
+
 def round_to_f16(x: Array) -> Array:
     return exact(x.astype(jnp.float16)).astype(f32)
 
@@ -139,6 +177,35 @@ def zero_extend(x: Array, width: int) -> Array:
 
 def shift_right(x: Array, distance: Array) -> Array:
     return lax.shift_right_logical(x, distance)
+
+
+def floor_divide(x: Array, y: Array) -> Array:
+    rest = lax.rem(x, y)
+    return lax.div(x, y) - ((rest != 0) & ((rest < 0) != (y < 0))).astype(x.dtype)
+
+
+def ceil_divide(x: Array, y: Array) -> Array:
+    return floor_divide(x, y) + (lax.rem(x, y) != 0).astype(x.dtype)
+
+
+def count_ones(x: Array, width: int) -> Array:
+    """A TPU has an instruction for this, but not on scalars."""
+    if width == 64:
+        return lax.population_count(x)
+    x = zero_extend(x, width) if width < 32 else x
+    for step, mask in (1, 0x55555555), (2, 0x33333333), (4, 0x0F0F0F0F):
+        x = (x & mask) + (x >> step & mask)
+    return x * 0x01010101 >> 24
+
+
+def count_leading_zeros(x: Array, width: int) -> Array:
+    for step in range((width - 1).bit_length()):
+        x |= x >> (1 << step)
+    return count_ones(~x, width)
+
+
+def saturate(low: Array, high: Array) -> Array:
+    return jnp.where(high == low >> 31, low, high >> 31 ^ 0x7FFFFFFF)
 
 
 def join_words(low: Array, high: Array) -> Array:

@@ -230,3 +230,25 @@ func.func @surplus_message(%buffer: !exec.buffer) {
   exec.launch @kernel() -> %buffer checks ["unused"]
   return
 }
+
+// -----
+
+func.func @draw_unit(%key: i64) {
+  // expected-error @+1 {{needs a unit, any block and sizes that suit 'tensor<4x4xi32>'}}
+  %0 = exec.draw threefry unit [0, 2] : tensor<4x4xi32> {
+  ^bb0(%i: index, %j: index):
+    exec.yield %key : i64
+  }
+  return
+}
+
+// -----
+
+func.func @draw_key(%key: i32) {
+  // expected-error @+1 {{needs a region from 1 indices to an i64}}
+  %0 = exec.draw threefry unit [0] : tensor<4xi32> {
+  ^bb0(%i: index):
+    exec.yield %key : i32
+  }
+  return
+}

@@ -10,6 +10,10 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
+set(CMAKE_INSTALL_LIBDIR lib CACHE STRING "Where libraries are installed")
+set(CMAKE_INSTALL_RPATH $ORIGIN/../${CMAKE_INSTALL_LIBDIR})
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+
 find_package(MLIR REQUIRED CONFIG HINTS /usr/lib/llvm-22)
 if(NOT LLVM_VERSION_MAJOR EQUAL 22)
   message(FATAL_ERROR "quant-peft needs LLVM and MLIR 22, found ${LLVM_VERSION}")
@@ -21,6 +25,8 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 list(APPEND CMAKE_MODULE_PATH
   ${PROJECT_SOURCE_DIR}/cmake ${MLIR_CMAKE_DIR} ${LLVM_CMAKE_DIR})
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
 include(TableGen)
 include(AddLLVM)
 include(AddMLIR)
@@ -36,3 +42,18 @@ add_subdirectory(lib)
 add_subdirectory(runtime)
 add_subdirectory(tools)
 add_subdirectory(test)
+
+set(package ${CMAKE_INSTALL_LIBDIR}/cmake/QuantPeft)
+install(DIRECTORY include/ ${PROJECT_BINARY_DIR}/include/ TYPE INCLUDE
+  FILES_MATCHING PATTERN *.h PATTERN *.td PATTERN *.inc PATTERN CMakeFiles EXCLUDE)
+foreach(component Compiler Runtime)
+  install(EXPORT QuantPeft${component} NAMESPACE QuantPeft:: DESTINATION ${package})
+endforeach()
+configure_file(cmake/QuantPeftConfig.cmake.in QuantPeftConfig.cmake @ONLY)
+write_basic_package_version_file(QuantPeftConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/QuantPeftConfig.cmake
+  ${PROJECT_BINARY_DIR}/QuantPeftConfigVersion.cmake DESTINATION ${package})
+
+if(SKBUILD)
+  include(Wheel)
+endif()

@@ -2,17 +2,29 @@
 
 option(QUANT_PEFT_PRECOMPILE_HEADERS "Precompile the common MLIR headers" ON)
 
+# Installs QuantPeftNAME as QuantPeft::NAME, in a component of the package.
+function(quant_peft_export target component)
+  string(REGEX REPLACE "^QuantPeft" "" name ${target})
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
+  install(TARGETS ${target} EXPORT QuantPeft${component}
+    INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+endfunction()
+
 add_library(QuantPeftXXHash INTERFACE)
-target_include_directories(QuantPeftXXHash SYSTEM INTERFACE ${XXHASH_INCLUDE_DIR})
-target_compile_definitions(QuantPeftXXHash INTERFACE XXH_INLINE_ALL)
+target_include_directories(QuantPeftXXHash SYSTEM INTERFACE $<BUILD_INTERFACE:${XXHASH_INCLUDE_DIR}>)
+target_compile_definitions(QuantPeftXXHash INTERFACE $<BUILD_INTERFACE:XXH_INLINE_ALL>)
+quant_peft_export(QuantPeftXXHash Compiler)
 
 # The flags that the precompiled header and all of its users must share.
 add_library(QuantPeftMLIR INTERFACE)
 target_link_libraries(QuantPeftMLIR INTERFACE MLIR LLVM)
+target_compile_features(QuantPeftMLIR INTERFACE cxx_std_20)
 target_compile_options(QuantPeftMLIR INTERFACE
-  -fno-exceptions $<$<NOT:$<BOOL:${LLVM_ENABLE_RTTI}>>:-fno-rtti>
+  $<BUILD_INTERFACE:$<$<COMPILE_LANGUAGE:CXX>:-fno-exceptions>>
+  $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<NOT:$<BOOL:${LLVM_ENABLE_RTTI}>>>:-fno-rtti>
   # ccache can reuse only a precompiled header that has no timestamp.
-  "$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
+  "$<BUILD_INTERFACE:$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>>")
+quant_peft_export(QuantPeftMLIR Compiler)
 
 if(QUANT_PEFT_PRECOMPILE_HEADERS)
   file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/Precompiled.cpp CONTENT "")
@@ -34,6 +46,7 @@ function(quant_peft_library name)
   add_library(${name} STATIC ${ARG_UNPARSED_ARGUMENTS})
   add_dependencies(${name} QuantPeftIncGen)
   target_link_libraries(${name} PUBLIC QuantPeftMLIR ${ARG_LINK})
+  quant_peft_export(${name} Compiler)
   if(QUANT_PEFT_PRECOMPILE_HEADERS)
     target_precompile_headers(${name} REUSE_FROM QuantPeftPrecompiled)
   endif()

@@ -71,6 +71,15 @@ const char *qpf_module_target(const qpf_module *module) {
   return unwrap(module)->getManifest().target.c_str();
 }
 
+const char *qpf_module_metadata(const qpf_module *module) {
+  return unwrap(module)->getManifest().metadata.c_str();
+}
+
+int qpf_module_save(const qpf_module *module, const char *path,
+                    const char *metadata) {
+  return noteFailure(unwrap(module)->save(path, metadata));
+}
+
 qpf_context *qpf_context_create(const qpf_module *module, int threads) {
   auto context = Context::create(*unwrap(module), threads);
   return noteFailure(context)

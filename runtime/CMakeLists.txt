@@ -10,7 +10,9 @@ add_library(QuantPeftRuntime SHARED
   LocalMemory.cpp
   Module.cpp
   SharedObject.cpp
-  ThreadPool.cpp)
+  ThreadPool.cpp
+  XlaHandler.cpp)
 target_link_libraries(QuantPeftRuntime PRIVATE
   QuantPeftSupport QuantPeftXXHash Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(QuantPeftRuntime PROPERTIES CXX_VISIBILITY_PRESET hidden)
+quant_peft_export(QuantPeftRuntime Runtime)

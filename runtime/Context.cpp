@@ -24,6 +24,7 @@ Status Context::bindWeights(Bytes replacement) {
   if (replacement.size() != module.getWeightsSize())
     return fail("the new weights have ", replacement.size(),
                 " bytes, but the module's have ", module.getWeightsSize());
+  std::scoped_lock lock(callLock);
   QPF_TRY(useWeights(replacement));
   hasBoundWeights = true;
   return ok();
@@ -86,6 +87,7 @@ static Status checkMemory(const Function &function,
 
 Status Context::call(const Function &function, const qpf_tensor *inputs,
                      const qpf_tensor *results) {
+  std::scoped_lock lock(callLock);
   if (function.module != &module)
     return fail("function '", function.name, "' belongs to another module");
   if (module.getManifest().externalWeightsSize && !hasBoundWeights &&

@@ -58,6 +58,7 @@ private:
   const Module &module;
   const void *storedWeights;
   bool hasBoundWeights = false;
+  std::mutex callLock;
   std::mutex allocationsLock;
   std::map<void *, Allocation> allocations;
 };

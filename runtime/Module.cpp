@@ -10,6 +10,7 @@
 #include "HostCpu.h"
 
 #include <cstring>
+#include <utility>
 #include <xxhash.h>
 
 using namespace qpf;
@@ -82,6 +83,30 @@ static Result<format::Header> readHeader(Bytes bytes) {
   if (header.weights.offset + header.weights.size != bytes.size())
     return fail("it is damaged: bytes follow its last section");
   return header;
+}
+
+Status Module::save(const std::string &path,
+                    const std::string &metadata) const {
+  Manifest described = manifest;
+  described.metadata = metadata;
+  std::string text = described.serialize();
+  format::Header header = {};
+  std::memcpy(&header, file.getBytes().data(), sizeof(header));
+  header.manifest.size = text.size();
+  header.manifest.checksum = XXH3_64bits(text.data(), text.size());
+
+  OutputFile copy(path);
+  Bytes headerBytes(reinterpret_cast<const char *>(&header), sizeof(header));
+  copy.append(headerBytes);
+  header.manifest.offset = copy.getSize();
+  copy.append(text);
+  copy.append(file.getBytes().subspan(
+      std::exchange(header.code.offset, copy.getSize()), header.code.size));
+  copy.append(std::string(-copy.getSize() % format::sectionAlignment, 0));
+  header.weights.offset = copy.getSize();
+  copy.append(weights);
+  copy.overwrite(0, headerBytes);
+  return copy.commit();
 }
 
 Status Module::bindFunction(const Manifest::Function &signature) {

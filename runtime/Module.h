@@ -62,6 +62,8 @@ public:
     return std::max<uint64_t>(weights.size(), manifest.externalWeightsSize);
   }
 
+  Status save(const std::string &path, const std::string &metadata) const;
+
   /// The GPU with this module loaded, for as long as any context holds it.
   Result<std::shared_ptr<cuda::Device>> getDevice() const;
 

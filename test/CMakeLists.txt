@@ -12,3 +12,6 @@ add_library(QuantPeftEmulator MODULE
 target_compile_options(QuantPeftEmulator PRIVATE -frounding-math)
 set_target_properties(QuantPeftEmulator PROPERTIES
   CXX_VISIBILITY_PRESET hidden LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+add_executable(quant-peft-capi-test CAPI/dialect.c)
+target_link_libraries(quant-peft-capi-test PRIVATE QuantPeftCAPI $<TARGET_FILE:MLIRCAPIIR>)

@@ -1,4 +1,4 @@
-foreach(tool quant-peft-compile quant-peft-opt quant-peft-translate)
+foreach(tool quant-peft-compile quant-peft-lsp-server quant-peft-opt quant-peft-translate)
   add_executable(${tool} ${tool}/${tool}.cpp)
   target_link_libraries(${tool} PRIVATE QuantPeftPipelines)
 endforeach()
@@ -11,3 +11,10 @@ add_executable(quant-peft-checkpoint
   quant-peft-checkpoint/ResetOptimizer.cpp
   quant-peft-checkpoint/quant-peft-checkpoint.cpp)
 target_link_libraries(quant-peft-checkpoint PRIVATE QuantPeftPipelines QuantPeftRuntime)
+
+add_library(QuantPeftPlugin MODULE plugin/QuantPeftPlugin.cpp)
+target_link_libraries(QuantPeftPlugin PRIVATE QuantPeftPipelines)
+set_target_properties(QuantPeftPlugin PROPERTIES PREFIX "")
+
+install(TARGETS quant-peft-checkpoint quant-peft-compile quant-peft-lsp-server quant-peft-opt
+  quant-peft-run quant-peft-translate QuantPeftPlugin LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})

@@ -7,9 +7,10 @@
 #ifndef QUANT_PEFT_TOOLS_REPORTING_H
 #define QUANT_PEFT_TOOLS_REPORTING_H
 
-#include "quant-peft/Support/Result.h"
+#include "quant-peft/Support/File.h"
 
 #include "mlir/IR/Diagnostics.h"
+#include "llvm/Support/Signals.h"
 #include "llvm/Support/WithColor.h"
 
 namespace mlir::quant_peft {
@@ -20,6 +21,18 @@ bool check(const qpf::Result<T> &result) {
   if (!result)
     llvm::WithColor::error() << result.getMessage() << "\n";
   return bool(result);
+}
+
+/// To standard output if `path` is empty or "-".
+inline bool writeText(const std::string &path, StringRef text) {
+  if (path.empty() || path == "-") {
+    llvm::outs() << text;
+    return true;
+  }
+  qpf::OutputFile file(path);
+  llvm::sys::RemoveFileOnSignal(file.getTemporaryPath());
+  file.append(text);
+  return check(file.commit());
 }
 
 /// A diagnostic without a place in a source file needs no "<unknown>:0".

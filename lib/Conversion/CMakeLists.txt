@@ -8,6 +8,10 @@ quant_peft_library(QuantPeftStablehloToLinalg
   StablehloToLinalg/StablehloToLinalg.cpp
   LINK QuantPeftBuilders)
 
+quant_peft_library(QuantPeftFromQuant
+  QuantToQuantPeft/QuantToQuantPeft.cpp
+  LINK QuantPeftBuilders)
+
 quant_peft_library(QuantPeftToLinalg
   QuantPeftToLinalg/Affine.cpp
   QuantPeftToLinalg/Attention.cpp

@@ -6,6 +6,8 @@ quant_peft_library(QuantPeftPipelines
   LINK
   QuantPeftExecToLLVM
   QuantPeftExecToNVVM
+  QuantPeftFromQuant
+  QuantPeftInterfaces
   QuantPeftPallas
   QuantPeftStablehloReader
   QuantPeftStablehloToLinalg

@@ -82,16 +82,37 @@ OwningOpRef<ModuleOp> quant_peft::loadModels(ArrayRef<std::string> paths,
   return merged;
 }
 
-using Stage = void (*)(OpPassManager &, const CompileOptions &);
+using StageBuilder = void (*)(OpPassManager &, const CompileOptions &);
 
 static LogicalResult runStages(ModuleOp module, const CompileOptions &options,
-                               ArrayRef<Stage> stages) {
+                               ArrayRef<StageBuilder> stages) {
   PassManager passes(module.getContext());
   // Fails only if the program has registered no such flags, which is fine.
   std::ignore = applyPassManagerCLOptions(passes);
-  for (Stage stage : stages)
+  for (StageBuilder stage : stages)
     stage(passes, options);
   return passes.run(module);
+}
+
+static bool isPlanned(ModuleOp module) {
+  return !module.getOps<exec::EntryOp>().empty();
+}
+
+LogicalResult quant_peft::compileTo(ModuleOp module,
+                                    const CompileOptions &options, Stage last) {
+  constexpr std::array builders = {buildImportPipeline, buildRaisePipeline,
+                                   buildRewritePipeline, buildPlanPipeline,
+                                   buildGeneratePipeline};
+  size_t first = isPlanned(module) ? llvm::to_underlying(Stage::Generate) : 0,
+         end = llvm::to_underlying(last) + 1;
+  if (first == 0 &&
+      llvm::none_of(module.getOps<func::FuncOp>(),
+                    [](func::FuncOp function) { return function.isPublic(); }))
+    return emitError(UnknownLoc::get(module.getContext()),
+                     "the model has no public function");
+  return runStages(
+      module, options,
+      ArrayRef(builders).take_front(end).drop_front(std::min(first, end)));
 }
 
 /// The code section, or the assembly. `device` is null for a CPU.
@@ -124,14 +145,7 @@ FailureOr<LayerReport> quant_peft::compile(ModuleOp module,
   if (failed(target) || failed(device) || failed(store))
     return failure();
 
-  bool isPlanned = !module.getOps<exec::EntryOp>().empty();
-  if (!isPlanned &&
-      llvm::none_of(module.getOps<func::FuncOp>(),
-                    [](func::FuncOp function) { return function.isPublic(); }))
-    return emitError(nowhere, "the model has no public function");
-  if (!isPlanned && failed(runStages(module, options,
-                                     {buildImportPipeline, buildRaisePipeline,
-                                      buildRewritePipeline})))
+  if (failed(compileTo(module, options, Stage::Rewrite)))
     return failure();
 
   LayerReport report(module);
@@ -141,7 +155,8 @@ FailureOr<LayerReport> quant_peft::compile(ModuleOp module,
                          << (options.weights.empty()
                                  ? "; no weights file was given"
                                  : "");
-  if (!isPlanned && failed(runStages(module, options, buildPlanPipeline)))
+  if (!isPlanned(module) &&
+      failed(runStages(module, options, buildPlanPipeline)))
     return failure();
 
   report.memory = MemoryReport(module);

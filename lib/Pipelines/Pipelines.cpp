@@ -6,6 +6,7 @@
 
 #include "quant-peft/Pipelines/Pipelines.h"
 #include "quant-peft/Dialect/Tiled/Tiled.h"
+#include "quant-peft/Interfaces/Models.h"
 
 #include "quant-peft/Conversion/Passes.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
@@ -27,6 +28,7 @@
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MLProgram/IR/MLProgram.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Quant/IR/Quant.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/TensorInferTypeOpInterfaceImpl.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -34,6 +36,8 @@
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
 #include "mlir/Transforms/Passes.h"
+
+#include <mutex>
 
 using namespace mlir;
 using namespace mlir::quant_peft;
@@ -47,6 +51,7 @@ void quant_peft::buildImportPipeline(OpPassManager &passes,
   passes.addPass(createNameSignaturePass());
   passes.addPass(createInlinePass());
   passes.addPass(createConvertStablehloPass());
+  passes.addPass(createConvertQuantToQuantPeftPass());
   passes.addPass(createExposeKeysPass());
   passes.addPass(
       createBindWeightsPass({toList(options.weights), toList(options.inputs)}));
@@ -200,7 +205,19 @@ struct StageOptions : PassPipelineOptions<StageOptions> {
 };
 } // namespace
 
-void quant_peft::registerPassesAndPipelines() {
+FailureOr<CompileOptions> quant_peft::parseCompileOptions(StringRef text,
+                                                          Location location) {
+  StageOptions options;
+  std::string problem;
+  llvm::raw_string_ostream stream(problem);
+  if (failed(options.parseFromString(text, stream)))
+    return emitError(location)
+           << "bad options '" << text << "'" << (problem.empty() ? "" : ": ")
+           << StringRef(problem).trim();
+  return options.get();
+}
+
+static void registerAll() {
   registerQuantPeftTransformPasses();
   registerQuantPeftConversionPasses();
   auto add = [](StringRef name, StringRef description,
@@ -224,13 +241,21 @@ void quant_peft::registerPassesAndPipelines() {
       "Generate code in the LLVM and NVVM dialects", buildGeneratePipeline);
 }
 
+void quant_peft::registerPassesAndPipelines() {
+  static std::once_flag once;
+  std::call_once(once, registerAll);
+}
+
 void quant_peft::registerDialects(DialectRegistry &registry) {
-  registry.insert<
-      QuantPeftDialect, exec::ExecDialect, tiled::TiledDialect,
-      affine::AffineDialect, arith::ArithDialect, cf::ControlFlowDialect,
-      func::FuncDialect, linalg::LinalgDialect, LLVM::LLVMDialect,
-      math::MathDialect, ml_program::MLProgramDialect, NVVM::NVVMDialect,
-      scf::SCFDialect, tensor::TensorDialect, vector::VectorDialect>();
+  registry.insert<QuantPeftDialect, exec::ExecDialect, tiled::TiledDialect,
+                  affine::AffineDialect, arith::ArithDialect,
+                  cf::ControlFlowDialect, func::FuncDialect,
+                  linalg::LinalgDialect, LLVM::LLVMDialect, math::MathDialect,
+                  ml_program::MLProgramDialect, NVVM::NVVMDialect,
+                  quant::QuantDialect, scf::SCFDialect, tensor::TensorDialect,
+                  vector::VectorDialect>();
+  registerBufferizationModels(registry);
+  registerTilingModels(registry);
   tensor::registerInferTypeOpInterfaceExternalModels(registry);
   registerBuiltinDialectTranslation(registry);
   registerLLVMDialectTranslation(registry);

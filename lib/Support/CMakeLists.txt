@@ -4,5 +4,6 @@ add_library(QuantPeftSupport STATIC
   Manifest.cpp
   Safetensors.cpp
   TensorSpec.cpp)
-target_link_libraries(QuantPeftSupport PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(QuantPeftSupport PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 set_target_properties(QuantPeftSupport PROPERTIES CXX_VISIBILITY_PRESET hidden)
+quant_peft_export(QuantPeftSupport Compiler)

@@ -15,7 +15,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Function, name, inputs, results,
                                    requirements)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, target, architecture, features,
                                    functions, chip, externalWeightsSize,
-                                   localMemorySize)
+                                   localMemorySize, metadata)
 } // namespace qpf
 
 using namespace qpf;
@@ -24,8 +24,10 @@ using nlohmann::json;
 Result<Manifest> Manifest::parse(Bytes text) {
   Manifest manifest;
   try {
-    json fields = {
-        {"chip", ""}, {"externalWeightsSize", 0}, {"localMemorySize", 0}};
+    json fields = {{"chip", ""},
+                   {"externalWeightsSize", 0},
+                   {"localMemorySize", 0},
+                   {"metadata", ""}};
     fields.update(json::parse(text.begin(), text.end()));
     fields.get_to(manifest);
   } catch (const json::exception &error) {

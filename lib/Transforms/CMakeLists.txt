@@ -1,6 +1,7 @@
 quant_peft_library(QuantPeftTransforms
   BindWeights.cpp
   ExposeKeys.cpp
+  FoldWeights.cpp
   Inline.cpp
   LayerSelection.cpp
   NameSignature.cpp

@@ -12,6 +12,7 @@
 #include "quant-peft/Transforms/Passes.h"
 
 #include "mlir/Analysis/SliceAnalysis.h"
+#include "mlir/Dialect/MLProgram/IR/MLProgram.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/IRMapping.h"
 #include "mlir/IR/Matchers.h"
@@ -83,8 +84,10 @@ private:
   bool takeFloatKernel();
   bool takeSimulatedKernel();
   bool takeQuantizedKernel();
+  bool takeDequantizedKernel();
   bool takeKernel() {
-    return takeFloatKernel() || takeSimulatedKernel() || takeQuantizedKernel();
+    return takeFloatKernel() || takeSimulatedKernel() ||
+           takeQuantizedKernel() || takeDequantizedKernel();
   }
   bool takeBias(MappedOperand addend);
   bool takeUser();
@@ -165,6 +168,22 @@ bool LayerBuilder::takeQuantizedKernel() {
                                scaleType)};
   if (transposed)
     untransposeKernel(transposed->second);
+  return true;
+}
+
+/// An integer layer restores its kernel in f32, with groups along the
+/// contraction.
+bool LayerBuilder::takeDequantizedKernel() {
+  auto restored = matched.kernel.getDefiningOp<DequantizeOp>();
+  if (!restored || !restored.getType().getElementType().isF32() ||
+      !WeightPath::trace(restored.getCodes()) ||
+      !WeightPath::trace(restored.getScale()) ||
+      restored.getCodes().getType().getNumElements() == 0 ||
+      (restored.getScheme().isGrouped() &&
+       !llvm::equal(restored.getAxes(),
+                    matched.contraction.getContractedAxes())))
+    return false;
+  quantized = {restored.getCodes(), restored.getScale(), restored.getScheme()};
   return true;
 }
 
@@ -349,9 +368,33 @@ static bool raiseRowSlice(tensor::ExtractSliceOp op) {
   return true;
 }
 
+/// A host names its weights by immutable globals.
+static void readGlobals(ModuleOp module) {
+  SymbolTableCollection symbols;
+  llvm::SetVector<ml_program::GlobalOp> read;
+  auto replace = [&](auto load) {
+    ml_program::GlobalOp global = load.getGlobalOp(symbols);
+    auto type = dyn_cast<RankedTensorType>(load.getType());
+    if (global.getIsMutable() || !type || !type.hasStaticShape())
+      return;
+    IRRewriter rewriter(load);
+    if (auto data = dyn_cast_if_present<ElementsAttr>(global.getValueAttr()))
+      rewriter.replaceOpWithNewOp<arith::ConstantOp>(load, data);
+    else
+      rewriter.replaceOpWithNewOp<WeightOp>(load, type, global.getName());
+    read.insert(global);
+  };
+  module.walk([&](ml_program::GlobalLoadConstOp load) { replace(load); });
+  module.walk([&](ml_program::GlobalLoadOp load) { replace(load); });
+  for (ml_program::GlobalOp global : read)
+    if (global.isPrivate() && global.symbolKnownUseEmpty(module))
+      global.erase();
+}
+
 namespace {
 struct Raise : quant_peft::impl::RaisePassBase<Raise> {
   void runOnOperation() override {
+    readGlobals(getOperation());
     SmallVector<linalg::LinalgOp> ops;
     getOperation().walk([&](linalg::LinalgOp op) { ops.push_back(op); });
     for (linalg::LinalgOp op : ops) {

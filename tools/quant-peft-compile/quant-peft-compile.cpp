@@ -22,7 +22,7 @@ struct Flags {
   cl::OptionCategory category{"Compiler options"};
   cl::list<std::string> models{cl::Positional, cl::OneOrMore,
                                cl::desc("MODEL.mlir..."), cl::cat(category)};
-  cl::opt<std::string> output{"o", cl::Required, cl::value_desc("file"),
+  cl::opt<std::string> output{"o", cl::value_desc("file"),
                               cl::desc("The .qpf file to write"),
                               cl::cat(category)};
   cl::list<std::string> weights{
@@ -84,6 +84,17 @@ struct Flags {
       "S", cl::desc("Write assembly, or PTX, in place of a .qpf file"),
       cl::cat(category)};
 
+  cl::opt<Stage> lastStage{
+      "compile-to",
+      cl::desc("Write the IR after a stage, by default to standard output"),
+      cl::values(
+          clEnumValN(Stage::Import, "import", "linalg, with named weights"),
+          clEnumValN(Stage::Raise, "raise", "With layers"),
+          clEnumValN(Stage::Rewrite, "rewrite", "With quantized layers"),
+          clEnumValN(Stage::Plan, "plan", "Kernels and buffers"),
+          clEnumValN(Stage::Generate, "generate",
+                     "The LLVM and NVVM dialects")),
+      cl::cat(category)};
   TilingFlags tiling;
 
   qpf::Result<CompileOptions> getOptions() const {
@@ -97,6 +108,11 @@ struct Flags {
     if (target != "cpu" && !isCuda && !isTiled)
       return qpf::fail("target '", target.getValue(),
                        "' is not available; use cpu, cuda or tiled");
+    if (output.empty() && !lastStage.getNumOccurrences())
+      return qpf::fail("-o must name the file to write");
+    if (lastStage.getNumOccurrences() && (assembly || !report.empty()))
+      return qpf::fail(
+          "--compile-to writes only IR, and so excludes -S and --report");
     if (!isTiled && tiling.areGiven())
       return qpf::fail("--tile, --block, --grid-order, --local-memory, "
                        "--alignment and --scratch need --target tiled");
@@ -137,10 +153,25 @@ struct Flags {
 };
 } // namespace
 
+/// With locations, since selection rules and messages come from them.
+static bool writeStage(const Flags &flags, const CompileOptions &options) {
+  ModelReader reader;
+  OwningOpRef<ModuleOp> module = reader.load(flags.models);
+  if (!module || failed(compileTo(*module, options, flags.lastStage)))
+    return false;
+  std::string text;
+  llvm::raw_string_ostream stream(text);
+  module->print(stream, OpPrintingFlags().enableDebugInfo());
+  return writeText(flags.output, text);
+}
+
 static bool run(const Flags &flags) {
   qpf::Result<CompileOptions> options = flags.getOptions();
   if (!check(options))
     return false;
+  if (flags.lastStage.getNumOccurrences())
+    return writeStage(flags, *options);
+
   // Linking resets the flags, so read what is needed after it now.
   const std::string reportPath = flags.report;
   const OutputKind kind =

@@ -8,7 +8,6 @@
 #include "../TilingFlags.h"
 
 #include "llvm/Support/InitLLVM.h"
-#include "llvm/Support/Signals.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
@@ -36,16 +35,7 @@ static bool run(const Flags &flags) {
   if (!module)
     return false;
   FailureOr<std::string> text = compileToPallas(*module, flags.tiling.get());
-  if (failed(text))
-    return false;
-  if (flags.output == "-") {
-    llvm::outs() << *text;
-    return true;
-  }
-  qpf::OutputFile file(flags.output);
-  llvm::sys::RemoveFileOnSignal(file.getTemporaryPath());
-  file.append(*text);
-  return check(file.commit());
+  return succeeded(text) && writeText(flags.output, *text);
 }
 
 int main(int argc, char **argv) {

@@ -27,6 +27,20 @@ def ConvertStablehloPass : Pass<"quant-peft-convert-stablehlo", "ModuleOp"> {
   let dependentDialects = !listconcat(tensorDialects, ["QuantPeftDialect"]);
 }
 
+def ConvertQuantToQuantPeftPass : Pass<"convert-quant-to-quant-peft", "ModuleOp"> {
+  let summary = "Turn upstream's quantized types into schemes and scales";
+  let description = [{
+    `quant.qcast` becomes `quantize` with a constant scale, and so rounds to the
+    nearest code. `quant.dcast` becomes `dequantize`, and a quantized type its
+    storage type, in signatures too. Types may be per tensor, per axis, or in
+    blocks along one axis, with signed 4 or 8 bits and no zero point.
+
+    A scheme divides by the `f32` reciprocal of upstream's scale. Unless that is
+    a power of two, values may differ in their last two bits.
+  }];
+  let dependentDialects = !listconcat(tensorDialects, ["QuantPeftDialect"]);
+}
+
 def ConvertQuantPeftToLinalgPass : Pass<"convert-quant-peft-to-linalg", "ModuleOp"> {
   let summary = "Decompose every quant_peft op into upstream dialects";
   let description = [{

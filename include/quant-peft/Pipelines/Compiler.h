@@ -28,6 +28,12 @@ FailureOr<LayerReport> compile(ModuleOp module, const CompileOptions &options,
                                qpf::OutputFile &file,
                                OutputKind kind = OutputKind::Qpf);
 
+enum class Stage : uint8_t { Import, Raise, Rewrite, Plan, Generate };
+
+/// Runs the stages up to and including `last` that `module` is not yet past.
+LogicalResult compileTo(ModuleOp module, const CompileOptions &options,
+                        Stage last);
+
 /// A Python module of Pallas kernels. Unless `module` has its grids already,
 /// the stages that make them run first.
 FailureOr<std::string> compileToPallas(ModuleOp module,

@@ -42,6 +42,10 @@ struct CompileOptions {
   TilingOptions tiling = {};
 };
 
+/// Reads the options of a stage's pipeline, such as "scheme=int4 target=cuda".
+FailureOr<CompileOptions> parseCompileOptions(StringRef text,
+                                              Location location);
+
 void buildImportPipeline(OpPassManager &passes, const CompileOptions &options);
 void buildRaisePipeline(OpPassManager &passes, const CompileOptions &options);
 void buildRewritePipeline(OpPassManager &passes, const CompileOptions &options);
@@ -51,10 +55,12 @@ void buildPlanPipeline(OpPassManager &passes, const CompileOptions &options);
 void buildGeneratePipeline(OpPassManager &passes,
                            const CompileOptions &options);
 
-/// Registers our passes, and each stage as `quant-peft-STAGE-pipeline`.
+/// Registers our passes, and each stage as `quant-peft-STAGE-pipeline`. Later
+/// calls do nothing.
 void registerPassesAndPipelines();
 
-/// Our dialects and the upstream ones that we read or produce; not StableHLO.
+/// Our dialects with their interfaces, and the upstream ones that we read or
+/// produce; not StableHLO.
 void registerDialects(DialectRegistry &registry);
 
 } // namespace mlir::quant_peft

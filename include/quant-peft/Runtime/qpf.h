@@ -5,8 +5,8 @@
 //===----------------------------------------------------------------------===//
 //
 // A module is a loaded .qpf file; any number of threads may share one. A
-// context holds an arena, and a thread pool or CUDA graphs, and serves one call
-// at a time.
+// context holds an arena, and a thread pool or CUDA graphs, and calls on it
+// take turns.
 //
 // A function that fails returns null or a non-zero status, and qpf_last_error()
 // then says why.
@@ -73,8 +73,15 @@ QPF_API const qpf_function *qpf_module_function(const qpf_module *module,
 QPF_API const qpf_function *qpf_module_find_function(const qpf_module *module,
                                                      const char *name);
 
-/// "cpu" or "cuda".
+/// "cpu", "cuda" or "tiled".
 QPF_API const char *qpf_module_target(const qpf_module *module);
+
+/// What qpf_module_save() stored, or "".
+QPF_API const char *qpf_module_metadata(const qpf_module *module);
+/// Writes a copy of the file that also holds the UTF-8 text `metadata`, or
+/// leaves `path` as it was.
+QPF_API int qpf_module_save(const qpf_module *module, const char *path,
+                            const char *metadata);
 
 /// The packed weights that all functions share; null, with their size, if they
 /// are external.
@@ -113,6 +120,14 @@ QPF_API int qpf_infer_results(const qpf_function *function,
 /// of range, ends the call, the contents of the results are unspecified.
 QPF_API int qpf_call(qpf_context *context, const qpf_function *function,
                      const qpf_tensor *inputs, const qpf_tensor *results);
+
+/// A handler for XLA's FFI on the CPU, which takes an `XLA_FFI_CallFrame`. The
+/// custom call has one attribute: an `i64` key.
+QPF_API void *qpf_xla_handler(void *frame);
+/// Makes the handler run `function` for `key`. A null `context` withdraws the
+/// key, and returns when no call uses it.
+QPF_API void qpf_xla_bind(int64_t key, qpf_context *context,
+                          const qpf_function *function);
 
 // NOLINTEND(modernize-use-using, readability-identifier-naming)
 

@@ -39,6 +39,8 @@ struct Manifest {
   uint64_t externalWeightsSize = 0;
   /// Since version 4. The most local memory that a tiled kernel uses.
   uint64_t localMemorySize = 0;
+  /// Optional. Text of the user's, which the runtime only keeps.
+  std::string metadata = {};
 
   static Result<Manifest> parse(Bytes text);
   std::string serialize() const;

@@ -70,14 +70,28 @@ def RaisePass : Pass<"quant-peft-raise", "ModuleOp"> {
     reshapes, static slices and float conversions. A linalg contraction with a
     weight, or its `simulate_quant`, on either side
     becomes a layer, with the transposes around it and its
-    bias. One with integer weights divided by a scale becomes an integer layer.
+    bias. One with integer weights divided by a scale, or with their `dequantize`,
+    becomes an integer layer.
     A lookup of whole rows in a weight becomes `embed`.
+
+    An immutable `ml_program.global` is read as a constant, or without data as the
+    weight of its name.
   }];
   let dependentDialects = builderDialects;
   let statistics = [
     Statistic<"numLayers", "layers", "Contractions and lookups raised">,
     Statistic<"numWithoutWeight", "without-weight", "Contractions that are no layers">
   ];
+}
+
+def FoldWeightsPass : Pass<"quant-peft-fold-weights", "ModuleOp"> {
+  let summary = "Replace weights and their quantizations by constants";
+  let description = [{
+    For a host compiler, which would otherwise quantize at every call and have to
+    supply each named weight itself. Run it after `quant-peft-quantize`.
+  }];
+  let options = [ListOption<"files", "files", "std::string", "Safetensors files with the named weights">];
+  let dependentDialects = ["::mlir::arith::ArithDialect"];
 }
 
 def RaiseAttentionPass : Pass<"quant-peft-raise-attention", "ModuleOp"> {

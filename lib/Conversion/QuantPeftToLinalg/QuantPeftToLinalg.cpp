@@ -51,6 +51,10 @@ struct ConvertQuantPeftToLinalg
     IRRewriter rewriter(&getContext());
     getOperation().walk([&](WeightOp op) {
       StringAttr &symbol = globals[{op.getNameAttr(), op.getType()}];
+      if (auto own = symbols.lookup<ml_program::GlobalOp>(op.getName());
+          own && !own.getIsMutable() && own.getType() == op.getType() &&
+          !isa_and_present<ElementsAttr>(own.getValueAttr()))
+        symbol = own.getSymNameAttr();
       if (!symbol) {
         rewriter.clearInsertionPoint();
         auto global = ml_program::GlobalOp::create(

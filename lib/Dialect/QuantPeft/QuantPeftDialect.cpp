@@ -7,6 +7,7 @@
 #include "OpSyntax.h"
 #include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
 
+#include "mlir/Bytecode/BytecodeImplementation.h"
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "mlir/Transforms/InliningUtils.h"
@@ -35,6 +36,32 @@ struct AlwaysInlinable : DialectInlinerInterface {
     return true;
   }
 };
+
+/// Stamps bytecode, so that a later release can upgrade what this one wrote,
+/// and this one refuses what it might misread.
+struct VersionedBytecode : BytecodeDialectInterface {
+  explicit VersionedBytecode(Dialect *dialect)
+      : BytecodeDialectInterface(dialect) {}
+  static constexpr uint64_t currentVersion = 1;
+
+  void writeVersion(DialectBytecodeWriter &writer) const final {
+    writer.writeVarInt(currentVersion);
+  }
+
+  std::unique_ptr<DialectVersion>
+  readVersion(DialectBytecodeReader &reader) const final {
+    uint64_t version = 0;
+    if (failed(reader.readVarInt(version)))
+      return nullptr;
+    if (version <= currentVersion)
+      return std::make_unique<DialectVersion>();
+    reader.emitError()
+        << "the bytecode has version " << version
+        << " of the quant_peft dialect, but this build reads up to "
+        << currentVersion << "; update quant-peft";
+    return nullptr;
+  }
+};
 } // namespace
 
 void QuantPeftDialect::initialize() {
@@ -47,7 +74,7 @@ void QuantPeftDialect::initialize() {
 #define GET_OP_LIST
 #include "quant-peft/Dialect/QuantPeft/QuantPeftOps.cpp.inc"
       >();
-  addInterfaces<AlwaysInlinable>();
+  addInterfaces<AlwaysInlinable, VersionedBytecode>();
 }
 
 LogicalResult quant_peft::verifyAxis(Operation *op, int64_t axis,

@@ -1,0 +1,20 @@
+# A project of someone else's, built against an installed quant-peft:
+#   cmake -S examples/host -B DIR -DCMAKE_PREFIX_PATH=PREFIX && cmake --build DIR
+cmake_minimum_required(VERSION 3.20)
+project(host LANGUAGES C CXX)
+
+option(WITH_COMPILER "Also build the programs that need MLIR" ON)
+
+find_package(QuantPeft 0.1 REQUIRED COMPONENTS Runtime)
+add_executable(run-model run-model.c)
+target_link_libraries(run-model PRIVATE QuantPeft::Runtime)
+
+if(WITH_COMPILER)
+  find_package(QuantPeft 0.1 REQUIRED COMPONENTS Compiler)
+  add_executable(host-compiler host-compiler.cpp)
+  target_link_libraries(host-compiler PRIVATE QuantPeft::Transforms QuantPeft::ToLinalg)
+
+  # MLIR's own C API is not in libMLIR, and its CMake target would link MLIR a second time.
+  add_executable(compile-model compile-model.c)
+  target_link_libraries(compile-model PRIVATE QuantPeft::CAPI $<TARGET_FILE:MLIRCAPIIR>)
+endif()

@@ -1,0 +1,4 @@
+quant_peft_library(QuantPeftCAPI
+  Compiler.cpp
+  Dialect.cpp
+  LINK QuantPeftPipelines)

@@ -1,0 +1,5 @@
+quant_peft_library(QuantPeftInterfaces
+  Bufferization.cpp
+  Shapes.cpp
+  Tiling.cpp
+  LINK QuantPeftToLinalg)

@@ -49,6 +49,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "qpf_module_find_function": (POINTER(Function), c_void_p, c_char_p),
     "qpf_module_weights": (c_void_p, c_void_p, POINTER(c_size_t)),
     "qpf_module_target": (c_char_p, c_void_p),
+    "qpf_module_metadata": (c_char_p, c_void_p),
+    "qpf_module_save": (c_int, c_void_p, c_char_p, c_char_p),
     "qpf_context_create": (c_void_p, c_void_p, c_int),
     "qpf_context_destroy": (None, c_void_p),
     "qpf_context_bind_weights": (c_int, c_void_p, c_void_p, c_size_t),
@@ -58,6 +60,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "qpf_device_copy": (c_int, c_void_p, c_void_p, c_void_p, c_size_t),
     "qpf_infer_results": (c_int, POINTER(Function), POINTER(Tensor), POINTER(Tensor)),
     "qpf_call": (c_int, c_void_p, POINTER(Function), POINTER(Tensor), POINTER(Tensor)),
+    "qpf_xla_bind": (None, c_int64, c_void_p, POINTER(Function)),
 }
 
 

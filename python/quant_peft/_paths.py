@@ -7,8 +7,10 @@ from quant_peft.errors import Error
 
 
 def find_built(relative: str) -> Path:
-    """A file in $QUANT_PEFT_BUILD, or else in the build folder of this checkout."""
-    build = os.environ.get("QUANT_PEFT_BUILD") or Path(__file__).resolve().parents[2] / "build"
+    """A file in $QUANT_PEFT_BUILD, or else in the installed package or this checkout's build."""
+    package = Path(__file__).resolve().parent
+    own = package / "native" if (package / "native").is_dir() else package.parents[1] / "build"
+    build = os.environ.get("QUANT_PEFT_BUILD") or own
     path = Path(build) / relative
     if not path.exists():
         raise Error(f"{path} is missing; run utils/build, or set QUANT_PEFT_BUILD")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from quant_peft._extras import require
 from quant_peft._trees import flatten
 
 
@@ -16,6 +17,7 @@ def export(function: Callable[..., Any], *args: Any, donate: Sequence[str] = ())
     The arguments may be arrays, `jax.ShapeDtypeStruct`s, or trees of either. `donate` names those,
     such as a cache, that the compiled function may update in place.
     """
+    require("jax", "exporting a function")
     import jax
 
     donated = [donate] if isinstance(donate, str) else list(donate)

@@ -7,23 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from quant_peft import _capi
+from quant_peft._dlpack import to_numpy
+from quant_peft._dtypes import find_dtype, name_dtype
 from quant_peft._trees import flatten, nest
 from quant_peft.device import DeviceArray
 from quant_peft.errors import Error
-
-_DTYPES: dict[bytes, np.dtype[Any]] = {
-    b"BOOL": np.dtype(bool),
-    b"BF16": np.dtype(ml_dtypes.bfloat16),
-    **{f"F{bits}".encode(): np.dtype(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}".encode(): np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}".encode(): np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
-}
-_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 Array = NDArray[Any] | DeviceArray
 
@@ -42,7 +34,7 @@ class Parameter:
 def _describe(parameter: _capi.Parameter, function: _capi.Function) -> Parameter:
     donor = function.inputs[parameter.donor].name.decode() if parameter.donor >= 0 else None
     shape = tuple(parameter.shape[: parameter.rank])
-    return Parameter(parameter.name.decode(), _DTYPES[parameter.dtype], shape, donor)
+    return Parameter(parameter.name.decode(), find_dtype(parameter.dtype), shape, donor)
 
 
 def _get_address(array: Array, model: "Model") -> int:
@@ -54,9 +46,10 @@ def _get_address(array: Array, model: "Model") -> int:
 
 
 def _as_tensor(array: Array, model: "Model") -> _capi.Tensor:
-    dtype = _DTYPE_NAMES.get(array.dtype, array.dtype.str.encode())
     shape = (ctypes.c_int64 * len(array.shape))(*array.shape)
-    return _capi.Tensor(dtype, len(array.shape), shape, _get_address(array, model))
+    return _capi.Tensor(
+        name_dtype(array.dtype), len(array.shape), shape, _get_address(array, model)
+    )
 
 
 def _as_array(value: Any, parameter: Parameter) -> Array:
@@ -68,14 +61,17 @@ def _as_array(value: Any, parameter: Parameter) -> Array:
         and np.result_type(value, parameter.dtype) == parameter.dtype
     ):
         return np.asarray(value, parameter.dtype)
-    return np.asarray(value, order="C")
+    return to_numpy(value)
 
 
 class Model:
     """A loaded `.qpf` file, with its threads and its arena. Index it by a function's name."""
 
     def __init__(self, path: str | os.PathLike[str], threads: int = 0) -> None:
-        self._handles = _capi.Handles(path, threads)
+        self._attach(_capi.Handles(path, threads))
+
+    def _attach(self, handles: _capi.Handles) -> None:
+        self._handles = handles
         self._module, self._context = self._handles.module, self._handles.context
         self._lock = threading.Lock()
         self._bound_weights: Array | None = None
@@ -224,5 +220,10 @@ class BoundCall:
 
 
 def load(path: str | os.PathLike[str], threads: int = 0) -> Model:
-    """Loads a `.qpf` file, which holds machine code. 0 threads means one per usable CPU."""
-    return Model(path, threads)
+    """Loads a `.qpf` file, which holds machine code. 0 threads means one per usable CPU.
+
+    A file that `Compiled.save` wrote gives a `Compiled`.
+    """
+    from quant_peft.compiled import restore
+
+    return restore(Model(path, threads))

@@ -1,0 +1,128 @@
+"""Calls of a function with static shapes on each framework's arrays, with little work in Python."""
+
+import ctypes
+import sys
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from quant_peft import _capi
+from quant_peft._dtypes import name_dtype
+from quant_peft.errors import Error
+from quant_peft.runtime import Function, Parameter, _as_array
+
+if TYPE_CHECKING:
+    from quant_peft._xla import XlaCall
+
+
+def _declare(parameters: Sequence[Parameter]) -> "ctypes.Array[_capi.Tensor]":
+    tensors = (
+        _capi.Tensor(name_dtype(p.dtype), len(p.shape), (ctypes.c_int64 * len(p.shape))(*p.shape))
+        for p in parameters
+    )
+    return (_capi.Tensor * len(parameters))(*tensors)
+
+
+def _spell(dtype: Any, shape: Sequence[int]) -> str:
+    return f"{str(dtype).removeprefix('torch.')}{list(shape)}"
+
+
+class Caller:
+    def __init__(self, function: Function, names: Sequence[str], key: int) -> None:
+        """`names` are the user's for the inputs, and `key` stands for the function in XLA."""
+        self.function, self._names, self._key = function, names, key
+        self._tensors = _declare(function.inputs), _declare(function.results)
+        self._slots = [*self._tensors[0], *self._tensors[1]]
+        self._native = function._model._context, ctypes.pointer(function._native), *self._tensors
+        self._lock = threading.Lock()
+
+    def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """The results belong to the framework of the first input that is not NumPy's."""
+        torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
+        for value in inputs:
+            if type(value) is np.ndarray:
+                continue
+            if torch and isinstance(value, torch.Tensor):
+                return self.call_torch(inputs, value.device)
+            if jax and isinstance(value, jax.Array):
+                return self._call_jax(inputs, jax)
+        return self._call_numpy(inputs)
+
+    def _refuse(self, number: int, value: Any) -> Error:
+        wanted = self.function.inputs[number]
+        return Error(
+            f"argument '{self._names[number]}' is {_spell(value.dtype, value.shape)}, "
+            f"but the model was compiled for {_spell(wanted.dtype, wanted.shape)}"
+        )
+
+    def _run(self, addresses: Sequence[int]) -> None:
+        with self._lock:
+            for slot, address in zip(self._slots, addresses, strict=True):
+                slot.data = address
+            if _capi.library().qpf_call(*self._native):
+                raise _capi.last_error()
+
+    def _take_array(self, number: int, value: Any) -> Any:
+        wanted = self.function.inputs[number]
+        if type(value) is not np.ndarray or not value.flags.c_contiguous:
+            value = _as_array(value, wanted)
+        if value.dtype != wanted.dtype or value.shape != wanted.shape:
+            raise self._refuse(number, value)
+        return value if isinstance(value, np.ndarray) else value.read()
+
+    def _call_numpy(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        arrays = [self._take_array(number, value) for number, value in enumerate(inputs)]
+        results = [np.empty(result.shape, result.dtype) for result in self.function.results]
+        self._run([array.ctypes.data for array in arrays + results])
+        return results
+
+    @cached_property
+    def torch_types(self) -> list[list[tuple[tuple[int, ...], Any]]]:
+        """The shapes and types of the inputs, and of the results."""
+        sides = self.function.inputs, self.function.results
+        return [[(p.shape, getattr(sys.modules["torch"], p.dtype.name)) for p in s] for s in sides]
+
+    def call_torch(self, inputs: Sequence[Any], device: Any) -> list[Any]:
+        torch = sys.modules["torch"]
+        kept, addresses = [], []
+        for number, value in enumerate(inputs):
+            is_ready = type(value) is torch.Tensor and value.is_cpu and value.is_contiguous()
+            if is_ready and not value.is_neg():
+                if (value.shape, value.dtype) != self.torch_types[0][number]:
+                    raise self._refuse(number, value)
+                addresses.append(value.data_ptr())
+            else:
+                kept.append(self._take_array(number, value))
+                addresses.append(kept[-1].ctypes.data)
+        results = [
+            torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in self.torch_types[1]
+        ]
+        self._run(addresses + [result.data_ptr() for result in results])
+        return results if device.type == "cpu" else [result.to(device) for result in results]
+
+    @cached_property
+    def _xla(self) -> "XlaCall":
+        from quant_peft._xla import XlaCall
+
+        return XlaCall(self.function, self._key)
+
+    def _call_jax(self, inputs: Sequence[Any], jax: Any) -> Sequence[Any]:
+        arrays, is_traced, is_local = [], False, True
+        for number, (value, wanted) in enumerate(zip(inputs, self.function.inputs, strict=True)):
+            if not isinstance(value, jax.Array):
+                value = self._take_array(number, value)
+            elif value.dtype != wanted.dtype or value.shape != wanted.shape:
+                raise self._refuse(number, value)
+            elif isinstance(value, jax.core.Tracer):
+                is_traced = True
+            else:
+                is_local &= getattr(value.device, "platform", None) == "cpu"
+            arrays.append(value)
+        if is_traced:
+            return self._xla.stage(*arrays)
+        if is_local:
+            return self._xla.run(arrays)
+        return [jax.numpy.asarray(result) for result in self._call_numpy(arrays)]

@@ -1,0 +1,131 @@
+"""JAX functions and Flax modules as programs."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.mlir import ir
+
+from quant_peft._dlpack import to_numpy
+from quant_peft._program import Program
+from quant_peft._signature import Signature, Slot, name_positions, outline
+from quant_peft._trees import flatten
+from quant_peft.errors import CompileError
+from quant_peft.exporter import save_weights
+
+_LARGE_CONSTANT = 1 << 12
+"""A closed-over matrix with this many elements stays out of the IR, like a named weight."""
+
+Apply = Callable[..., Any]
+"""Takes the weights, and then the model's own arguments."""
+
+
+def _is_instance(model: Any, module: str) -> bool:
+    return isinstance(model, getattr(sys.modules.get(module), "Module", ()))
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _open_nnx(model: Any) -> tuple[Apply, Any]:
+    nnx = sys.modules["flax.nnx"]
+    graph, streams, state = nnx.split(model, nnx.RngState, ...)
+
+    def apply(weights: Any, /, *args: Any, **kwargs: Any) -> Any:
+        traced = nnx.merge(graph, streams, weights, copy=True)
+        before = dict(flatten(nnx.to_pure_dict(nnx.state(traced))))
+        results = traced(*args, **kwargs)
+        for name, leaf in flatten(nnx.to_pure_dict(nnx.state(traced))):
+            if leaf is not before.get(name):
+                raise CompileError(f"the module changes its state '{name}'; call its eval() first")
+        return results
+
+    return apply, nnx.to_pure_dict(state)
+
+
+def _open(model: Any, variables: Any) -> tuple[Apply, Any, Callable[..., Any]]:
+    """Also gives a function with the model's own parameters."""
+    if _is_instance(model, "flax.nnx"):
+        if variables is not None:
+            raise TypeError("an NNX module holds its weights, and takes no variables")
+        return *_open_nnx(model), model
+    if _is_instance(model, "flax.linen"):
+        if variables is None and model.scope is None:
+            raise TypeError("a linen module needs variables=, or to be bound to its variables")
+        module, bound = model.unbind() if model.scope else (model, None)
+        return module.apply, bound if variables is None else variables, module.__call__
+    if variables is None:
+        return lambda _, /, *args, **kwargs: model(*args, **kwargs), {}, model
+    return model, variables, functools.partial(model, variables)
+
+
+def _join(root: str, path: Sequence[Any]) -> str:
+    return "/".join([root, *(jax.tree_util.keystr((key,), simple=True) for key in path)])
+
+
+def _describe(name: str, leaf: Any) -> Any:
+    if _is_key(leaf):
+        raise TypeError(f"'{name}' is a typed key; pass its jax.random.key_data()")
+    if isinstance(leaf, jax.ShapeDtypeStruct | int | float):
+        return leaf
+    array = leaf if isinstance(leaf, jax.Array) else to_numpy(leaf)
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def _is_large_matrix(constant: Any) -> bool:
+    is_matrix = constant.ndim > 1 and constant.size >= _LARGE_CONSTANT
+    return (
+        is_matrix and jnp.issubdtype(constant.dtype, jnp.floating) and jnp.isfinite(constant).all()
+    )
+
+
+def _export(function: Callable[..., Any], arguments: Sequence[tuple[str, Any]]) -> str:
+    """JAX would name the arguments after the parameters of `function`."""
+    traced = jax.jit(function, keep_unused=True).trace(*(value for _, value in arguments))
+    module: Any = traced.lower(lowering_platforms=("cpu",)).compiler_ir()
+    with module.context:
+        ir.SymbolTable(module.operation)["main"].attributes["arg_attrs"] = ir.ArrayAttr.get(
+            [ir.DictAttr.get({"quant_peft.name": ir.StringAttr.get(name)}) for name, _ in arguments]
+        )
+    return module.operation.get_asm(enable_debug_info=True)
+
+
+def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], variables: Any) -> Program:
+    apply, weights, plain = _open(model, variables)
+    inspect.signature(plain).bind(*args, **kwargs)
+    positions = name_positions(plain, len(args))
+    leaves, in_tree = jax.tree.flatten_with_path((tuple(args), dict(kwargs)))
+    paths = [
+        _join(root.key if side.idx else positions[root.idx], rest)
+        for (side, root, *rest), _ in leaves
+    ]
+    examples = dict(zip(paths, (leaf for _, leaf in leaves), strict=True))
+    constants = {path: leaf for path, leaf in examples.items() if isinstance(leaf, bool | str)}
+    inputs = {path: _describe(path, examples[path]) for path in paths if path not in constants}
+    weight_leaves, weight_tree = jax.tree.flatten_with_path(weights)
+
+    def run(arrays: Sequence[Any], values: Sequence[Any]) -> Any:
+        given = constants | dict(zip(inputs, values, strict=True))
+        args, kwargs = in_tree.unflatten([given[path] for path in paths])
+        return apply(weight_tree.unflatten(arrays), *args, **kwargs)
+
+    stored = {_join("variables", path): jnp.asarray(leaf) for path, leaf in weight_leaves}
+    closed, shapes = jax.make_jaxpr(run, return_shape=True)([*stored.values()], [*inputs.values()])
+    out_tree = jax.tree.structure(shapes)
+    lifted = {i: each for i, each in enumerate(closed.consts) if _is_large_matrix(each)}
+    stored = {f"constants/{i}": constant for i, constant in lifted.items()} | stored
+
+    def main(*arrays: Any) -> Any:
+        closure = dict(enumerate(closed.consts)) | dict(zip(lifted, arrays, strict=False))
+        results = jax.core.eval_jaxpr(closed.jaxpr, [*closure.values()], *arrays[len(lifted) :])
+        return out_tree.unflatten(results)
+
+    text = _export(main, [*stored.items(), *inputs.items()])
+    slots = out_tree.unflatten(map(Slot, range(out_tree.num_leaves)))
+    signature = Signature(positions, list(inputs), constants, outline(slots))
+    return Program(text, functools.partial(save_weights, stored), signature, out_tree.unflatten)

@@ -194,7 +194,14 @@ def test_text_is_held_back_only_while_it_is_uncertain(tiny, stop, pieces, held):
     stream = TextStream(tokenizer, stop, before)
     tokens = tokenizer.encode("x aabü").ids[len(before) :]
     assert [stream.add(token) for token in tokens if not stream.has_stopped] == pieces
-    assert stream.held == held
+    assert stream.get_rest() == held
+
+
+def test_stray_bytes_neither_fail_nor_spoil_their_neighbours(tiny):
+    tokenizer = load_tokenizer(Checkpoint(tiny))
+    stream = TextStream(tokenizer, [], tokenizer.encode("ü").ids)
+    pieces = [stream.add(tokenizer.token_to_id(t)) for t in ("<0xBC>", "a", "<0xC3>")]
+    assert [*pieces, stream.get_rest()] == ["", "\ufffda", "", "\ufffd"]
 
 
 @pytest.mark.parametrize("top_k", [0, 1, 12, 999])

@@ -238,8 +238,10 @@ def test_other_architectures_are_refused_by_name(tmp_path, kind, settings, cause
         load_float(tmp_path)
 
 
-def test_experts_are_refused_by_name(tmp_path):
-    save_random(tmp_path, configure("mixtral", num_local_experts=2))
+@pytest.mark.parametrize("is_stored_per_expert", [True, False])
+def test_experts_are_refused_by_name(tmp_path, is_stored_per_expert):
+    config = configure("mixtral", num_local_experts=2)
+    save_random(tmp_path, config, save_original_format=is_stored_per_expert)
     with pytest.raises(quant_peft.Error, match=r"a 'mixtral' model: .*experts"):
         load_float(tmp_path)
 

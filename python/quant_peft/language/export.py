@@ -4,7 +4,11 @@ import contextlib
 from collections.abc import Iterator
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
 
 from quant_peft import pytorch
 from quant_peft.errors import CompileError, Error
@@ -55,9 +59,13 @@ class Exporter:
 
     def _allocate_cache(self, layers: int) -> list[LayerTensors]:
         """A dry run finds the shapes, which each architecture's config spells differently."""
-        # Fake tensors tell transformers not to look at values.
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            found = self._step(*_make_inputs(1, "meta"), [{} for _ in range(layers)])["cache"]
+        try:
+            # Fake tensors tell transformers not to look at values.
+            with FakeTensorMode(allow_non_fake_inputs=True):
+                found = self._step(*_make_inputs(1, "meta"), [{} for _ in range(layers)])["cache"]
+        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+            cause = f"its shapes or branches depend on data ({error.func}), as with routed experts"
+            raise NotImplementedError(cause) from error
         return [{name: torch.empty(t.shape) for name, t in layer.items()} for layer in found]
 
     def export_step(self, tokens: int) -> str:

@@ -97,7 +97,7 @@ class Generation:
                 started = time.perf_counter()
                 token = self._sampler.choose(self._decoder.feed([token]))
                 self.decode_seconds += time.perf_counter() - started
-        yield self._stream.held
+        yield self._stream.get_rest()
 
 
 class LanguageModel:

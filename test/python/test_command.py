@@ -562,6 +562,19 @@ def test_progress_on_a_terminal_and_an_interruption(copy, tmp_path, interruption
     assert list(tmp_path.iterdir()) == [copy] and not list(cache.cache_folder().glob("*.partial"))
 
 
+def test_an_interruption_inside_a_finalizer_is_not_lost(tiny, refuse, monkeypatch):
+    class Interrupted:
+        def __del__(self):
+            raise KeyboardInterrupt
+
+    def run_slowly(args):
+        Interrupted()
+        time.sleep(30)
+
+    monkeypatch.setattr("quant_peft.cli.inspect_command.run", run_slowly)
+    refuse("interrupted", "inspect", tiny)
+
+
 # The manual
 
 

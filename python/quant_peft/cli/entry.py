@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import os
-import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Any
 
 from quant_peft.cli import compile_command, generate_command, inspect_command
 from quant_peft.cli.arguments import Parser
+from quant_peft.cli.interruption import interruptible
 from quant_peft.errors import CompileError, Error
 
 _COMMANDS = {"compile": compile_command, "generate": generate_command, "inspect": inspect_command}
@@ -50,10 +50,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     # The libraries' notes are meant for people who call them from Python.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    # As with Ctrl-C, the compiler is then stopped and scratch files are removed.
-    terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with warnings.catch_warnings():
+        with interruptible(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             warnings.filterwarnings("default", module=r"quant_peft\.")
             warnings.showwarning = _show_warning  # type: ignore[assignment]
@@ -69,7 +67,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         cause = "the output was closed"
     except (Error, OSError, ValueError, MemoryError) as error:
         cause = _summarize(error)
-    finally:
-        signal.signal(signal.SIGTERM, terminate)
     print(f"error: {cause}", file=sys.stderr)
     return 1

@@ -1,6 +1,7 @@
 """Language models with a cache that lives across calls: from transformers, and from examples/."""
 
 import json
+import re
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +25,7 @@ from quant_peft.language import (
     load_checkpoint,
     open_checkpoint,
 )
+from quant_peft.language.export import Exporter
 from reference import assert_close
 
 TINY = {
@@ -210,6 +212,14 @@ def test_the_text_half_of_gemma_3_with_vision(tmp_path):
     )
     save_random(tmp_path, config)
     assert_matches_transformers(load_float(tmp_path), tmp_path)
+
+
+def test_a_step_checks_its_positions_once_and_repeats_no_keys(tmp_path):
+    save_random(tmp_path, configure("llama"))
+    text = Exporter(Checkpoint(tmp_path), 50).export_step(1)
+    assert text.count("outside [0, 50)") == 1
+    caches = set(re.findall(r"tensor<([\dx]*)x(?:50x8|8x50)xf32>", text))
+    assert caches <= {"2", "1x2"} and caches, "there are two heads of keys, and four of queries"
 
 
 @pytest.mark.full

@@ -66,6 +66,8 @@ class Function:
     def __init__(self) -> None:
         self.location = ""
         """The name that the next statements get as their location."""
+        self.checked_ranges: set[tuple[str, int, int]] = set()
+        """Each is a value, and the start and end of the range that an assertion keeps it in."""
         self._arguments: dict[str, _Argument] = {}
         self._statements: list[_Statement] = []
 

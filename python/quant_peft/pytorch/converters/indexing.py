@@ -25,11 +25,15 @@ def _check(call: Call, index: Value, extent: int, *, wraps: bool) -> Value:
     """`index` in `[0, extent)`. If it `wraps`, negative ones count from the end."""
     if extent == 0:
         raise Unsupported("it indexes an empty axis")
-    known, index = index.known, index.to(torch.int64)
+    name, known, index = index.name, index.known, index.to(torch.int64)
     if known is not None and bool(((known >= 0) & (known < extent)).all()):
         return index
     lowest = -extent if wraps else 0
-    call.require((index >= lowest) & (index < extent), f"an index is outside [{lowest}, {extent})")
+    # Every layer of a decoder writes its cache at the same positions, and a check is a kernel.
+    if (name, lowest, extent) not in call.function.checked_ranges:
+        call.function.checked_ranges.add((name, lowest, extent))
+        is_inside = (index >= lowest) & (index < extent)
+        call.require(is_inside, f"an index is outside [{lowest}, {extent})")
     return (index + extent).where(index < 0, index) if wraps else index
 
 

@@ -1,0 +1,159 @@
+"""Calls the functions that `--train` compiles, and holds their state."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from quant_peft._dlpack import to_numpy
+from quant_peft._trees import flatten
+from quant_peft.errors import Error
+from quant_peft.language.tensor_files import Deferred
+from quant_peft.runtime import BoundCall, Model
+
+_DROPOUT_KEY = "dropout_key"
+
+
+class DivergenceError(Error):
+    """A loss or a gradient is not finite."""
+
+
+@dataclass(frozen=True)
+class Update:
+    loss: float
+    """The mean over the step's targets, before the update."""
+    gradient_norm: float
+    """Before clipping."""
+    learning_rate: float
+
+
+class Trainer:
+    """Trains a model that was compiled with `train`. Its state stays where the kernels run.
+
+    Adapters start as `seed` draws them. `weights` gives the first values of trained weights, by
+    their names in the weights file.
+    """
+
+    def __init__(
+        self, model: Model, *, seed: int = 0, weights: Mapping[str, Any] | None = None
+    ) -> None:
+        if not {"accumulate", "update", "evaluate"} <= set(model.function_names):
+            raise Error("the model was not compiled with --train")
+        if not 0 <= seed < 1 << 64:
+            raise ValueError(f"the seed must be from 0 to 2^64 - 1, not {seed}")
+        self.model, self._seed, self._batches = model, seed, 0
+        self._state = {
+            p.name: model.upload(np.zeros(p.shape, p.dtype)) for p in model["update"].inputs
+        }
+        self.parameters = {
+            name: array for name, array in self._state.items() if f"gradients/{name}" in self._state
+        }
+        """`adapters/LAYER/lora/a`, `adapters/LAYER/lora/b` and `weights/NAME`."""
+        self._accumulate, self._update = self._bind("accumulate"), self._bind("update")
+        self._evaluate = self._bind("evaluate")
+        self._draw_adapters(np.array(divmod(seed, 1 << 32), np.uint32))
+        given = dict(flatten(weights or {}, "weights"))
+        for name, array in self.parameters.items():
+            if name.startswith("weights/"):
+                if name not in given:
+                    raise Error(f"training needs the first value of '{name}'")
+                array.write(to_numpy(given[name]).astype(array.dtype, copy=False))
+
+    def _bind(self, name: str) -> BoundCall:
+        function = self.model[name]
+        return function.bind(
+            {
+                p.name: self._state[p.name] if p.name in self._state else np.zeros(p.shape, p.dtype)
+                for p in function.inputs
+            }
+        )
+
+    def _make_key(self, purpose: str) -> NDArray[np.uint32]:
+        """It depends on no history, so a resumed run draws what an unbroken one does."""
+        digest = hashlib.sha256(f"{self._seed} {self.step} {purpose}".encode()).digest()
+        return np.frombuffer(digest, "<u4", 2)
+
+    def _draw_adapters(self, key: NDArray[np.uint32]) -> None:
+        if "init_adapters" in self.model.function_names:
+            call = self.model["init_adapters"].bind(key=key)
+            call()
+            for name, values in call.results.items():
+                self._state[name].write(values)
+
+    def _feed(self, call: BoundCall, inputs: Mapping[str, Any]) -> None:
+        given = dict(flatten(inputs))
+        wanted = call.inputs.keys() - self._state.keys() - {_DROPOUT_KEY}
+        for name in sorted(given.keys() ^ wanted):
+            problem = "takes no input" if name in given else "needs the input"
+            raise Error(f"the model {problem} '{name}'")
+        for name, value in given.items():
+            array, buffer = to_numpy(value), call.inputs[name]
+            if (array.shape, array.dtype) != (buffer.shape, buffer.dtype):
+                raise Error(
+                    f"'{name}' is {array.dtype}{list(array.shape)}, "
+                    f"but must be {buffer.dtype}{list(buffer.shape)}"
+                )
+            buffer[...] = array
+        call()
+
+    @property
+    def step(self) -> int:
+        """The number of updates so far."""
+        return int(self._state["step"].read())
+
+    def accumulate(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Adds a batch to the next update: the model's inputs, and `targets` for its logits."""
+        if _DROPOUT_KEY in self._accumulate.inputs:
+            self._accumulate.inputs[_DROPOUT_KEY][...] = self._make_key(f"batch {self._batches}")
+        self._feed(self._accumulate, {**(inputs or {}), **named})
+        self._batches += 1
+
+    def update(self) -> Update:
+        """One step of AdamW. After a `DivergenceError` the state is spoilt; restore an older one."""
+        if not self._batches:
+            raise Error("there is no batch to learn from; call accumulate first")
+        self._batches = 0
+        self._update()
+        results = self._update.results
+        done = Update(*(float(results[key]) for key in ("loss", "gradient_norm", "learning_rate")))
+        for what, value in ("loss", done.loss), ("gradient's norm", done.gradient_norm):
+            if not math.isfinite(value):
+                raise DivergenceError(f"the {what} is {value} at step {self.step}")
+        return done
+
+    def evaluate(
+        self, inputs: Mapping[str, Any] | None = None, /, **named: Any
+    ) -> tuple[float, float]:
+        """The sum of a batch's losses, without dropout, and their number."""
+        self._feed(self._evaluate, {**(inputs or {}), **named})
+        return float(self._evaluate.results["loss"]), float(self._evaluate.results["count"])
+
+    def reset_adapters(self) -> None:
+        """Draws them again and prunes their moments, as ReLoRA does once they are merged."""
+        if "prune" not in self.model.function_names:
+            raise Error("the model was compiled without restarts")
+        self._draw_adapters(self._make_key("restart"))
+        self._bind("prune")()
+
+    def get_state(self) -> dict[str, Deferred]:
+        """The parameters, their moments and the step. Each is copied only when it is read."""
+        if self._batches:
+            raise Error("the state is whole only between steps; call update first")
+        return {
+            name: Deferred(array.shape, array.dtype, array.read)
+            for name, array in self._state.items()
+            if not name.startswith(("gradients/", "totals/"))
+        }
+
+    def set_state(self, state: Mapping[str, ArrayLike]) -> None:
+        """Takes the arrays that `get_state` gave, and drops any batches of the current step."""
+        self._batches = 0
+        kept = self.get_state().keys()
+        for name in sorted(state.keys() ^ kept):
+            raise Error(f"the state {'has the unknown' if name in state else 'lacks'} '{name}'")
+        for name, array in self._state.items():
+            array.write(state[name] if name in kept else np.zeros(array.shape, array.dtype))

@@ -11,6 +11,7 @@ import numpy as np
 
 from quant_peft import _capi
 from quant_peft._dtypes import name_dtype
+from quant_peft._signature import Signature
 from quant_peft.errors import Error
 from quant_peft.runtime import Function, Parameter, _as_array
 
@@ -31,9 +32,13 @@ def _spell(dtype: Any, shape: Sequence[int]) -> str:
 
 
 class Caller:
-    def __init__(self, function: Function, names: Sequence[str], key: int) -> None:
-        """`names` are the user's for the inputs, and `key` stands for the function in XLA."""
-        self.function, self._names, self._key = function, names, key
+    def __init__(self, function: Function, signature: Signature, key: int) -> None:
+        """`key` stands for the function in XLA."""
+        self.function, self._names, self._key = function, signature.inputs, key
+        self._wide_types = {
+            number: np.dtype(f"{function.inputs[number].dtype.kind}8")
+            for number in signature.narrowed
+        }
         self._tensors = _declare(function.inputs), _declare(function.results)
         self._slots = [*self._tensors[0], *self._tensors[1]]
         self._native = function._model._context, ctypes.pointer(function._native), *self._tensors
@@ -53,8 +58,9 @@ class Caller:
 
     def _refuse(self, number: int, value: Any) -> Error:
         wanted = self.function.inputs[number]
+        found = "None" if value is None else _spell(value.dtype, value.shape)
         return Error(
-            f"argument '{self._names[number]}' is {_spell(value.dtype, value.shape)}, "
+            f"argument '{self._names[number]}' is {found}, "
             f"but the model was compiled for {_spell(wanted.dtype, wanted.shape)}"
         )
 
@@ -65,13 +71,28 @@ class Caller:
             if _capi.library().qpf_call(*self._native):
                 raise _capi.last_error()
 
+    def _narrow(self, number: int, value: Any) -> Any:
+        narrow = value.astype(self.function.inputs[number].dtype)
+        if narrow.dtype.kind != "f" and (narrow != value).any():
+            raise Error(
+                f"argument '{self._names[number]}' has values that {narrow.dtype} cannot hold; "
+                "compile the model with jax_enable_x64"
+            )
+        return narrow
+
     def _take_array(self, number: int, value: Any) -> Any:
         wanted = self.function.inputs[number]
         if type(value) is not np.ndarray or not value.flags.c_contiguous:
+            if value is None:
+                raise self._refuse(number, value)
             value = _as_array(value, wanted)
-        if value.dtype != wanted.dtype or value.shape != wanted.shape:
-            raise self._refuse(number, value)
-        return value if isinstance(value, np.ndarray) else value.read()
+            value = value if isinstance(value, np.ndarray) else value.read()
+        if value.dtype == wanted.dtype and value.shape == wanted.shape:
+            return value
+        is_wide = number in self._wide_types and value.dtype == self._wide_types[number]
+        if is_wide and value.shape == wanted.shape:
+            return self._narrow(number, value)
+        raise self._refuse(number, value)
 
     def _call_numpy(self, inputs: Sequence[Any]) -> Sequence[Any]:
         arrays = [self._take_array(number, value) for number, value in enumerate(inputs)]
@@ -85,14 +106,26 @@ class Caller:
         sides = self.function.inputs, self.function.results
         return [[(p.shape, getattr(sys.modules["torch"], p.dtype.name)) for p in s] for s in sides]
 
+    def check_torch(self, inputs: Sequence[Any]) -> None:
+        """Refuses what `call_torch` would, for tensors that have no data."""
+        if len(inputs) != len(self._names):
+            raise Error(f"the model takes {len(self._names)} tensors, not {len(inputs)}")
+        for number, (shape, dtype) in enumerate(self.torch_types[0]):
+            value, wide = inputs[number], self._wide_types.get(number, dtype)
+            is_typed = value.dtype == dtype or str(value.dtype) == f"torch.{wide}"
+            if not is_typed or value.shape != shape:
+                raise self._refuse(number, value)
+
     def call_torch(self, inputs: Sequence[Any], device: Any) -> list[Any]:
         torch = sys.modules["torch"]
         kept, addresses = [], []
         for number, value in enumerate(inputs):
             is_ready = type(value) is torch.Tensor and value.is_cpu and value.is_contiguous()
-            if is_ready and not value.is_neg():
-                if (value.shape, value.dtype) != self.torch_types[0][number]:
-                    raise self._refuse(number, value)
+            if (
+                is_ready
+                and not value.is_neg()
+                and (value.shape, value.dtype) == self.torch_types[0][number]
+            ):
                 addresses.append(value.data_ptr())
             else:
                 kept.append(self._take_array(number, value))

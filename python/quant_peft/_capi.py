@@ -86,6 +86,7 @@ class Handles:
     """A module and its context, which last as long as a model or any of its device arrays."""
 
     def __init__(self, path: str | os.PathLike[str], threads: int) -> None:
+        self.threads = threads
         self.module = library().qpf_module_open(os.fsencode(path))
         if not self.module:
             raise last_error()

@@ -1,18 +1,22 @@
 """JAX functions and Flax modules as programs."""
 
+import dataclasses
+import enum
 import functools
-import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.mlir import ir
 
 from quant_peft._dlpack import to_numpy
+from quant_peft._patterns import Describer
 from quant_peft._program import Program
-from quant_peft._signature import Signature, Slot, name_positions, outline
+from quant_peft._results import Slot, outline
+from quant_peft._signature import describe_call
 from quant_peft._trees import flatten
 from quant_peft.errors import CompileError
 from quant_peft.exporter import save_weights
@@ -68,18 +72,29 @@ def _join(root: str, path: Sequence[Any]) -> str:
     return "/".join([root, *(jax.tree_util.keystr((key,), simple=True) for key in path)])
 
 
+def _is_input(leaf: Any) -> bool:
+    return not isinstance(leaf, bool | str | enum.Enum)
+
+
 def _describe(name: str, leaf: Any) -> Any:
     if _is_key(leaf):
         raise TypeError(f"'{name}' is a typed key; pass its jax.random.key_data()")
-    if isinstance(leaf, jax.ShapeDtypeStruct | int | float):
+    if isinstance(leaf, jax.ShapeDtypeStruct | int | float) and not isinstance(leaf, np.generic):
         return leaf
     array = leaf if isinstance(leaf, jax.Array) else to_numpy(leaf)
+    if array.dtype == object:
+        raise TypeError(f"'{name}' is a {type(leaf).__name__}, which is no array and no pytree")
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def _is_narrowed(example: Any) -> bool:
+    dtype = getattr(example, "dtype", None)
+    return dtype is not None and jax.dtypes.canonicalize_dtype(dtype) != dtype
 
 
 def _is_large_matrix(constant: Any) -> bool:
     is_matrix = constant.ndim > 1 and constant.size >= _LARGE_CONSTANT
-    return (
+    return bool(
         is_matrix and jnp.issubdtype(constant.dtype, jnp.floating) and jnp.isfinite(constant).all()
     )
 
@@ -97,26 +112,24 @@ def _export(function: Callable[..., Any], arguments: Sequence[tuple[str, Any]]) 
 
 def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], variables: Any) -> Program:
     apply, weights, plain = _open(model, variables)
-    inspect.signature(plain).bind(*args, **kwargs)
-    positions = name_positions(plain, len(args))
-    leaves, in_tree = jax.tree.flatten_with_path((tuple(args), dict(kwargs)))
-    paths = [
-        _join(root.key if side.idx else positions[root.idx], rest)
-        for (side, root, *rest), _ in leaves
-    ]
-    examples = dict(zip(paths, (leaf for _, leaf in leaves), strict=True))
-    constants = {path: leaf for path, leaf in examples.items() if isinstance(leaf, bool | str)}
-    inputs = {path: _describe(path, examples[path]) for path in paths if path not in constants}
+    describer = Describer("jax", _is_input)
+    # JAX orders the leaves of a dictionary by their keys.
+    signature = describe_call(plain, args, dict(sorted(kwargs.items())), describer)
+    inputs = [(path, _describe(path, leaf)) for path, leaf in describer.inputs]
+    examples = [example for _, example in inputs]
+    in_tree: Any
+    weight_tree: Any
+    leaves, in_tree = jax.tree.flatten((tuple(args), dict(kwargs)))
     weight_leaves, weight_tree = jax.tree.flatten_with_path(weights)
 
     def run(arrays: Sequence[Any], values: Sequence[Any]) -> Any:
-        given = constants | dict(zip(inputs, values, strict=True))
-        args, kwargs = in_tree.unflatten([given[path] for path in paths])
+        remaining = iter(values)
+        args, kwargs = in_tree.unflatten([next(remaining) if _is_input(x) else x for x in leaves])
         return apply(weight_tree.unflatten(arrays), *args, **kwargs)
 
     stored = {_join("variables", path): jnp.asarray(leaf) for path, leaf in weight_leaves}
-    closed, shapes = jax.make_jaxpr(run, return_shape=True)([*stored.values()], [*inputs.values()])
-    out_tree = jax.tree.structure(shapes)
+    closed, shapes = jax.make_jaxpr(run, return_shape=True)([*stored.values()], examples)
+    out_tree: Any = jax.tree.structure(shapes)
     lifted = {i: each for i, each in enumerate(closed.consts) if _is_large_matrix(each)}
     stored = {f"constants/{i}": constant for i, constant in lifted.items()} | stored
 
@@ -125,7 +138,8 @@ def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], variables:
         results = jax.core.eval_jaxpr(closed.jaxpr, [*closure.values()], *arrays[len(lifted) :])
         return out_tree.unflatten(results)
 
-    text = _export(main, [*stored.items(), *inputs.items()])
+    text = _export(main, [*stored.items(), *inputs])
     slots = out_tree.unflatten(map(Slot, range(out_tree.num_leaves)))
-    signature = Signature(positions, list(inputs), constants, outline(slots))
+    narrowed = tuple(i for i, example in enumerate(examples) if _is_narrowed(example))
+    signature = dataclasses.replace(signature, results=outline(slots), narrowed=narrowed)
     return Program(text, functools.partial(save_weights, stored), signature, out_tree.unflatten)

@@ -9,7 +9,7 @@ def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each leaf with its path, such as `cache/0/k`. None is an empty tree, as in JAX."""
     children: Any
     if isinstance(tree, Mapping):
-        children = tree.items()
+        children = ((key, tree[key]) for key in tree)
     elif isinstance(tree, tuple) and hasattr(tree, "_fields"):
         children = zip(tree._fields, tree, strict=True)
     elif isinstance(tree, list | tuple):

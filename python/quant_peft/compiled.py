@@ -1,17 +1,21 @@
 """A model that is called as the Python function or module that it came from."""
 
-import dataclasses
-import functools
+import copy
 import json
 import os
 import secrets
+import tempfile
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from quant_peft import _capi
 from quant_peft._calls import Caller
+from quant_peft._constants import Opaque
 from quant_peft._extras import require
-from quant_peft._signature import Signature, fill
+from quant_peft._results import make_builder
+from quant_peft._signature import Signature, read_signature
+from quant_peft.device import DeviceArray
 from quant_peft.errors import Error
 from quant_peft.runtime import Model, load
 
@@ -19,6 +23,10 @@ if TYPE_CHECKING:
     import torch
 
 _METADATA_KEY = "quant_peft.Compiled"
+
+
+def _refuse_to_save(value: Any) -> NoReturn:
+    raise TypeError(f"a file cannot hold {value.value if isinstance(value, Opaque) else value!r}")
 
 
 class Compiled(Model):
@@ -36,16 +44,15 @@ class Compiled(Model):
         """The layers, as in the compiler's `--report`."""
         self._signature = signature
         if unflatten is None or signature.results == 0:
-            unflatten = functools.partial(fill, signature.results)
+            unflatten = make_builder(signature.results)
         self._unflatten = unflatten
         # Traced programs name the model by this, and must not find another in a later process.
         self._key = secrets.randbits(63)
         # A function of `self` would make a cycle, and so delay the freeing of threads and memory.
         plain = Model.__new__(Model)
         plain._attach(handles)
-        self._caller = Caller(plain["main"], signature.inputs, self._key)
-        is_flat = signature.inputs == signature.positions[: len(signature.inputs)]
-        self._flat_count = len(signature.inputs) if is_flat else -1
+        self._caller = Caller(plain["main"], signature, self._key)
+        self._flat_count = signature.count_flat()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_flat = not kwargs and len(args) == self._flat_count
@@ -53,15 +60,37 @@ class Compiled(Model):
             self._caller(args if is_flat else self._signature.order(args, kwargs))
         )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes a `.qpf` file with the weights that the model was compiled with."""
-        fields = {"signature": dataclasses.asdict(self._signature), "report": self.report}
-        try:
-            metadata = json.dumps({_METADATA_KEY: fields}).encode()
-        except TypeError as error:
-            raise Error(f"cannot save the structure of the arguments or results: {error}") from None
+    def __copy__(self) -> "Compiled":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
+        """The copy has its own threads, arena and binding of weights."""
+        with tempfile.TemporaryDirectory() as scratch:
+            self._write(path := Path(scratch, "model.qpf"), b"")
+            handles = _capi.Handles(path, self._handles.threads)
+        twin = Compiled(handles, self._signature, copy.deepcopy(self.report), self._unflatten)
+        if (bound := self._bound_weights) is not None:
+            twin.bind_weights(bound.read() if isinstance(bound, DeviceArray) else bound.copy())
+        return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a compiled model cannot be pickled; "
+            "write it with its save(), and read it with quant_peft.load"
+        )
+
+    def _write(self, path: str | os.PathLike[str], metadata: bytes) -> None:
         if _capi.library().qpf_module_save(self._module, os.fsencode(path), metadata):
             raise _capi.last_error()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a `.qpf` file with the weights that the model was compiled with."""
+        fields = {"signature": vars(self._signature), "report": self.report}
+        try:
+            metadata = json.dumps({_METADATA_KEY: fields}, default=_refuse_to_save).encode()
+        except TypeError as error:
+            raise Error(f"cannot save the structure of the arguments or results: {error}") from None
+        self._write(path, metadata)
 
     @staticmethod
     def load(path: str | os.PathLike[str], threads: int = 0) -> "Compiled":
@@ -86,6 +115,6 @@ def restore(model: Model) -> Model:
         return model
     try:
         fields = json.loads(metadata)[_METADATA_KEY]
-        return Compiled(model._handles, Signature(**fields["signature"]), fields["report"])
-    except (ValueError, LookupError, TypeError) as error:
+        return Compiled(model._handles, read_signature(fields["signature"]), fields["report"])
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise Error(f"the model's metadata is malformed: {error}") from None

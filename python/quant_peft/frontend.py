@@ -1,7 +1,9 @@
 """Compiles a model of JAX, Flax or PyTorch."""
 
+import re
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -9,8 +11,22 @@ from typing import Any, Literal
 from quant_peft import _capi
 from quant_peft._extras import require
 from quant_peft._program import Program
+from quant_peft._trees import flatten
 from quant_peft.compiled import Compiled
 from quant_peft.compiler import compile_files
+
+
+def _seems_pytorch(function: Any, examples: Any, error: Exception) -> bool:
+    """Whether JAX may have failed on a function because it is written for PyTorch."""
+    if not (torch := sys.modules.get("torch")):
+        return False
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    modules = [getattr(function, "__module__", ""), *(f.f_globals.get("__name__") for f in frames)]
+    return (
+        any(isinstance(leaf, torch.Tensor) for _, leaf in flatten(examples))
+        or any(str(name).partition(".")[0] == "torch" for name in modules)
+        or re.search(r"\b(Tensors?|Parameter|torch)\b", str(error)) is not None
+    )
 
 
 def _trace(model: Any, example_inputs: Any, variables: Any) -> Program:
@@ -31,10 +47,20 @@ def _trace(model: Any, example_inputs: Any, variables: Any) -> Program:
         raise TypeError(
             f"the model must be a JAX function, or a Flax or PyTorch module, not {kind}"
         )
-    require("jax", "compiling a function or a Flax module")
-    from quant_peft._from_jax import trace
+    if torch and isinstance(owner := getattr(model, "__self__", None), torch.nn.Module):
+        raise TypeError(f"pass the {type(owner).__name__} itself, not its method {model.__name__}")
+    try:
+        require("jax", "compiling a function or a Flax module")
+        from quant_peft._from_jax import trace
 
-    return trace(model, args, kwargs, variables)
+        return trace(model, args, kwargs, variables)
+    except Exception as error:
+        if not _seems_pytorch(model, (args, kwargs), error):
+            raise
+        raise TypeError(
+            "a function is traced by JAX, which failed on this one. If it is written for PyTorch, "
+            f"pass a torch.nn.Module whose forward calls it. The failure: {error}"
+        ) from error
 
 
 def compile(

@@ -1,8 +1,10 @@
 """`quant_peft.compile`, against the frameworks that the models come from."""
 
+import copy
 import dataclasses
 import gc
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -58,9 +60,11 @@ def test_a_function_takes_its_variables_first():
         return (-x if negate else x) @ params["w"] * scale
 
     model = quant_peft.compile(forward, (X, 2.0, True), variables={"w": W}, quantize="int4")
-    assert_close(model(X, scale=3.0), -X @ round_to_int4(W) * 3)
+    assert_close(model(X, scale=3.0, negate=True), -X @ round_to_int4(W) * 3)
     with pytest.raises(quant_peft.Error, match="'negate' was True when the model was compiled"):
         model(X, 1.0, False)
+    with pytest.raises(quant_peft.Error, match=r"'negate' was True .*, not its default False"):
+        model(X, 1.0)
 
 
 @pytest.mark.parametrize("is_bound", [False, True])
@@ -214,6 +218,7 @@ def test_a_wrong_argument_is_named(layer, convert):
         ((X, X), {}, "takes 1 positional arguments, not 2"),
         ((X,), {"x": X}, "two values for 'x'"),
         ((X,), {"y": X}, "compiled without the argument 'y'"),
+        ((None,), {}, "argument 'x' is None"),
         (("text",), {}, "argument 'x' is <U4"),
     ],
 )
@@ -231,6 +236,32 @@ def test_what_cannot_be_compiled_is_explained():
         quant_peft.compile("gpt2", X)
     with pytest.raises(TypeError, match="'key' is a typed key"):
         quant_peft.compile(lambda key: key, jax.random.key(0))
+    with pytest.raises(TypeError, match="'x' is a object, which is no array"):
+        quant_peft.compile(lambda x: x, object())
+
+
+def test_pytorch_code_must_be_a_module():
+    module = torch.nn.Linear(64, 2)
+    with pytest.raises(TypeError, match="pass the Linear itself, not its method forward"):
+        quant_peft.compile(module.forward, X)
+    for function, x in [
+        (lambda x: x.relu(), torch.tensor(X)),
+        (lambda x: torch.relu(x), X),
+        (lambda x: module(x), X),
+        (torch.relu, X),
+    ]:
+        with pytest.raises(TypeError, match=r"pass a torch\.nn\.Module"):
+            quant_peft.compile(function, x)
+
+
+def test_a_deep_copy_is_independent_and_pickling_is_refused(layer):
+    twin = copy.deepcopy(layer)
+    assert_close(twin(X), X @ round_to_int4(W))
+    twin.bind_weights(quant_peft.compile(lambda x: x @ -W, X, quantize="int4").copy_weights())
+    assert_close(copy.deepcopy(twin)(X), X @ round_to_int4(-W))
+    assert_close(layer(X), X @ round_to_int4(W))
+    with pytest.raises(TypeError, match=r"save\(\)"):
+        pickle.dumps(layer)
 
 
 def test_threads_share_a_model(layer):

@@ -1,6 +1,9 @@
 """Compiled models inside PyTorch: the custom op and the `torch.compile` backend."""
 
+import copy
+import gc
 import os
+import pickle
 import subprocess
 import sys
 
@@ -46,6 +49,21 @@ def test_tracers_keep_the_custom_op(compiled):
     torch.library.opcheck(torch.ops.quant_peft.call, (compiled._key, [X]))
     with pytest.raises(RuntimeError, match="no autograd formula"):
         module(X.clone().requires_grad_()).sum().backward()
+
+
+def test_tracers_learn_of_a_wrong_input(compiled):
+    module = compiled.as_torch_module()
+    for x in X[:2], X.double():
+        with pytest.raises(quant_peft.Error, match=r"'input' is .* compiled for float32\[4, 32\]"):
+            torch.export.export(module, (x,))
+
+
+def test_the_module_is_copied_but_not_pickled(compiled):
+    twin = copy.deepcopy(copy.deepcopy(torch.nn.Sequential(compiled.as_torch_module())))
+    gc.collect()
+    assert torch.equal(twin(X), compiled(X))
+    with pytest.raises(TypeError, match=r"save\(\)"):
+        pickle.dumps(twin)
 
 
 def test_a_failed_check_is_an_ordinary_exception():

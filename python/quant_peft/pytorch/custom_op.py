@@ -29,7 +29,9 @@ def _call(key: int, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
 
 @_call.register_fake
 def _describe(key: int, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    types, device = _find(key).torch_types[1], _get_device(inputs)
+    caller = _find(key)
+    caller.check_torch(inputs)
+    types, device = caller.torch_types[1], _get_device(inputs)
     return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in types]
 
 
@@ -40,6 +42,11 @@ class CompiledModule(torch.nn.Module):
         super().__init__()
         self.compiled = compiled
         _callers[compiled._key] = compiled._caller
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A deep copy has its own model."""
+        super().__setstate__(state)
+        _callers[self.compiled._key] = self.compiled._caller
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         inputs = self.compiled._signature.order(args, kwargs)

@@ -10,10 +10,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 from quant_peft._dlpack import to_numpy
+from quant_peft._patterns import Describer
 from quant_peft._program import Program
-from quant_peft._signature import Signature, Slot, name_positions, outline
+from quant_peft._results import Slot, outline
+from quant_peft._signature import describe_call
 from quant_peft.pytorch.exporter import export, save_weights
-from quant_peft.pytorch.names import name_arguments
 
 
 def _as_example(leaf: Any) -> Any:
@@ -30,11 +31,10 @@ def trace_module(
 ) -> Program:
     args, kwargs = pytree.tree_map(_as_example, (tuple(args), dict(kwargs)))
     exported = export(module, tuple(args), kwargs)
-    leaves = name_arguments(module, args, kwargs)
-    inputs = [path for path, leaf in leaves if isinstance(leaf, torch.Tensor)]
-    constants = {path: leaf for path, leaf in leaves if path not in inputs and leaf is not None}
+    describer = Describer("torch", lambda leaf: isinstance(leaf, torch.Tensor))
+    signature = describe_call(module.forward, args, kwargs, describer)
     results = outline(exported.unflatten([Slot(i) for i in range(len(exported.results))]))
-    signature = Signature(name_positions(module.forward, len(args)), inputs, constants, results)
+    signature = dataclasses.replace(signature, results=results)
     save = functools.partial(save_weights, exported.weights)
     # The model is not to keep the float weights alive.
     unflatten = dataclasses.replace(exported, text="", weights={}).unflatten

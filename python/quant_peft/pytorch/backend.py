@@ -1,72 +1,111 @@
 """The `torch.compile` backend `quant_peft`."""
 
-import re
+import warnings
+import zlib
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from quant_peft._dlpack import to_numpy
 from quant_peft.compiled import Compiled
-from quant_peft.errors import Error
 from quant_peft.frontend import compile
+from quant_peft.pytorch.effects import find_effects
+from quant_peft.pytorch.frozen import Frozen
+from quant_peft.pytorch.replay import count_reach, replay
 
 _MAX_VARIANTS = 8
+_CPU = torch.device("cpu")
 
 
-def _name_weight(placeholder: torch.fx.Node) -> str:
-    """`L['self']._modules['fc']._parameters['weight']` becomes `fc/weight`."""
-    source = getattr(placeholder, "_dynamo_source", None)
-    text = getattr(source, "name", "")
-    steps = re.findall(r"_(?:modules|parameters)\['(\w+)'\]", text() if callable(text) else text)
-    return "/".join(steps) or placeholder.name
+def _unwrap_floats(graph: torch.fx.GraphModule) -> set[int]:
+    """Dynamo passes a float that may change as a tensor, and starts the graph with its `item()`.
+
+    Makes the graph take the floats themselves, and returns their positions.
+    """
+    positions = set()
+    for position, node in enumerate(graph.graph.find_nodes(op="placeholder")):
+        is_float = getattr(node.meta.get("example_value"), "dtype", None) == torch.float64
+        if is_float and node.users and all(user.target == "item" for user in node.users):
+            for user in list(node.users):
+                user.replace_all_uses_with(node)
+                graph.graph.erase_node(user)
+            positions.add(position)
+    return positions
 
 
-class _Frozen(torch.nn.Module):
-    """A graph with the parameters and the numbers among its arguments filled in."""
-
-    def __init__(self, graph: torch.fx.GraphModule, arguments: Sequence[Any]) -> None:
-        super().__init__()
-        self.graph = graph
-        self._numbers = [None if isinstance(each, torch.Tensor) else each for each in arguments]
-        self._names: dict[int, str] = {}
-        nodes = graph.graph.find_nodes(op="placeholder")
-        for position, (node, argument) in enumerate(zip(nodes, arguments, strict=True)):
-            if isinstance(argument, torch.nn.Parameter):
-                name = _name_weight(node)
-                while hasattr(self, name):
-                    name += "_"
-                self.register_parameter(name, argument)
-                self._names[position] = name
-
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        remaining, arguments = iter(inputs), list(self._numbers)
-        for position, number in enumerate(arguments):
-            if position in self._names:
-                arguments[position] = getattr(self, self._names[position])
-            elif number is None:
-                arguments[position] = next(remaining)
-        return self.graph(*arguments)
+def _replace_data(graph: torch.fx.GraphModule) -> None:
+    """`torch.export` cannot follow `.data`, which has the values and memory of `detach()`."""
+    data = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+    for node in graph.graph.find_nodes(op="call_function", target=data):
+        with graph.graph.inserting_before(node):
+            node.replace_all_uses_with(graph.graph.call_method("detach", node.args))
+        graph.graph.erase_node(node)
 
 
-class _NoGradient(torch.autograd.Function):
-    """Makes `backward` fail, where it would otherwise skip the graph without a word."""
-
-    @staticmethod
-    def forward(context: Any, result: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
-        return result.clone()
-
-    @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> Any:
-        raise Error("the quant_peft backend is for inference, and computes no gradient")
+def _find_version(parameter: torch.Tensor) -> int:
+    if not parameter.is_inference():
+        return parameter._version
+    # PyTorch counts no changes to a tensor that was made in inference mode.
+    return zlib.crc32(to_numpy(parameter).reshape(-1).view("u1").data)
 
 
-def _identify(argument: Any) -> Hashable:
-    if isinstance(argument, torch.nn.Parameter):
-        return id(argument), argument.data_ptr(), argument._version
-    if isinstance(argument, torch.Tensor):
-        return argument.shape, argument.dtype
-    return type(argument), argument
+def _identify(argument: Any, is_input: bool) -> Hashable:
+    if not isinstance(argument, torch.Tensor):
+        return repr(argument)  # Unlike `==`, it tells 0.0 from -0.0 and finds a NaN again.
+    if isinstance(argument, torch.nn.Parameter) and not is_input:
+        return id(argument), argument.data_ptr(), _find_version(argument)
+    return argument.shape, argument.stride(), argument.dtype, argument.is_leaf
+
+
+def _find_bytes(tensor: torch.Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    return start, start + count_reach(tensor.shape, tensor.stride()) * tensor.itemsize
+
+
+def _writes_to_shared_memory(arguments: Sequence[Any], written: Iterable[int]) -> bool:
+    spans = {i: _find_bytes(x) for i, x in enumerate(arguments) if isinstance(x, torch.Tensor)}
+    return any(
+        other != position and max(start, spans[position][0]) < min(end, spans[position][1])
+        for position in written
+        for other, (start, end) in spans.items()
+    )
+
+
+class _Variant:
+    """A graph for certain shapes, numbers and parameters."""
+
+    def __init__(
+        self, graph: torch.fx.GraphModule, arguments: Sequence[Any], options: Mapping[str, Any]
+    ) -> None:
+        self.effects = find_effects(graph, arguments)
+        self._graph, self._options = graph, options
+        self._frozen = Frozen(graph, arguments, self.effects)
+        # Held, so that no later parameters can have the same identity.
+        self._parameters = [each for each in arguments if isinstance(each, torch.nn.Parameter)]
+        self._restrides = "as_strided" in graph.code
+        self._compiled: Compiled | None = None
+
+    def _find_obstacle(self, arguments: Sequence[Any]) -> str | None:
+        """A compiled function sees each input apart from the memory around it."""
+        if self.effects.written and _writes_to_shared_memory(arguments, self.effects.written):
+            return "it changes an input that shares memory with another"
+        if self._restrides and any(x.storage_offset() for x in arguments if torch.is_tensor(x)):
+            return "it calls as_strided, and has an input that starts inside its storage"
+        return None
+
+    def __call__(self, arguments: Sequence[Any]) -> Any:
+        if not self.effects.written and not self.effects.blocks:
+            return self._graph(*arguments)  # Views alone leave nothing to compile.
+        if obstacle := self._find_obstacle(arguments):
+            warnings.warn(f"PyTorch runs this graph itself, unquantized: {obstacle}", stacklevel=2)
+            return self._graph(*arguments)
+        inputs = [arguments[position] for position in self._frozen.inputs]
+        if self._compiled is None:
+            with torch.inference_mode(False):
+                self._compiled = compile(self._frozen, inputs, **self._options)
+        return replay(self.effects, arguments, self._compiled._caller.call_torch(inputs, _CPU))
 
 
 def backend(
@@ -76,27 +115,33 @@ def backend(
 ) -> Callable[..., Any]:
     """`options` are the keyword arguments of `quant_peft.compile`.
 
-    PyTorch reuses a graph for other shapes and other parameters, so each gets its own variant.
+    PyTorch reuses a graph for other shapes, numbers and parameters, so each gets its own variant.
     """
-    # A variant holds its parameters, so that no later one can have the same identity.
-    variants: OrderedDict[Hashable, tuple[Compiled, _Frozen]] = OrderedDict()
+    floats = _unwrap_floats(graph)
+    _replace_data(graph)
+    graph.recompile()
+    variants: OrderedDict[Hashable, _Variant] = OrderedDict()
 
-    def run(*arguments: Any) -> Any:
-        tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
-        inputs = [each for each in tensors if not isinstance(each, torch.nn.Parameter)]
-        key = tuple(map(_identify, arguments))
+    # A parameter that the graph changes is an input, and its value no part of a variant.
+    written: set[int] = set()
+
+    def identify(arguments: Sequence[Any]) -> Hashable:
+        return tuple(_identify(each, i in written) for i, each in enumerate(arguments))
+
+    def run(*given: Any) -> Any:
+        nonlocal written
+        arguments = [each.item() if i in floats else each for i, each in enumerate(given)]
+        key = identify(arguments)
         if key not in variants:
-            frozen = _Frozen(graph, arguments)
-            variants[key] = compile(frozen, inputs, **(options or {})), frozen
+            variant = _Variant(graph, arguments, options or {})
+            if written != variant.effects.written.keys():
+                variants.clear()
+                written = set(variant.effects.written)
+                key = identify(arguments)
+            variants[key] = variant
             if len(variants) > _MAX_VARIANTS:
                 variants.popitem(last=False)
         variants.move_to_end(key)
-        compiled = variants[key][0]
-        device = tensors[0].device if tensors else torch.device("cpu")
-        results = compiled._caller.call_torch(inputs, device)
-        sources = [each for each in tensors if each.requires_grad]
-        if sources and torch.is_grad_enabled():
-            results = [_NoGradient.apply(result, *sources) for result in results]
-        return compiled._unflatten(results)
+        return variants[key](arguments)
 
     return run

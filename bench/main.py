@@ -8,7 +8,7 @@ from pathlib import Path
 from timing import print_heading, print_row, write_json
 
 # Each is a module with a function `run`, imported on demand since their peers differ.
-SUITES = ["calls", "footprint", "matmul", "ops", "startup"]
+SUITES = ["calls", "footprint", "matmul", "ops", "startup", "train"]
 
 
 def main() -> None:

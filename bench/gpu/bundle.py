@@ -8,7 +8,7 @@ from typing import Any
 
 import quant_peft
 
-PARTS = ["checks", "matmul", "decode", "ops"]
+PARTS = ["checks", "matmul", "decode", "train", "ops"]
 """In the order in which they run, the most important first."""
 REHEARSAL_SIDE = "512"
 

@@ -3,8 +3,6 @@
 The cache is nearly full, so reading only its live part gains us nothing here.
 """
 
-import json
-import struct
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,6 +18,7 @@ import numpy as np
 import quant_peft
 from gpu.bundle import Bundle, require_close
 from gpu.layers import GROUP
+from quant_peft.language.tensor_files import write_hollow
 from timing import Row
 
 NAME, TARGET, EPSILON, TOKEN = "1b-decode", 1.5, 1e-5, 7
@@ -146,18 +145,6 @@ def get_model(bundle: Bundle) -> Llama:
     return Llama(2, 128, 256, 2, 16, 200, 40) if bundle.is_rehearsal else Llama()
 
 
-def write_hollow_weights(shapes: dict[str, tuple[int, ...]], path: Path) -> None:
-    """A safetensors file of holes, since external weights need only names and types."""
-    header, end = {}, 0
-    for name, shape in shapes.items():
-        start, end = end, end + 2 * int(np.prod(shape))
-        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    with path.open("wb") as file:
-        file.write(struct.pack("<Q", len(text)) + text)
-        file.truncate(file.tell() + end)
-
-
 def prepare(bundle: Bundle) -> None:
     model = get_model(bundle)
     w, cache = (
@@ -168,7 +155,7 @@ def prepare(bundle: Bundle) -> None:
         model.step, w, np.zeros(1, np.int32), np.int32(0), cache, donate="cache"
     )
     with tempfile.TemporaryDirectory() as scratch:
-        write_hollow_weights(model.list_weights(), Path(scratch) / "w")
+        write_hollow(Path(scratch) / "w", model.list_weights(), ml_dtypes.bfloat16)
         bundle.compile(
             NAME,
             text,

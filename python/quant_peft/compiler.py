@@ -5,7 +5,7 @@ import os
 import subprocess
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,26 @@ def _as_list(items: File | Sequence[File]) -> list[str]:
     return [os.fspath(item) for item in items]
 
 
+def _spell_value(value: Any) -> str:
+    if isinstance(value, str):
+        mark = next((mark for mark in "\"'" if mark not in value), None)
+        if mark is None:
+            raise ValueError(f"an option cannot hold both kinds of quotation mark: {value}")
+        return f"{mark}{value}{mark}"
+    if isinstance(value, Sequence):
+        return f"{{{','.join(map(_spell_value, value))}}}"
+    return str(value).lower()
+
+
+def _spell_options(options: Mapping[str, Any]) -> str:
+    """A pass's option string. Quoting keeps a value from being read as more options."""
+    return " ".join(
+        f"{name.replace('_', '-')}={_spell_value(value)}"
+        for name, value in options.items()
+        if not (isinstance(value, list | tuple) and not value)
+    )
+
+
 def compile_files(
     models: File | Sequence[File],
     output: File,
@@ -30,13 +50,17 @@ def compile_files(
     simulate: str | None = None,
     rules: Sequence[str] = (),
     activations: str = "float",
+    lora: Mapping[str, Any] | None = None,
+    grad: Mapping[str, Any] | None = None,
+    train: Mapping[str, Any] | None = None,
     flags: Sequence[str] = (),
     verbose: bool = False,
 ) -> dict[str, Any]:
     """Compiles `.mlir` files into the `.qpf` file `output`, and returns the report on its layers.
 
-    The options are those of quant-peft-compile; `flags` passes any others. `verbose` prints the
-    table of layers.
+    The options are those of quant-peft-compile; `flags` passes any others. `lora`, `grad` and
+    `train` hold their passes' options, such as `{"rank": 4, "layers": ["q_proj"]}`. `verbose`
+    prints the table of layers.
     """
     command = [str(find_built("bin/quant-peft-compile")), f"-o={os.fspath(output)}", *flags]
     command += [f"--weights={path}" for path in _as_list(weights)]
@@ -46,6 +70,9 @@ def compile_files(
         command.append(f"--quantize={quantize}")
     if simulate is not None:
         command.append(f"--simulate={simulate}")
+    for name, options in ("lora", lora), ("grad", grad), ("train", train):
+        if options is not None:
+            command.append(f"--{name}={_spell_options(options)}")
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch) / "report.json"
         command += [f"--report={report}", *map(os.path.abspath, _as_list(models))]

@@ -120,7 +120,12 @@ class Model:
 
     def pack_weights(self, weights: Mapping[str, Any]) -> None:
         """Quantizes, packs and binds the weights of a file compiled with `--external-weights`."""
-        self.bind_weights(self["pack_weights"].bind_on_device(weights)())
+        packer = self["pack_weights"]
+        if self.target == "cuda":
+            self.bind_weights(packer.bind_on_device(weights)())
+        else:
+            # Weights that are mapped from a file stay there.
+            self.bind_weights(BoundCall(packer, packer._match(weights), on_device=True)())
 
     def _find_function(self, name: bytes | None) -> "Function":
         native = _capi.library().qpf_module_find_function(self._module, name)

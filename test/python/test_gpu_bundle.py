@@ -42,8 +42,9 @@ def test_checks(tmp_path):
 
 @pytest.mark.full
 def test_timing(tmp_path):
-    _, rows = rehearse(tmp_path, "--only", "matmul", "decode", "ops", seconds=3000)
-    assert {"int4-f16-256x64-1", "1b-decode", "magnitude-prune"} <= {row["case"] for row in rows}
+    _, rows = rehearse(tmp_path, "--only", "matmul", "decode", "train", "ops", seconds=3000)
+    cases = {"int4-f16-256x64-1", "1b-decode", "135m-train", "magnitude-prune"}
+    assert cases <= {row["case"] for row in rows}
     assert {*rows[0]} == {"case", "unit", "ours", "peer", "peer_name", "ratio", "target"}
 
 

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", type=Path, metavar="OUT.qpf", help="also copy it from the cache to here"
     )
-    add_compile_options(parser, default_context=str(CONTEXT_STEP))
+    add_compile_options(parser, f"the positions in the cache (default: {CONTEXT_STEP})")
 
 
 def _check_output(path: Path) -> None:

@@ -7,12 +7,24 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from quant_peft.cli import compile_command, generate_command, inspect_command
+from quant_peft.cli import (
+    compile_command,
+    finetune_command,
+    generate_command,
+    inspect_command,
+    merge_command,
+)
 from quant_peft.cli.arguments import Parser
 from quant_peft.cli.interruption import interruptible
 from quant_peft.errors import CompileError, Error
 
-_COMMANDS = {"compile": compile_command, "generate": generate_command, "inspect": inspect_command}
+_COMMANDS = {
+    "compile": compile_command,
+    "finetune": finetune_command,
+    "generate": generate_command,
+    "inspect": inspect_command,
+    "merge": merge_command,
+}
 
 
 def _find_version() -> str:
@@ -23,7 +35,9 @@ def _find_version() -> str:
 
 
 def _make_parser() -> Parser:
-    parser = Parser(prog="quant-peft", description="Compiles and runs low-bit language models.")
+    parser = Parser(
+        prog="quant-peft", description="Compiles, runs and fine-tunes low-bit language models."
+    )
     parser.add_argument("--version", action="version", version=f"quant-peft {_find_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():

@@ -1,17 +1,18 @@
 """Streams text from a language model, which it compiles unless it is cached."""
 
 import argparse
-import dataclasses
 import sys
 
 from quant_peft.cli.arguments import (
     add_compile_options,
     add_model,
+    add_numbers,
+    add_threads,
     read_compile_options,
     read_model,
 )
 from quant_peft.cli.output import print_json
-from quant_peft.language import Generation, LanguageModel, Sampling
+from quant_peft.language import Adapter, Generation, LanguageModel, Sampling
 from quant_peft.language.generation import DEFAULT_TOKENS, Prompt
 
 _SAMPLING_HELP = {
@@ -45,17 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--stop", action="append", default=[], metavar="TEXT", help="end before this; repeatable"
     )
-    parser.add_argument("--threads", type=int, default=0, metavar="N", help="(default: every CPU)")
-    group = parser.add_argument_group("sampling")
-    for name, default in dataclasses.asdict(Sampling()).items():
-        group.add_argument(
-            f"--{name.replace('_', '-')}",
-            type=type(default),
-            default=default,
-            metavar="N" if isinstance(default, int) else "X",
-            help=f"{_SAMPLING_HELP[name]} (default: %(default)s)",
-        )
-    add_compile_options(parser, default_context="enough for the prompt and --tokens")
+    parser.add_argument("--adapter", metavar="PATH", help="a LoRA adapter, of PEFT or gemma.peft")
+    add_threads(parser)
+    add_numbers(parser.add_argument_group("sampling"), Sampling(), _SAMPLING_HELP)
+    add_compile_options(
+        parser, "the positions in the cache (default: enough for the prompt and --tokens)"
+    )
 
 
 def _make_prompt(args: argparse.Namespace, model: LanguageModel) -> Prompt:
@@ -78,6 +74,7 @@ def _print_statistics(generation: Generation) -> None:
 
 def run(args: argparse.Namespace) -> None:
     sampling = Sampling(**{name: getattr(args, name) for name in _SAMPLING_HELP})
+    adapter = None if args.adapter is None else Adapter.load(args.adapter)
     model = LanguageModel(
         read_model(args),
         read_compile_options(args),
@@ -86,7 +83,9 @@ def run(args: argparse.Namespace) -> None:
         threads=args.threads,
     )
     prompt = _make_prompt(args, model)
-    generation = model.generate(prompt, sampling, tokens=args.tokens, stop=args.stop)
+    generation = model.generate(
+        prompt, sampling, tokens=args.tokens, stop=args.stop, adapter=adapter
+    )
     if args.json:
         generation.finish()
         fields = "text", "stop_reason", "prompt_rate", "decode_rate", "prompt_tokens", "tokens"

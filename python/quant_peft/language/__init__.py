@@ -3,20 +3,24 @@
 Only compiling imports PyTorch and transformers.
 """
 
+from quant_peft.language.adapter import Adapter
 from quant_peft.language.cache import CacheEntry
 from quant_peft.language.checkpoint import Checkpoint
 from quant_peft.language.compilation import compile_checkpoint, load_checkpoint
 from quant_peft.language.decoder import Decoder
+from quant_peft.language.factors import Factors
 from quant_peft.language.generation import Generation, LanguageModel
 from quant_peft.language.hub import open_checkpoint
 from quant_peft.language.options import CompileOptions
 from quant_peft.language.sampling import Sampling
 
 __all__ = [
+    "Adapter",
     "CacheEntry",
     "Checkpoint",
     "CompileOptions",
     "Decoder",
+    "Factors",
     "Generation",
     "LanguageModel",
     "Sampling",

@@ -14,7 +14,7 @@ from typing import Any
 @dataclass(frozen=True)
 class CacheEntry:
     path: Path
-    """The `.qpf` file."""
+    """The `.qpf` file, or the `.mlir` file of an export."""
     details: dict[str, Any]
     """The `checkpoint` folder, `context`, `options`, and the compiler's `report`."""
     was_cached: bool = True
@@ -34,8 +34,8 @@ def cache_folder() -> Path:
     return Path(os.environ.get("QUANT_PEFT_CACHE") or caches / "quant-peft").absolute() / "models"
 
 
-def entry_path(key: str) -> Path:
-    return cache_folder() / f"{key}.qpf"
+def entry_path(key: str, suffix: str = ".qpf") -> Path:
+    return cache_folder() / f"{key}{suffix}"
 
 
 def _checksum(path: Path, details: dict[str, Any]) -> int:
@@ -62,12 +62,14 @@ def list_entries(checkpoint_folder: Path) -> list[CacheEntry]:
     return [e for e in entries if e and e.details.get("checkpoint") == str(checkpoint_folder)]
 
 
-def find_or_fill(key: str, write: Callable[[Path], dict[str, Any]]) -> CacheEntry:
+def find_or_fill(
+    key: str, write: Callable[[Path], dict[str, Any]], suffix: str = ".qpf"
+) -> CacheEntry:
     """A missing or damaged entry is made by `write`, which returns its details.
 
     `write` gets the file to write, in a folder that it may use as scratch space.
     """
-    path = entry_path(key)
+    path = entry_path(key, suffix)
     if entry := _read_entry(path, verify=True):
         return entry
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -79,7 +81,7 @@ def find_or_fill(key: str, write: Callable[[Path], dict[str, Any]]) -> CacheEntr
         scratch = path.with_suffix(".partial")
         scratch.mkdir(exist_ok=True)  # A process that was killed leaves its own behind.
         try:
-            model, record = scratch / "model.qpf", scratch / "record.json"
+            model, record = scratch / f"model{suffix}", scratch / "record.json"
             details = write(model)
             text = json.dumps({"details": details, "checksum": _checksum(model, details)})
             record.write_text(text, encoding="utf-8")

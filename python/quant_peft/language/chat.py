@@ -1,5 +1,6 @@
 """Chat templates, rendered as transformers does, in Jinja's sandbox."""
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
@@ -53,25 +54,36 @@ def _find_special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
     return {key: token for key, token in tokens.items() if isinstance(token, str)}
 
 
+class ChatTemplate:
+    def __init__(self, checkpoint: Checkpoint, now: datetime | None = None) -> None:
+        """Some templates write the date, which is that of `now`."""
+        source = find_template(checkpoint)
+        if source is None:
+            raise Error(f"{checkpoint.name} has no chat template")
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        self._name = checkpoint.name
+        self._parse = functools.cache(lambda: environment.from_string(source))
+        self._variables = {
+            "tools": None,
+            "documents": None,
+            "raise_exception": _raise_exception,
+            "strftime_now": lambda pattern: (now or datetime.now()).strftime(pattern),
+            **_find_special_tokens(checkpoint),
+        }
+
+    def render(self, messages: Sequence[Mapping[str, Any]], *, opens_answer: bool) -> str:
+        turns = [dict(message) for message in messages]
+        try:
+            return self._parse().render(
+                self._variables, messages=turns, add_generation_prompt=opens_answer
+            )
+        except Exception as error:  # An expression in a template can raise anything.
+            raise Error(f"the chat template of {self._name} failed: {error}") from error
+
+
 def render_chat(checkpoint: Checkpoint, messages: Sequence[Mapping[str, Any]]) -> str:
     """The conversation as text, up to where the assistant's next turn begins."""
-    template = find_template(checkpoint)
-    if template is None:
-        raise Error(f"{checkpoint.name} has no chat template")
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationBlock, loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    variables = {
-        "messages": [dict(message) for message in messages],
-        "add_generation_prompt": True,
-        "tools": None,
-        "documents": None,
-        "raise_exception": _raise_exception,
-        "strftime_now": lambda pattern: datetime.now().strftime(pattern),
-        **_find_special_tokens(checkpoint),
-    }
-    try:
-        return environment.from_string(template).render(variables)
-    except Exception as error:  # An expression in a template can raise anything.
-        raise Error(f"the chat template of {checkpoint.name} failed: {error}") from error
+    return ChatTemplate(checkpoint).render(messages, opens_answer=True)

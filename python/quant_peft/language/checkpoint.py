@@ -18,6 +18,27 @@ class StoredTensor:
     shape: tuple[int, ...]
 
 
+def read_text(path: Path) -> str | None:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        return None
+    except UnicodeDecodeError as error:
+        raise Error(f"{path} is not UTF-8: {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    text = read_text(path)
+    try:
+        content = {} if text is None else json.loads(text)
+    except json.JSONDecodeError as error:
+        raise Error(f"{path} is not JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise Error(f"{path} does not hold a JSON object")
+    return content
+
+
 class Checkpoint:
     """A folder with `config.json` and safetensors weights. `name` is what messages call it."""
 
@@ -30,23 +51,10 @@ class Checkpoint:
         self.weight_files = self._find_weight_files()
 
     def read_text(self, file: str) -> str | None:
-        try:
-            return (self.folder / file).read_text(encoding="utf-8-sig")
-        except FileNotFoundError:
-            return None
-        except UnicodeDecodeError as error:
-            raise Error(f"{self.folder / file} is not UTF-8: {error}") from error
+        return read_text(self.folder / file)
 
     def read_json(self, file: str) -> dict[str, Any]:
-        """Empty if there is no such file."""
-        text = self.read_text(file)
-        try:
-            content = {} if text is None else json.loads(text)
-        except json.JSONDecodeError as error:
-            raise Error(f"{self.folder / file} is not JSON: {error}") from error
-        if not isinstance(content, dict):
-            raise Error(f"{self.folder / file} does not hold a JSON object")
-        return content
+        return read_json(self.folder / file)
 
     def _find_weight_files(self) -> list[Path]:
         if (self.folder / "model.safetensors").exists():

@@ -9,8 +9,10 @@ from typing import Any
 from quant_peft.compiler import compile_files
 from quant_peft.errors import Error
 from quant_peft.language import cache
+from quant_peft.language.adapter import Adapter
 from quant_peft.language.checkpoint import Checkpoint
 from quant_peft.language.fingerprint import fingerprint
+from quant_peft.language.layers import write_rank_rules
 from quant_peft.language.options import CompileOptions
 from quant_peft.language.progress import progress_bar
 from quant_peft.runtime import Model, load
@@ -28,7 +30,11 @@ def choose_context(checkpoint: Checkpoint, positions: int = 1) -> int:
 
 
 def _export_and_compile(
-    checkpoint: Checkpoint, options: CompileOptions, context: int, output: Path
+    checkpoint: Checkpoint,
+    options: CompileOptions,
+    context: int,
+    adapter: Adapter | None,
+    output: Path,
 ) -> dict[str, Any]:
     if context < 1:
         raise ValueError(f"the context must be positive, not {context}")
@@ -40,11 +46,15 @@ def _export_and_compile(
         from quant_peft.language.export import Exporter
 
         exporter = Exporter(checkpoint, context)
+        if adapter:
+            adapter.check_fit(exporter.layers, checkpoint.name)
         advance(1)
         for file, tokens in zip(files, functions.values(), strict=True):
             file.write_text(exporter.export_step(tokens), encoding="utf-8")
             advance(1)
         arguments = options.to_arguments(exporter.table_layers)
+        if adapter:
+            arguments["lora"] = {"layers": write_rank_rules(adapter.list_ranks())}
         report = compile_files(files, output, weights=checkpoint.weight_files, **arguments)
     return {
         "checkpoint": str(checkpoint.folder),
@@ -55,11 +65,15 @@ def _export_and_compile(
 
 
 def compile_checkpoint(
-    checkpoint: Checkpoint, options: CompileOptions, context: int
+    checkpoint: Checkpoint, options: CompileOptions, context: int, adapter: Adapter | None = None
 ) -> cache.CacheEntry:
-    """The functions `prefill` and `decode` for `context` positions, compiled unless cached."""
-    write = functools.partial(_export_and_compile, checkpoint, options, context)
-    return cache.find_or_fill(fingerprint(checkpoint, options, context), write)
+    """The functions `prefill` and `decode` for `context` positions, compiled unless cached.
+
+    With an `adapter` they take any that has the same layers and ranks.
+    """
+    write = functools.partial(_export_and_compile, checkpoint, options, context, adapter)
+    ranks = adapter.list_ranks() if adapter else []
+    return cache.find_or_fill(fingerprint(checkpoint, options, context, *ranks), write)
 
 
 def load_checkpoint(

@@ -1,9 +1,9 @@
 """Feeds tokens to a compiled language model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from quant_peft.runtime import BoundCall, Function, Model
 
@@ -12,19 +12,21 @@ class Decoder:
     """One sequence, for a model whose `prefill` and `decode` update the same cache in place.
 
     Both take `tokens`, the position `start` of the first, the index `last` of the one whose
-    `logits` they return, and a `cache` of [head, position, feature] arrays.
+    `logits` they return, and a `cache` of [head, position, feature] arrays. `adapters` are any
+    further inputs.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, adapters: Mapping[str, ArrayLike] | None = None) -> None:
         cache = {
             p.name: model.upload(np.zeros(p.shape, p.dtype))
             for p in model["decode"].inputs
             if p.name.startswith("cache/")
         }
+        shared = cache | {name: model.upload(values) for name, values in (adapters or {}).items()}
 
         def bind(function: Function) -> BoundCall:
-            others = (p for p in function.inputs if p.name not in cache)
-            return function.bind(cache | {p.name: np.zeros(p.shape, p.dtype) for p in others})
+            others = (p for p in function.inputs if p.name not in shared)
+            return function.bind(shared | {p.name: np.zeros(p.shape, p.dtype) for p in others})
 
         self._prefill, self._decode = bind(model["prefill"]), bind(model["decode"])
         self.position = 0

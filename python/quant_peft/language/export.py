@@ -1,4 +1,4 @@
-"""Exports a checkpoint's model for `Decoder`. No weight is read."""
+"""Exports a checkpoint's model for `Decoder`, or for training. No weight is read."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,8 +14,8 @@ from quant_peft import pytorch
 from quant_peft.errors import CompileError, Error
 from quant_peft.language.checkpoint import Checkpoint
 from quant_peft.language.definition import compute_buffers, define_model, read_config
-from quant_peft.language.step import LayerTensors, Step
-from quant_peft.language.weights import bind_weights
+from quant_peft.language.step import LayerTensors, Pass, Step
+from quant_peft.language.weights import bind_weights, list_layers
 
 
 @contextlib.contextmanager
@@ -38,7 +38,7 @@ def _make_inputs(tokens: int, device: str) -> list[torch.Tensor]:
 
 class Exporter:
     def __init__(self, checkpoint: Checkpoint, context: int) -> None:
-        self._checkpoint = checkpoint
+        self._checkpoint, self._context = checkpoint, context
         with _naming_the_architecture(checkpoint):
             config = read_config(checkpoint)
             text_config = config.get_text_config(decoder=True)
@@ -51,6 +51,8 @@ class Exporter:
             self._stored = {f"{self._step.model_name}.{name}": at for name, at in weights.items()}
             self._cache = self._allocate_cache(text_config.num_hidden_layers)
             compute_buffers(model)
+            self._pass = Pass(model).eval()
+            self.layers = list_layers(model, weights)
             tables = model.get_input_embeddings(), model.get_output_embeddings()
         self.table_layers = [
             name.rpartition(".")[2] for name, module in model.named_modules() if module in tables
@@ -73,3 +75,13 @@ class Exporter:
         inputs = *_make_inputs(tokens, "cpu"), self._cache
         with _naming_the_architecture(self._checkpoint):
             return pytorch.export(self._step, inputs, donate=["cache"], stored=self._stored).text
+
+    def export_pass(self, in_f32: bool = False) -> str:
+        """The MLIR of a pass over the context. `in_f32` takes f32 weights, whatever is stored."""
+        tokens = torch.zeros(self._context, dtype=torch.int32)
+        stored = {
+            name: (key, torch.float32 if in_f32 else dtype)
+            for name, (key, dtype) in self._stored.items()
+        }
+        with _naming_the_architecture(self._checkpoint):
+            return pytorch.export(self._pass, (tokens,), stored=stored).text

@@ -40,13 +40,16 @@ def _describe_cuda() -> list[object]:
     return [home, found and _stamp(Path(found))]
 
 
-def fingerprint(checkpoint: Checkpoint, options: CompileOptions, context: int) -> str:
+def fingerprint(
+    checkpoint: Checkpoint, options: CompileOptions, context: int, *more: object
+) -> str:
     options = options.resolve()
     inputs = [
         checkpoint.config,
         [_stamp(path) for path in checkpoint.weight_files],
         options,
         context,
+        more,
         _stamp(find_built("bin/quant-peft-compile")),
         _digest_sources(),
         [importlib.metadata.version(name) for name in ("torch", "transformers")],

@@ -5,13 +5,14 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from quant_peft.language.compilation import choose_context, load_checkpoint
+from quant_peft.language.adapter import Adapter
+from quant_peft.language.compilation import choose_context, compile_checkpoint, load_checkpoint
 from quant_peft.language.decoder import Decoder
 from quant_peft.language.hub import open_checkpoint
 from quant_peft.language.options import CompileOptions
 from quant_peft.language.progress import progress_bar
 from quant_peft.language.sampling import Sampler, Sampling
-from quant_peft.runtime import Model
+from quant_peft.runtime import Model, load
 
 if TYPE_CHECKING:
     from quant_peft.language.text import TextStream
@@ -125,7 +126,7 @@ class LanguageModel:
         self.tokenizer = load_tokenizer(self.checkpoint)
         self.has_chat_template = find_template(self.checkpoint) is not None
         self._options, self._context, self._threads = options or CompileOptions(), context, threads
-        self._loaded: dict[int, Model] = {}
+        self._loaded: dict[object, tuple[Model, dict[str, Any]]] = {}
 
     def encode(self, prompt: Prompt) -> list[int]:
         from quant_peft.language.chat import render_chat
@@ -138,11 +139,19 @@ class LanguageModel:
         # A template writes the special tokens itself.
         return self.tokenizer.encode(text, add_special_tokens=isinstance(prompt, str)).ids
 
-    def _load(self, context: int) -> Model:
-        if context not in self._loaded:
-            model = load_checkpoint(self.checkpoint, self._options, context, self._threads)
-            self._loaded = {context: model}  # Each holds a copy of the weights.
-        return self._loaded[context]
+    def _load(self, context: int, adapter: Adapter | None) -> tuple[Model, dict[str, Any]]:
+        """With the compiler's report, if there is an adapter to place by it."""
+        if adapter is None:
+            return load_checkpoint(self.checkpoint, self._options, context, self._threads), {}
+        entry = compile_checkpoint(self.checkpoint, self._options, context, adapter)
+        return load(entry.path, self._threads), entry.details["report"]
+
+    def make_decoder(self, context: int, adapter: Adapter | None = None) -> Decoder:
+        key = context, adapter and tuple(adapter.list_ranks())
+        if key not in self._loaded:
+            self._loaded = {key: self._load(context, adapter)}  # Each holds a copy of the weights.
+        model, report = self._loaded[key]
+        return Decoder(model, adapter.to_inputs(report) if adapter else None)
 
     def generate(
         self,
@@ -151,6 +160,7 @@ class LanguageModel:
         *,
         tokens: int = DEFAULT_TOKENS,
         stop: str | Sequence[str] = (),
+        adapter: Adapter | None = None,
     ) -> Generation:
         """At most `tokens` tokens, which end before any of the strings `stop`."""
         from quant_peft.language.text import TextStream
@@ -169,7 +179,7 @@ class LanguageModel:
         if len(encoded) > context:
             raise ValueError(f"the prompt has {len(encoded)} tokens, and the context {context}")
         return Generation(
-            Decoder(self._load(context)),
+            self.make_decoder(context, adapter),
             Sampler(sampling or Sampling()),
             TextStream(self.tokenizer, stop, after=encoded if isinstance(prompt, str) else ()),
             encoded,

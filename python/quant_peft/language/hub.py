@@ -9,15 +9,13 @@ from quant_peft.errors import Error
 from quant_peft.language.checkpoint import Checkpoint
 from quant_peft.language.progress import shows_progress
 
-_WANTED = [
-    "config.json",
+SIDE_FILES = [
     "generation_config.json",
-    "model*.safetensors",
-    "model.safetensors.index.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
 ]
+_WANTED = ["config.json", "model*.safetensors", "model.safetensors.index.json", *SIDE_FILES]
 """Data only: no code and no pickle is ever downloaded."""
 
 

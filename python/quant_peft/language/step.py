@@ -1,4 +1,4 @@
-"""A transformers model as a function from tokens and a cache to logits and a cache."""
+"""A transformers model as a function from tokens to logits, with a cache or without."""
 
 from typing import Any
 
@@ -80,3 +80,21 @@ class Step(torch.nn.Module):
         if logits.shape[:-1] != (1, 1):
             raise NotImplementedError("it cannot give the logits of one token alone")
         return {"logits": logits.reshape(-1), "cache": [layer.tensors for layer in layers]}
+
+
+class Pass(torch.nn.Module):
+    """The logits after each token of one sequence, as training needs them."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        super().__init__()
+        self.model_name = type(model).__name__
+        self.add_module(self.model_name, model)
+
+    def forward(self, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
+        ids = tokens.long().unsqueeze(0)
+        # Without a mask, transformers looks for several sequences among the positions.
+        mask = torch.ones_like(ids, dtype=torch.bool)
+        logits = self.get_submodule(self.model_name)(
+            input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True
+        ).logits
+        return {"logits": logits.reshape(len(tokens), -1)}

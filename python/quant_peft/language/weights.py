@@ -6,9 +6,11 @@ import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.pytorch_utils import Conv1D
 
 from quant_peft.errors import Error
 from quant_peft.language.checkpoint import Checkpoint
+from quant_peft.language.layers import Layer
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -60,3 +62,15 @@ def bind_weights(
             setattr(model.get_submodule(owner), attribute, copy)
         bound[name] = stored, _FLOATS[tensor.dtype]
     return bound
+
+
+def list_layers(model: PreTrainedModel, bound: dict[str, tuple[str, torch.dtype]]) -> list[Layer]:
+    layers = []
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear | Conv1D):
+            own, axis = f"{name}.weight", int(isinstance(module, torch.nn.Linear))
+            stored, shape = bound[own][0], module.weight.shape
+            others = [other for other, (at, _) in bound.items() if at == stored and other != own]
+            is_head = module is model.get_output_embeddings()
+            layers.append(Layer(name, stored, axis, shape[axis], shape[1 - axis], is_head, others))
+    return layers

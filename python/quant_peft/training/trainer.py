@@ -35,7 +35,7 @@ class Trainer:
     """Trains a model that was compiled with `train`. Its state stays where the kernels run.
 
     Adapters start as `seed` draws them. `weights` gives the first values of trained weights, by
-    their names in the weights file.
+    their names in the weights file. External weights must be bound first.
     """
 
     def __init__(
@@ -113,7 +113,7 @@ class Trainer:
         self._batches += 1
 
     def update(self) -> Update:
-        """One step of AdamW. After a `DivergenceError` the state is spoilt; restore an older one."""
+        """One step of AdamW. After a `DivergenceError` the state is spoilt; set an older one."""
         if not self._batches:
             raise Error("there is no batch to learn from; call accumulate first")
         self._batches = 0

@@ -1,0 +1,90 @@
+"""From a checkpoint and a recipe to the functions that train it, by way of the cache."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from quant_peft.compiler import compile_files
+from quant_peft.errors import Error
+from quant_peft.language import Checkpoint, CompileOptions, cache
+from quant_peft.language.fingerprint import fingerprint
+from quant_peft.language.layers import Layer, index_adapters
+from quant_peft.language.progress import progress_bar
+from quant_peft.language.tensor_files import write_hollow
+from quant_peft.training.exporting import export_pass
+from quant_peft.training.recipe import Recipe
+
+DEFAULT_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class TrainingProgram:
+    path: Path
+    """The `.qpf` file. The model's input is `tokens`, one window of int32."""
+    report: dict[str, Any]
+    layers: dict[str, Layer]
+
+
+def choose_window(checkpoint: Checkpoint, recipe: Recipe) -> int:
+    return recipe.context or min(DEFAULT_CONTEXT, checkpoint.max_context or DEFAULT_CONTEXT)
+
+
+def resolve_options(options: CompileOptions | None) -> CompileOptions:
+    """Activations stay in float unless they are asked not to."""
+    options = options or CompileOptions()
+    return dataclasses.replace(options, activations=options.activations or "float").resolve()
+
+
+def write_arguments(
+    options: CompileOptions, recipe: Recipe, layers: Sequence[Layer], table_layers: Sequence[str]
+) -> dict[str, Any]:
+    """For `compile_files`, but for the weights."""
+    arguments = options.to_arguments(table_layers) | recipe.to_arguments(layers)
+    if recipe.method == "qat":
+        arguments["simulate"] = arguments.pop("quantize")
+    if recipe.restart:
+        arguments["flags"].append("--external-weights")
+    return arguments
+
+
+def _check_adapters(program: TrainingProgram, recipe: Recipe) -> None:
+    for name in index_adapters(program.report):
+        if name not in program.layers:
+            raise Error(f"'{name}' is chosen for an adapter, but is no linear layer")
+        if recipe.restart and (others := program.layers[name].tied_to):
+            raise Error(f"a restart cannot merge into '{name}', which is tied to '{others[0]}'")
+
+
+def _compile(
+    checkpoint: Checkpoint, source: Path, arguments: Mapping[str, Any], output: Path
+) -> dict[str, Any]:
+    weights = checkpoint.weight_files
+    if "--external-weights" in arguments["flags"]:
+        weights = [output.with_name("hollow.safetensors")]
+        shapes = {name: tensor.shape for name, tensor in checkpoint.list_tensors().items()}
+        write_hollow(weights[0], shapes, np.float32)
+    return {"report": compile_files(source, output, weights=weights, **arguments)}
+
+
+def compile_training(
+    checkpoint: Checkpoint, options: CompileOptions | None = None, recipe: Recipe | None = None
+) -> TrainingProgram:
+    """Exports and compiles what is not cached. With restarts the weights are external, in f32."""
+    options, recipe = resolve_options(options), recipe or Recipe()
+    context = choose_window(checkpoint, recipe)
+    options.check()
+    with progress_bar(f"Compiling {checkpoint.name}", 2, "step") as advance:
+        exported = export_pass(checkpoint, context, in_f32=bool(recipe.restart))
+        advance(1)
+        layers = [Layer(**fields) for fields in exported.details["layers"]]
+        arguments = write_arguments(options, recipe, layers, exported.details["table_layers"])
+        write = functools.partial(_compile, checkpoint, exported.path, arguments)
+        entry = cache.find_or_fill(fingerprint(checkpoint, options, context, arguments), write)
+    program = TrainingProgram(entry.path, entry.details["report"], {x.name: x for x in layers})
+    _check_adapters(program, recipe)
+    return program

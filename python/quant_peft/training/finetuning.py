@@ -1,0 +1,150 @@
+"""Fine-tunes a language model on a file of text or chats."""
+
+import dataclasses
+import hashlib
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from quant_peft.language import Checkpoint, CompileOptions, open_checkpoint
+from quant_peft.language.adapter import Layout
+from quant_peft.language.progress import progress_bar
+from quant_peft.runtime import load
+from quant_peft.training.compilation import choose_window, compile_training, resolve_options
+from quant_peft.training.history import Record, write_history
+from quant_peft.training.methods import Method, choose_method
+from quant_peft.training.recipe import Recipe
+from quant_peft.training.run_folder import RunFolder
+from quant_peft.training.trainer import DivergenceError
+from quant_peft.training.windows import Window, choose_batch, digest_windows, hold_out, read_windows
+
+HELD_OUT_WINDOWS = 16
+SAVE_EVERY = 50
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    history: list[Record]
+    """From step 0, also for a run that was resumed."""
+    resumed_at: int | None
+
+
+@dataclass
+class _Loop:
+    method: Method
+    windows: Sequence[Window]
+    held_out: Sequence[Window]
+    history: list[Record]
+    context: int
+
+    def _evaluate(self) -> float | None:
+        if not self.held_out:
+            return None
+        sums = [self.method.trainer.evaluate(window.pad(self.context)) for window in self.held_out]
+        loss = sum(loss for loss, _ in sums) / sum(count for _, count in sums)
+        if not math.isfinite(loss):
+            raise DivergenceError(f"the held-out loss is {loss} at step {self.history[-1].step}")
+        return loss
+
+    def save(self) -> None:
+        self.history[-1] = dataclasses.replace(self.history[-1], held_out_loss=self._evaluate())
+        self.method.folder.save(self.method.trainer.get_state(), self.history)
+        self.publish()
+
+    def publish(self) -> None:
+        self.method.follow_save()
+        write_history(self.method.folder.path, self.history)
+
+    def take_step(self, save_every: int) -> Record:
+        trainer, recipe = self.method.trainer, self.method.recipe
+        for window in choose_batch(self.windows, trainer.step, recipe.batch, recipe.seed):
+            trainer.accumulate(window.pad(self.context))
+        update = trainer.update()
+        self.history.append(Record(trainer.step, *dataclasses.astuple(update)))
+        if self.method.follow_update() or self.method.is_finished or trainer.step % save_every == 0:
+            self.save()
+        return self.history[-1]
+
+
+def _digest_model(base: Checkpoint) -> str:
+    """By content, so that a run can move to another folder or machine."""
+    digest = hashlib.sha256(repr(sorted(base.config.items())).encode())
+    for path in base.weight_files:
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _train(loop: _Loop, steps: int, save_every: int, on_step: Callable[[Record], object]) -> None:
+    trainer = loop.method.trainer
+    if loop.history:
+        trainer.set_state(loop.method.folder.read_state())
+        loop.publish()  # The run may have been killed just after it saved.
+    else:
+        loop.history.append(Record(0))
+        loop.save()
+        on_step(loop.history[0])
+    known = (record.held_out_loss for record in reversed(loop.history))
+    held_out = next(filter(None, known), None)
+    with progress_bar("Training", steps, "step", done=trainer.step) as advance:
+        while trainer.step < steps:
+            record = loop.take_step(save_every)
+            held_out = record.held_out_loss or held_out
+            advance(
+                1, f"loss {record.loss:.3f}" + (f", held out {held_out:.3f}" if held_out else "")
+            )
+            on_step(record)
+
+
+def finetune(
+    model: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    recipe: Recipe | None = None,
+    options: CompileOptions | None = None,
+    *,
+    held_out: str | os.PathLike[str] | None = None,
+    held_out_windows: int = HELD_OUT_WINDOWS,
+    save_every: int = SAVE_EVERY,
+    layout: Layout = "peft",
+    revision: str | None = None,
+    threads: int = 0,
+    on_step: Callable[[Record], object] = lambda record: None,
+) -> Run:
+    """Writes an adapter, or for QAT and ReLoRA a model, to the folder `output`.
+
+    If that holds a checkpoint of the same run, it goes on from there. The held-out loss is taken
+    at each checkpoint, on the first windows of `held_out`, or else on the last ones of `data`.
+    """
+    if save_every < 1 or held_out_windows < 0 or threads < 0:
+        raise ValueError("save_every must be positive, and held_out_windows and threads 0 or more")
+    if layout not in ("peft", "gemma"):
+        raise ValueError(f"the layout must be peft or gemma, not {layout!r}")
+    base, recipe = open_checkpoint(model, revision), recipe or Recipe()
+    options, context = resolve_options(options), choose_window(base, recipe)
+    windows = read_windows(base, Path(data), context)
+    if held_out is None:
+        windows, unseen = hold_out(windows, held_out_windows)
+    else:
+        unseen = read_windows(base, Path(held_out), context)[:held_out_windows]
+    steps = recipe.steps or -(-len(windows) // recipe.batch)
+    recipe = dataclasses.replace(recipe, steps=steps, context=context)
+
+    settings = {"model": _digest_model(base), "context": context, "data": digest_windows(windows)}
+    settings |= {"held_out": digest_windows(unseen), **dataclasses.asdict(recipe)}
+    folder = RunFolder(Path(output), settings | dataclasses.asdict(options))
+    with folder.locked():
+        history = folder.read_history()
+        resumed_at = history[-1].step if history else None
+        program = compile_training(base, options, recipe)
+        method = choose_method(recipe)(base, recipe, program, folder, layout)
+        method.start(load(program.path, threads), resumed_at or 0)
+        try:
+            _train(_Loop(method, windows, unseen, history, context), steps, save_every, on_step)
+        except DivergenceError as error:
+            advice = "the last checkpoint is untouched; try a lower learning rate"
+            raise DivergenceError(f"{error}; {advice}") from error
+    return Run(folder.path, history, resumed_at)

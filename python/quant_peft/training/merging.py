@@ -1,0 +1,133 @@
+"""Merges an adapter into a model's weights, and says how much of it survives quantization."""
+
+import contextlib
+import functools
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from quant_peft.errors import Error
+from quant_peft.language import Adapter, Checkpoint, CompileOptions, open_checkpoint
+from quant_peft.language.layers import Layer
+from quant_peft.language.progress import progress_bar
+from quant_peft.language.tensor_files import Deferred, map_tensors
+from quant_peft.training.merge_kernel import merge_weight
+from quant_peft.training.model_folder import write_model
+
+THRESHOLD = 0.5
+
+
+@dataclass(frozen=True)
+class MergedLayer:
+    name: str
+    scheme: str
+    kept: float
+    """The share of the update that survives the stored type and then `scheme`."""
+
+
+class LossyMergeError(Error):
+    """Too little of an update would survive. `layers` is the report."""
+
+    def __init__(self, layers: Sequence[MergedLayer], threshold: float) -> None:
+        self.layers = list(layers)
+        lossy = [layer for layer in layers if layer.kept < threshold]
+        worst = min(lossy, key=lambda layer: layer.kept)
+        super().__init__(
+            f"{len(lossy)} of {len(layers)} layers would keep less than {threshold:.0%} of their "
+            f"update, and '{worst.name}' only {worst.kept:.1%}; keep the adapter apart, merge for "
+            "a finer scheme or for none, or force it"
+        )
+
+
+def _untie(weights: dict[str, Any], layer: Layer) -> str:
+    """The name under which a layer can have a weight of its own."""
+    own = f"{layer.name}.weight"
+    if not layer.tied_to:
+        return layer.weight
+    if not layer.is_head:
+        raise Error(f"cannot merge into '{layer.name}', which is tied to '{layer.tied_to[0]}'")
+    if layer.weight == own:
+        weights |= dict.fromkeys(layer.tied_to, weights[own])
+    return own
+
+
+@contextlib.contextmanager
+def _drafting(output: Path) -> Iterator[Path]:
+    """Gives a folder that becomes `output` if all goes well."""
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise Error(f"{output} exists, and is not an empty folder")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(".partial", f"{output.name}.", output.parent) as scratch:
+        draft = Path(scratch, "model")
+        draft.mkdir()
+        yield draft
+        draft.replace(output)
+
+
+def _write_merged(
+    folder: Path, base: Checkpoint, adapter: Adapter, options: CompileOptions
+) -> list[MergedLayer]:
+    # Importing PyTorch takes seconds, so bad input is refused first.
+    from quant_peft.language.export import Exporter
+
+    known = Exporter(base, context=1).layers
+    adapter.check_fit(known, base.name)
+    layers = [layer for layer in known if layer.name in adapter.layers]
+    report: dict[str, MergedLayer] = {}
+
+    def merge_layer(layer: Layer, weight: NDArray[Any]) -> NDArray[Any]:
+        factors, axis = adapter.layers[layer.name], layer.contracted_axis
+        scheme = options.table if layer.is_head else options.quantize
+        try:
+            merged = merge_weight(
+                weight, factors.a, factors.b, factors.scale, contracted_axis=axis, scheme=scheme
+            )
+        except Error as error:
+            raise Error(f"cannot merge into '{layer.name}': {error}") from error
+        report[layer.name] = MergedLayer(layer.name, scheme, merged.kept)
+        advance(1)
+        return merged.weight
+
+    weights: dict[str, Any] = map_tensors(base.weight_files)
+    for layer in layers:
+        weight = weights[layer.weight]
+        read = functools.partial(merge_layer, layer, weight)
+        name = _untie(weights, layer)
+        weights[name] = Deferred(weight.shape, weight.dtype, read)
+    changes = {"tie_word_embeddings": False} if any(layer.is_head for layer in layers) else {}
+    with progress_bar("Merging", len(layers), "layer") as advance:
+        write_model(folder, base, weights, **changes)
+    return [report[layer.name] for layer in layers]
+
+
+def merge(
+    model: str | os.PathLike[str],
+    adapter: Adapter | str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    quantize: str = CompileOptions.quantize,
+    table: str = CompileOptions.table,
+    threshold: float = THRESHOLD,
+    force: bool = False,
+    revision: str | None = None,
+) -> list[MergedLayer]:
+    """Writes the merged model, in floats, to the new folder `output`.
+
+    `quantize` and `table` are the schemes that it is going to run with. Unless `force` is set,
+    a layer that would keep less than `threshold` of its update raises `LossyMergeError`.
+    """
+    if not 0 <= threshold <= 1:
+        raise ValueError(f"the threshold must be from 0 to 1, not {threshold}")
+    adapter = adapter if isinstance(adapter, Adapter) else Adapter.load(adapter)
+    base, options = open_checkpoint(model, revision), CompileOptions(quantize, table).resolve()
+    options.check()
+    with _drafting(Path(output).resolve()) as draft:
+        layers = _write_merged(draft, base, adapter, options)
+        if not force and any(layer.kept < threshold for layer in layers):
+            raise LossyMergeError(layers, threshold)
+    return layers

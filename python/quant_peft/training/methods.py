@@ -1,0 +1,111 @@
+"""What differs between LoRA, ReLoRA and quantization-aware training."""
+
+import abc
+import functools
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from quant_peft.language import Adapter, Checkpoint, Factors
+from quant_peft.language.adapter import Layout
+from quant_peft.language.layers import index_adapters, name_factor
+from quant_peft.language.tensor_files import Deferred, Tensors, is_float, map_tensors, write_tensors
+from quant_peft.runtime import Model
+from quant_peft.training.compilation import TrainingProgram
+from quant_peft.training.model_folder import write_model
+from quant_peft.training.recipe import Recipe
+from quant_peft.training.relora import pack_master, restart
+from quant_peft.training.run_folder import RunFolder
+from quant_peft.training.trainer import Trainer
+
+
+@dataclass
+class Method(abc.ABC):
+    base: Checkpoint
+    recipe: Recipe
+    program: TrainingProgram
+    folder: RunFolder
+    layout: Layout
+    trainer: Trainer = field(init=False)
+
+    def start(self, model: Model, step: int) -> None:
+        """Makes the trainer, for a run that has taken so many steps."""
+        self.trainer = Trainer(model, seed=self.recipe.seed)
+
+    def follow_update(self) -> bool:
+        """Returns whether the new state must be saved now."""
+        return False
+
+    @abc.abstractmethod
+    def follow_save(self) -> None:
+        """Writes whatever result is due. It may be called again for the same checkpoint."""
+
+    @property
+    def is_finished(self) -> bool:
+        return self.trainer.step == self.recipe.steps
+
+
+class Lora(Method):
+    def follow_save(self) -> None:
+        sites, layers = index_adapters(self.program.report), {}
+        for name, site in sites.items():
+            a, b = (self.trainer.parameters[name_factor(site, letter)].read() for letter in "ab")
+            layers[name] = Factors(a, b, site["scale"])
+        options = {
+            "base_model_name_or_path": self.base.name,
+            "use_rslora": self.recipe.rslora,
+            "lora_dropout": self.recipe.dropout,
+            "fan_in_fan_out": any(self.program.layers[n].contracted_axis == 0 for n in sites),
+        }
+        Adapter(layers, options).save(self.folder.path, self.layout)
+
+
+class Relora(Method):
+    """The last step ends with a restart too, so the result is the master weights alone."""
+
+    def start(self, model: Model, step: int) -> None:
+        merged_at = step if step == self.recipe.steps else step - step % self.recipe.restart
+        self._master = self.folder.locate_master(merged_at)
+        if step == 0:
+            widened = {
+                name: Deferred(x.shape, np.dtype("f4"), functools.partial(x.astype, np.float32))
+                for name, x in map_tensors(self.base.weight_files).items()
+                if is_float(x.dtype)
+            }
+            write_tensors(self._master, widened)
+        pack_master(model, self._master)
+        super().start(model, step)
+
+    def follow_update(self) -> bool:
+        if self.trainer.step % self.recipe.restart and not self.is_finished:
+            return False
+        merged = self.folder.locate_master(self.trainer.step)
+        restart(self.trainer, self.program.report, self._master, merged)
+        self._master = merged
+        return True
+
+    def follow_save(self) -> None:
+        for path in set(self.folder.list_masters()) - {self._master}:
+            path.unlink()
+        if self.is_finished:
+            write_model(self.folder.path, self.base, map_tensors([self._master]), dtype="float32")
+
+
+class QuantizationAware(Method):
+    def start(self, model: Model, step: int) -> None:
+        weights = map_tensors(self.base.weight_files)
+        self.trainer = Trainer(model, seed=self.recipe.seed, weights=weights)
+
+    def follow_save(self) -> None:
+        """Trained weights stay in f32, since narrower ones could round to other codes."""
+        if self.is_finished:
+            trained = {
+                name.removeprefix("weights/"): Deferred(array.shape, array.dtype, array.read)
+                for name, array in self.trainer.parameters.items()
+            }
+            weights: Tensors = {**map_tensors(self.base.weight_files), **trained}
+            write_model(self.folder.path, self.base, weights, dtype="float32")
+
+
+def choose_method(recipe: Recipe) -> type[Method]:
+    return QuantizationAware if recipe.method == "qat" else Relora if recipe.restart else Lora

@@ -1,0 +1,21 @@
+"""Writes a model with new weights as a folder in the Hugging Face layout."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from quant_peft.language import Checkpoint
+from quant_peft.language.hub import SIDE_FILES
+from quant_peft.language.tensor_files import Tensors, write_tensors, write_text
+
+
+def write_model(folder: Path, base: Checkpoint, weights: Tensors, **changes: Any) -> None:
+    """`changes` are to the config. That comes last, so a folder that has one is whole."""
+    write_tensors(folder / "model.safetensors", weights)
+    for name in SIDE_FILES:
+        if (text := base.read_text(name)) is not None:
+            write_text(folder / name, text)
+    config = base.config | changes
+    if "dtype" in changes:
+        config.pop("torch_dtype", None)
+    write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")

@@ -1,0 +1,72 @@
+"""Cuts documents into the windows that a model trains on, and orders them."""
+
+import functools
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from quant_peft.errors import Error
+from quant_peft.language import Checkpoint
+
+IGNORED = -1
+_HELD_OUT_SHARE = 10
+"""Without a file of its own, at most one window in so many is held out."""
+
+
+@dataclass(frozen=True)
+class Window:
+    tokens: NDArray[np.int32]
+    targets: NDArray[np.int32]
+    """The token after each, or IGNORED."""
+
+    def pad(self, context: int) -> dict[str, NDArray[np.int32]]:
+        """The inputs of a step. A causal model's earlier logits do not see the padding."""
+        widths = 0, context - len(self.tokens)
+        targets = np.pad(self.targets, widths, constant_values=IGNORED)
+        return {"tokens": np.pad(self.tokens, widths), "targets": targets}
+
+
+def read_windows(checkpoint: Checkpoint, path: Path, context: int) -> list[Window]:
+    """Each document starts a window, so that none attends to another."""
+    # This needs the optional packages, which opening the checkpoint has found.
+    from quant_peft.training.documents import Reader
+
+    windows = []
+    for document in Reader(checkpoint).read(path):
+        tokens = document.tokens[:-1]
+        targets = np.where(document.is_target, document.tokens, IGNORED)[1:]
+        parts = (slice(start, start + context) for start in range(0, len(tokens), context))
+        windows += [Window(tokens[at], targets[at]) for at in parts if targets[at].max() >= 0]
+    if not windows:
+        raise Error(f"{path} has no token to learn from")
+    return windows
+
+
+def hold_out(windows: list[Window], limit: int) -> tuple[list[Window], list[Window]]:
+    """Splits off the last ones, and leaves at least one to train on."""
+    kept = max(1, len(windows) - min(limit, -(-len(windows) // _HELD_OUT_SHARE)))
+    return windows[:kept], windows[kept:]
+
+
+def digest_windows(windows: Iterable[Window]) -> str:
+    digest = hashlib.sha256()
+    for window in windows:
+        for part in np.int32(len(window.tokens)), window.tokens, window.targets:
+            digest.update(part.tobytes())
+    return digest.hexdigest()
+
+
+@functools.lru_cache(maxsize=2)
+def _shuffle(count: int, seed: int, epoch: int) -> NDArray[np.intp]:
+    """NumPy promises the same raw bits in every version, but not the same permutations."""
+    return np.argsort(np.random.PCG64([seed, epoch]).random_raw(count), kind="stable")
+
+
+def choose_batch(windows: Sequence[Window], step: int, batch: int, seed: int) -> list[Window]:
+    """Each pass over the data has an order of its own."""
+    places = (divmod(index, len(windows)) for index in range(step * batch, (step + 1) * batch))
+    return [windows[_shuffle(len(windows), seed, epoch)[at]] for epoch, at in places]

@@ -1,0 +1,273 @@
+"""Adapters in files, at run time and merged, against the real PEFT."""
+
+import json
+import shutil
+
+import numpy as np
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.numpy import load_file, save_file
+
+import quant_peft
+import test_command
+import tiny_llama
+from handwritten import BF16, F32
+from quant_peft.language import Checkpoint, LanguageModel, cache
+from quant_peft.language.layers import write_patterns
+from quant_peft.training import Adapter, Factors, lora_scale, merge_weight
+from reference import assert_close
+from test_command import edit_json
+from tiny_llama import compute_logits, load_dequantized, load_float, round_to_q4_0
+
+tiny, run, refuse = tiny_llama.tiny, test_command.run, test_command.refuse
+pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+
+TOKENS = [0, 40, 7, 93, 12, 12, 55]
+Q_PROJ = "model.layers.0.self_attn.q_proj"
+FIRST = f"base_model.model.{Q_PROJ}.lora_A.weight"
+
+
+def add_adapter(model, folder, **options):
+    """Random in both factors, with ranks and scales that differ by layer."""
+    torch.manual_seed(0)
+    usual = {
+        "r": 4,
+        "lora_alpha": 3,
+        "target_modules": ["q_proj", "down_proj", "lm_head"],
+        "rank_pattern": {"down_proj": 2},
+        "alpha_pattern": {r"layers\.\d+\.self_attn\.q_proj": 7},
+        "init_lora_weights": False,
+    }
+    adapted = peft.get_peft_model(model, peft.LoraConfig(**usual | options)).eval()
+    adapted.save_pretrained(folder, save_embedding_layers=False)
+    return adapted
+
+
+@pytest.fixture(scope="module")
+def saved(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapter")
+    add_adapter(load_float(tiny), folder, use_rslora=True)
+    return folder
+
+
+@pytest.fixture
+def copy(saved, tmp_path):
+    return shutil.copytree(saved, tmp_path / "copy")
+
+
+def compute_ours(model, adapter):
+    decoder = model.make_decoder(128, adapter)
+    return np.array([decoder.feed(piece).copy() for piece in (TOKENS[:-1], TOKENS[-1:])])
+
+
+# At run time
+
+
+@pytest.mark.parametrize("rslora", [False, True])
+def test_adapters_go_both_ways_and_share_one_compiled_model(tiny, tmp_path, rslora):
+    adapted = add_adapter(load_dequantized(tiny), tmp_path / "theirs", use_rslora=rslora)
+    expected = compute_logits(adapted, TOKENS)[-2:]
+    model = LanguageModel(tiny, quant_peft.language.CompileOptions(activations="float"))
+    adapter = Adapter.load(tmp_path / "theirs")
+    assert_close(compute_ours(model, adapter), expected)
+
+    adapter.save(tmp_path / "gemma", "gemma")
+    again = Adapter.load(tmp_path / "gemma/adapter.safetensors")
+    assert_close(compute_ours(model, again), expected)
+    assert len(cache.list_entries(Checkpoint(tiny).folder)) == 1
+
+    for written in adapter, again, Adapter(adapter.layers, {"use_rslora": True}):
+        written.save(tmp_path / "ours")
+        loaded = peft.PeftModel.from_pretrained(load_dequantized(tiny), tmp_path / "ours")
+        assert_close(compute_logits(loaded, TOKENS)[-2:], expected)
+
+    wide = Factors(np.ones((48, 4), F32), np.ones((4, 32), F32))
+    with pytest.raises(quant_peft.Error, match=rf"{Q_PROJ}.*\[48, 4\].*needs \[32, 4\]"):
+        model.generate("Hi", adapter=Adapter({**adapter.layers, Q_PROJ: wide}))
+
+
+def test_generate_with_an_adapter(tiny, saved, run):
+    flags = "--raw", "--tokens=8", "--temperature=0", "--repeat-penalty=0", "--activations=float"
+    result = run("generate", tiny, "--adapter", saved, *flags, "--json")
+    adapted = peft.PeftModel.from_pretrained(load_dequantized(tiny), saved)
+    logits = compute_logits(adapted, result["prompt_tokens"] + result["tokens"])
+    assert result["tokens"] == logits[-9:-1].argmax(-1).tolist()
+
+
+def test_gemmas_layout_has_the_scale_in_the_second_factor(saved, tmp_path):
+    Adapter.load(saved).save(tmp_path, "gemma")
+    ours, theirs = (load_file(next(f.glob("*.safetensors"))) for f in (tmp_path, saved))
+    path = "model/layers/0/self_attn/q_proj/lora"
+    np.testing.assert_array_equal(ours[f"{path}/a"], theirs[FIRST].T)
+    np.testing.assert_array_equal(ours[f"{path}/b"], theirs[FIRST.replace("_A", "_B")].T * 3.5)
+
+
+def test_patterns_hold_names_as_text(build):
+    params = {name: np.eye(2, dtype=F32) for name in ("a, {b} rank=1", "h.1.x+", "h.10.x+", "it's")}
+    text = quant_peft.export(
+        lambda w, x: sum(x @ each for each in w.values()), params, np.ones(2, F32)
+    )
+    chosen = ["a, {b} rank=1", "h.1.x+"]
+    rules = [f"{pattern}=2" for pattern in write_patterns(chosen)]
+    adapters = build(text, params, lora={"layers": rules}).report["adapters"]
+    assert [(each["weight"], each["rank"]) for each in adapters] == [(name, 2) for name in chosen]
+
+
+# Bad files
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"use_dora": True}, "use_dora"),
+        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"bias": "all"}, "bias"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"peft_type": "IA3"}, "IA3"),
+        ({"some_later_method": {"on": 1}}, "some_later_method"),
+        ({"r": 5}, r"the rank 5, but its factors are \[4, 32\]"),
+        ({"lora_alpha": "big"}, "no positive number"),
+        ({"rank_pattern": {"(": 1}}, "regular expressions"),
+    ],
+)
+def test_a_config_that_would_be_computed_wrongly(tiny, copy, refuse, changes, cause):
+    edit_json(copy / "adapter_config.json", **changes)
+    refuse(cause, "generate", tiny, "--adapter", copy)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({FIRST: None}, f"only one of the two factors of '{Q_PROJ}'"),
+        ({FIRST: np.full((4, 32), np.nan, F32)}, "is not finite"),
+        ({FIRST: np.ones((4, 32), np.int8)}, "not a factor"),
+        ({"base_model.model.lm_head.weight": np.ones((2, 2), F32)}, "not a LoRA factor"),
+        ({FIRST: np.ones((4, 48), F32)}, rf"fit '{Q_PROJ}'.* \[48, 4\] .*needs \[32, 4\]"),
+        (
+            {FIRST.replace("0", "1").replace("_A", x): np.ones((4, 4), F32) for x in ("_A", "_B")},
+            "'model.layers.1.self_attn.q_proj', which is no linear layer",
+        ),
+    ],
+)
+def test_tensors_that_do_not_fit(tiny, copy, refuse, tmp_path, changes, cause):
+    path = copy / "adapter_model.safetensors"
+    save_file({k: v for k, v in (load_file(path) | changes).items() if v is not None}, path)
+    refuse(cause, "generate", tiny, "--adapter", copy)
+    refuse(cause, "merge", tiny, "--adapter", copy, "-o", tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [copy]
+
+
+def test_files_that_are_no_adapter(tiny, copy, refuse):
+    refuse("is no file, nor a folder with", "generate", tiny, "--adapter", tiny)
+    path = copy / "adapter_model.safetensors"
+    path.write_bytes(path.read_bytes()[:-1])
+    refuse("not a whole safetensors file", "generate", tiny, "--adapter", copy)
+    path.rename(copy / "adapter_model.bin")
+    refuse("never read", "generate", tiny, "--adapter", copy / "adapter_model.bin")
+
+
+# Merging
+
+
+def test_rounding_erases_a_small_update(build):
+    w, x = F32.type([[7], [2], [-3]]), np.ones((1, 3), F32)
+    a, b = F32.type([[0], [0.25], [0.25]]), np.ones((1, 1), F32)
+    text = quant_peft.export(lambda w, x: x @ w, w, x)
+    apart = build(text, {"w": w}, quantize="int4", lora={"rank": 1})
+    assert apart(x=x, adapters={"w": {"lora": {"a": a, "b": b}}}) == 6.5
+    merged = merge_weight(w, a, b, 1, contracted_axis=0, scheme="int4")
+    assert build(text, {"w": merged.weight}, quantize="int4")(x=x) == 6
+    assert merged.kept == 0
+    assert merge_weight(w, a, b, 4, contracted_axis=0, scheme="int4").kept == 1
+    assert merge_weight(w, a, b, 0, contracted_axis=0, scheme="int4").kept == 1
+
+
+def test_scales():
+    assert [lora_scale(4, 8, False), lora_scale(4, 8, True), lora_scale(4, None, False)] == [
+        2,
+        4,
+        1,
+    ]
+
+
+@pytest.mark.parametrize(("dtype", "axis"), [(F32, 0), (BF16, 1)])
+def test_the_share_that_is_kept(dtype, axis):
+    rng = np.random.default_rng(0)
+    w = rng.standard_normal((5, 64)).astype(dtype)
+    a, b = (rng.integers(-8, 8, shape).astype(F32) / 8 for shape in ((64, 3), (3, 5)))
+    wanted = (a @ b).T / 2
+    expected = (w.astype(F32) + wanted).astype(dtype)
+    achieved = round_to_q4_0(expected.astype(F32)) - round_to_q4_0(w.astype(F32))
+    merged = merge_weight(w if axis else w.T, a, b, 0.5, contracted_axis=axis, scheme="q4_0")
+    assert merged.weight.dtype == dtype
+    np.testing.assert_array_equal(merged.weight if axis else merged.weight.T, expected)
+    assert merged.kept == pytest.approx(1 - ((achieved - wanted) ** 2).sum() / (wanted**2).sum())
+
+
+def test_bad_merges():
+    w = np.ones((2, 2), F32)
+    with pytest.raises(quant_peft.Error, match=r"\[1, 2\] and \[2, 2\], but .* \[2, 2\]"):
+        merge_weight(w, w[:1], w, 1, contracted_axis=0)
+    with pytest.raises(quant_peft.Error, match="not finite"):
+        merge_weight(w, w * 1e30, w * 1e30, 1, contracted_axis=0)
+    with pytest.raises(ValueError, match="invalid scheme"):
+        merge_weight(w, w, w, 1, contracted_axis=0, scheme="int4> %x")
+
+
+@pytest.mark.parametrize("stored", ["model.embed_tokens.weight", "lm_head.weight"])
+def test_a_tied_head_is_untied(tiny, tmp_path, stored):
+    sizes = {"vocab_size": 2, "hidden_size": 2, "intermediate_size": 2, "num_attention_heads": 1}
+    config = transformers.LlamaConfig(
+        **sizes, num_hidden_layers=1, tie_word_embeddings=True, eos_token_id=None
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path / "base")
+    weights = load_file(tmp_path / "base/model.safetensors")
+    del weights["model.embed_tokens.weight"]
+    save_file(weights | {stored: np.eye(2, dtype=F32)}, tmp_path / "base/model.safetensors")
+    adapter = Adapter({"lm_head": Factors(F32.type([[0], [1]]), F32.type([[1, 0]]))})
+    quant_peft.merge(tmp_path / "base", adapter, tmp_path / "merged")
+    merged = load_float(tmp_path / "merged")
+    assert merged.lm_head.weight.tolist() == [[1, 1], [0, 1]]
+    assert merged.model.embed_tokens.weight.tolist() == [[1, 0], [0, 1]]
+
+
+def test_merge_refuses_to_lose_an_update(tiny, tmp_path, run, refuse, capfd):
+    folder, output = tmp_path / "adapter", tmp_path / "out"
+    options = {"target_modules": ["q_proj", "o_proj"], "alpha_pattern": {"q_proj": 0.1}}
+    adapted = add_adapter(load_float(tiny), folder, **options, lora_alpha=16, rank_pattern={})
+    arguments = "merge", tiny, "--adapter", folder, "-o", output
+    assert test_command.main(list(map(str, arguments))) == 1
+    table, error = capfd.readouterr()
+    assert f"{Q_PROJ}  q4_0    0.0%" in table and "error: 1 of 2 layers" in error
+    assert list(tmp_path.iterdir()) == [folder]
+
+    kept = [layer["kept"] for layer in run(*arguments, "--force", "--json")["layers"]]
+    assert kept[0] == 0 and 0.5 < kept[1] < 1
+    expected = adapted.merge_and_unload().bfloat16().state_dict()
+    torch.testing.assert_close(load_float(output).bfloat16().state_dict(), expected, rtol=0, atol=0)
+    assert (output / "tokenizer.json").read_bytes() == (tiny / "tokenizer.json").read_bytes()
+    refuse("not an empty folder", *arguments)
+    refuse("threshold", *arguments, "--threshold=nan")
+    refuse("invalid scheme", *arguments, "--quantize=int5")
+
+
+@pytest.mark.full
+def test_gpt2_whose_kernels_lie_the_other_way(tiny, tmp_path):
+    config = transformers.GPT2Config(vocab_size=99, n_embd=32, n_layer=2, n_head=2)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "base")
+    shutil.copy(tiny / "tokenizer.json", tmp_path / "base")
+    options = {"target_modules": "all-linear", "fan_in_fan_out": True}
+    adapted = add_adapter(load_float(tmp_path / "base"), tmp_path / "adapter", **options)
+    expected = compute_logits(adapted, TOKENS)
+    model = LanguageModel(tmp_path / "base", quant_peft.language.CompileOptions("none"))
+    assert_close(compute_ours(model, Adapter.load(tmp_path / "adapter")), expected[-2:])
+    quant_peft.merge(tmp_path / "base", tmp_path / "adapter", tmp_path / "out", quantize="none")
+    assert_close(compute_logits(load_float(tmp_path / "out"), TOKENS), expected)
+
+    (tmp_path / "data.txt").write_text("Some words to learn.")
+    recipe = quant_peft.Recipe(context=8)
+    quant_peft.finetune(tmp_path / "base", tmp_path / "data.txt", tmp_path / "run", recipe)
+    assert json.loads((tmp_path / "run/adapter_config.json").read_text())["fan_in_fan_out"]
+    peft.PeftModel.from_pretrained(load_float(tmp_path / "base"), tmp_path / "run")

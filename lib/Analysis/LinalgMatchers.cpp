@@ -6,6 +6,8 @@
 
 #include "quant-peft/Analysis/LinalgMatchers.h"
 
+#include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
+
 #include "mlir/IR/Matchers.h"
 
 using namespace mlir;
@@ -38,7 +40,7 @@ std::optional<MappedOperand> quant_peft::getMappedOperand(linalg::LinalgOp op,
 
 std::optional<MappedOperand> quant_peft::matchRearrangement(Value value) {
   auto op = value.getDefiningOp<linalg::LinalgOp>();
-  if (!isMapLike(op))
+  if (!isMapLike(op) || op->hasAttr(barrierAttrName))
     return std::nullopt;
   return getMappedOperand(op, getYielded(op));
 }

@@ -38,6 +38,8 @@ FailureOr<NamePattern> NamePattern::parse(StringRef text, Location location) {
 }
 
 bool NamePattern::matches(StringRef path, StringRef separators) const {
+  if (path.empty())
+    return false;
   SmallVector<size_t> starts = {0};
   for (size_t end : llvm::seq_inclusive<size_t>(1, path.size())) {
     if (end < path.size() && !separators.contains(path[end]))
@@ -49,4 +51,33 @@ bool NamePattern::matches(StringRef path, StringRef separators) const {
     starts.push_back(end + 1);
   }
   return false;
+}
+
+FailureOr<NameSelection> NameSelection::parse(ArrayRef<std::string> texts,
+                                              Location location) {
+  NameSelection selection;
+  for (const std::string &text : texts) {
+    FailureOr<NamePattern> pattern = NamePattern::parse(text, location);
+    if (failed(pattern))
+      return failure();
+    selection.entries.push_back({text, std::move(*pattern)});
+  }
+  return selection;
+}
+
+bool NameSelection::matches(StringRef name) {
+  bool isSelected = false;
+  for (Entry &entry : entries)
+    if (entry.pattern.matches(name, "/."))
+      isSelected = entry.hasMatched = true;
+  return isSelected;
+}
+
+LogicalResult NameSelection::checkAllMatched(StringRef candidate,
+                                             Location location) const {
+  for (const Entry &entry : entries)
+    if (!entry.hasMatched)
+      return emitError(location)
+             << "'" << entry.text << "' matches no " << candidate;
+  return success();
 }

@@ -68,6 +68,14 @@ std::optional<double> quant_peft::matchUniformConstant(Value value) {
   return std::nullopt;
 }
 
+std::optional<double> quant_peft::matchUniformElement(Value scalar) {
+  if (auto argument = dyn_cast<BlockArgument>(scalar))
+    if (auto op =
+            dyn_cast<linalg::LinalgOp>(argument.getOwner()->getParentOp()))
+      scalar = op.getMatchingOpOperand(argument)->get();
+  return matchUniformConstant(scalar);
+}
+
 Value quant_peft::skipFloatConversions(Value value) {
   while (true) {
     Value source = matchUnary<arith::ExtFOp, arith::TruncFOp>(value);

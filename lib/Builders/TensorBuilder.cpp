@@ -280,6 +280,28 @@ Value TensorBuilder::pad(Value tensor, Value scalar, ArrayRef<int64_t> low,
   return tensor;
 }
 
+Value TensorBuilder::barrier(Value tensor) {
+  Value copy = map(tensor, [](ArrayRef<Term> x) { return x[0]; });
+  copy.getDefiningOp()->setDiscardableAttr(barrierAttrName, getUnitAttr());
+  return copy;
+}
+
+Value TensorBuilder::scatter(ScatterKind kind, Value data, Value positions,
+                             Value updates) {
+  Value line = flatten(data);
+  positions = flatten(positions);
+  return reshape(ScatterOp::create(*this, line, positions, flatten(updates),
+                                   kind, /*axis=*/0),
+                 getTensorType(data).getShape());
+}
+
+Term TensorBuilder::linearize(ValueRange indices, ArrayRef<int64_t> shape) {
+  Term number = index(0);
+  for (auto [position, extent] : llvm::zip(indices, shape))
+    number = number * extent + position;
+  return number.to(getI64Type());
+}
+
 Value TensorBuilder::contract(const Contraction &contraction, Value input,
                               Value kernel, Type sumType) {
   Contraction::Labels loops = contraction.output;

@@ -1,7 +1,9 @@
 quant_peft_library(QuantPeftStablehloToLinalg
   StablehloToLinalg/Elementwise.cpp
+  StablehloToLinalg/Loops.cpp
   StablehloToLinalg/Rearranging.cpp
   StablehloToLinalg/Reducing.cpp
+  StablehloToLinalg/Scatter.cpp
   StablehloToLinalg/Slicing.cpp
   StablehloToLinalg/SourceOp.cpp
   StablehloToLinalg/SpecialFunctions.cpp
@@ -24,6 +26,7 @@ quant_peft_library(QuantPeftToLinalg
   QuantPeftToLinalg/Quantization.cpp
   QuantPeftToLinalg/Samplers.cpp
   QuantPeftToLinalg/Scatter.cpp
+  QuantPeftToLinalg/Schedule.cpp
   LINK QuantPeftBuilders QuantPeftExecDialect)
 
 quant_peft_library(QuantPeftToExec
@@ -64,6 +67,7 @@ quant_peft_library(QuantPeftExecToLLVM
   ExecToLLVM/MatmulGenerator.cpp
   ExecToLLVM/PanelReader.cpp
   ExecToLLVM/ScatterGenerator.cpp
+  ExecToLLVM/StagedStrip.cpp
   ExecToLLVM/TileKernel.cpp
   ExecToLLVM/TileRowsGenerator.cpp
   ExecToLLVM/TiledCopies.cpp

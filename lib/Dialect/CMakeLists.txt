@@ -10,7 +10,8 @@ quant_peft_library(QuantPeftDialect
   QuantPeft/QuantizationOps.cpp
   QuantPeft/SamplerOps.cpp
   QuantPeft/ScatterOps.cpp
-  QuantPeft/Scheme.cpp)
+  QuantPeft/Scheme.cpp
+  QuantPeft/TrainingOps.cpp)
 
 quant_peft_library(QuantPeftExecDialect
   Exec/ExecOps.cpp

@@ -70,7 +70,8 @@ static Loops findLoops(Operation *op, Value tensor,
   Loops loops =
       llvm::to_vector_of<std::optional<int64_t>>(llvm::seq(type.getRank()));
   int64_t rank = countLoops(op);
-  if (auto layer = dyn_cast<LayerOpInterface>(op); layer && number) {
+  auto layer = dyn_cast<LayerOpInterface>(op);
+  if (layer && number) {
     loops = findLayerLoops(layer, *number);
   } else if (isa<EmbedOp>(op) && number == 0) {
     for (int64_t axis : llvm::seq(type.getRank()))
@@ -80,10 +81,14 @@ static Loops findLoops(Operation *op, Value tensor,
              axis && number > 0 && type.getRank()) {
     loops = {(axis.getSInt() + rank) % rank};
   }
-  // An extent of 1 stretches.
+  // An extent of 1 stretches in a scale or an offset, and in nothing else.
+  bool isScale =
+      layer ? isa<IntLayerOpInterface>(op) && number == 2
+            : !isa<EmbedOp>(op) &&
+                  (number > 0 || (!number && tensor != op->getResult(0)));
   SmallVector<int64_t> shared = findSharedAxes(op);
   for (auto [loop, extent] : llvm::zip(loops, type.getShape()))
-    if (loop && (extent == 1 || llvm::is_contained(shared, *loop)))
+    if (loop && ((isScale && extent == 1) || llvm::is_contained(shared, *loop)))
       loop.reset();
   return loops;
 }

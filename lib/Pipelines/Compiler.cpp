@@ -105,6 +105,8 @@ LogicalResult quant_peft::compileTo(ModuleOp module,
                                    buildGeneratePipeline};
   size_t first = isPlanned(module) ? llvm::to_underlying(Stage::Generate) : 0,
          end = llvm::to_underlying(last) + 1;
+  if (failed(checkPassOptions(options, UnknownLoc::get(module.getContext()))))
+    return failure();
   if (first == 0 &&
       llvm::none_of(module.getOps<func::FuncOp>(),
                     [](func::FuncOp function) { return function.isPublic(); }))

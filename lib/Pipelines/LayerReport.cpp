@@ -99,7 +99,8 @@ static bool hasOtherUse(Value value) {
   });
 }
 
-LayerReport::LayerReport(ModuleOp module) {
+LayerReport::LayerReport(ModuleOp module)
+    : adapters(module->getAttrOfType<ArrayAttr>(adaptersAttrName)) {
   // Prefill and decode have the same layers, which are listed once.
   llvm::StringSet<> listed;
   auto add = [&](Row row) {
@@ -209,18 +210,37 @@ void LayerReport::printTable(raw_ostream &stream) const {
   }
   if (vectors)
     stream << "Vectors left in float (biases, scales): " << vectors << "\n";
+  if (adapters)
+    stream << "Adapters: " << adapters.size() << "\n";
   stream << "Weights: " << formatSize(sourceSize) << " given, "
          << formatSize(packedSize) << " packed\n";
 }
 
+static llvm::json::Value text(StringRef string) {
+  if (string.empty())
+    return nullptr;
+  return llvm::json::isUTF8(string) ? string.str()
+                                    : llvm::json::fixUTF8(string);
+}
+
+static llvm::json::Value toJson(Attribute attribute) {
+  if (auto string = dyn_cast<StringAttr>(attribute))
+    return text(string);
+  if (auto integer = dyn_cast<IntegerAttr>(attribute))
+    return integer.getValue().trySExtValue();
+  if (auto real = dyn_cast<FloatAttr>(attribute))
+    return real.getValueAsDouble();
+  if (auto array = dyn_cast<ArrayAttr>(attribute))
+    return llvm::json::Array(llvm::map_range(array, toJson));
+  llvm::json::Object object;
+  if (auto dictionary = dyn_cast<DictionaryAttr>(attribute))
+    for (NamedAttribute field : dictionary)
+      object[field.getName().str()] = toJson(field.getValue());
+  return object;
+}
+
 void LayerReport::printJson(raw_ostream &stream) const {
   using llvm::json::Value;
-  auto text = [](StringRef string) {
-    return string.empty() ? Value(nullptr)
-                          : Value(llvm::json::isUTF8(string)
-                                      ? string.str()
-                                      : llvm::json::fixUTF8(string));
-  };
   llvm::json::Array layers;
   for (const Row &row : rows)
     layers.push_back(llvm::json::Object{
@@ -236,8 +256,11 @@ void LayerReport::printJson(raw_ostream &stream) const {
         {"float_reason", text(row.reason)},
         {"note", text(row.note)}});
   stream << llvm::formatv(
-      "{0:2}\n", Value(llvm::json::Object{{"layers", std::move(layers)},
-                                          {"kernels", memory.toJson()},
-                                          {"source_bytes", sourceSize},
-                                          {"packed_bytes", packedSize}}));
+      "{0:2}\n",
+      Value(llvm::json::Object{
+          {"layers", std::move(layers)},
+          {"adapters", adapters ? toJson(adapters) : llvm::json::Array()},
+          {"kernels", memory.toJson()},
+          {"source_bytes", sourceSize},
+          {"packed_bytes", packedSize}}));
 }

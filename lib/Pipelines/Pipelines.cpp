@@ -69,6 +69,36 @@ void quant_peft::buildRaisePipeline(OpPassManager &passes,
   passes.addPass(createVerifyStagePass({"raise"}));
 }
 
+static LogicalResult
+addTrainingPasses(OpPassManager &passes, const CompileOptions &options,
+                  function_ref<LogicalResult(const Twine &)> report) {
+  auto add = [&](std::unique_ptr<Pass> pass,
+                 const std::optional<std::string> &text) {
+    if (!text)
+      return true;
+    auto explain = [&](const Twine &given) {
+      std::string problem = given.str();
+      return report("bad options '" + *text + "' for " + pass->getArgument() +
+                    (problem.empty() ? "" : ": ") + StringRef(problem).trim());
+    };
+    if (failed(pass->initializeOptions(*text, explain)))
+      return false;
+    passes.addPass(std::move(pass));
+    return true;
+  };
+  return success(add(createLoraPass(), options.lora) &&
+                 add(createGradPass(), options.grad) &&
+                 add(createTrainPass(), options.train));
+}
+
+LogicalResult quant_peft::checkPassOptions(const CompileOptions &options,
+                                           Location location) {
+  OpPassManager trial(ModuleOp::getOperationName());
+  return addTrainingPasses(trial, options, [&](const Twine &problem) {
+    return emitError(location, problem);
+  });
+}
+
 void quant_peft::buildRewritePipeline(OpPassManager &passes,
                                       const CompileOptions &options) {
   if (options.simulate)
@@ -76,6 +106,9 @@ void quant_peft::buildRewritePipeline(OpPassManager &passes,
   else
     passes.addPass(createQuantizePass(
         {options.scheme, toList(options.rules), options.int8Activations}));
+  // A builder cannot fail, so callers run checkPassOptions() first.
+  std::ignore = addTrainingPasses(passes, options,
+                                  [](const Twine &) { return failure(); });
   passes.addPass(createVerifyStagePass({"rewrite"}));
 }
 
@@ -185,7 +218,18 @@ struct StageOptions : PassPipelineOptions<StageOptions> {
   Option<int64_t> scratch{*this, "scratch",
                           llvm::cl::desc("For the tiled target")};
 
+  Option<std::string> lora{*this, "lora",
+                           llvm::cl::desc("Options of quant-peft-lora")};
+  Option<std::string> grad{*this, "grad",
+                           llvm::cl::desc("Options of quant-peft-grad")};
+  Option<std::string> train{*this, "train",
+                            llvm::cl::desc("Options of quant-peft-train")};
+
   CompileOptions get() const {
+    auto ifGiven = [](const Option<std::string> &option) {
+      return option.hasValue() ? std::optional(option.getValue())
+                               : std::nullopt;
+    };
     return {{weights.begin(), weights.end()},
             {inputs.begin(), inputs.end()},
             scheme,
@@ -200,7 +244,10 @@ struct StageOptions : PassPipelineOptions<StageOptions> {
             roundActivations,
             externalWeights,
             {llvm::to_vector(tile), llvm::to_vector(block),
-             llvm::to_vector(gridOrder), localMemory, alignment, scratch}};
+             llvm::to_vector(gridOrder), localMemory, alignment, scratch},
+            ifGiven(lora),
+            ifGiven(grad),
+            ifGiven(train)};
   }
 };
 } // namespace
@@ -214,6 +261,8 @@ FailureOr<CompileOptions> quant_peft::parseCompileOptions(StringRef text,
     return emitError(location)
            << "bad options '" << text << "'" << (problem.empty() ? "" : ": ")
            << StringRef(problem).trim();
+  if (failed(checkPassOptions(options.get(), location)))
+    return failure();
   return options.get();
 }
 
@@ -222,10 +271,21 @@ static void registerAll() {
   registerQuantPeftConversionPasses();
   auto add = [](StringRef name, StringRef description,
                 void (*build)(OpPassManager &, const CompileOptions &)) {
-    PassPipelineRegistration<StageOptions>(
-        name, description,
-        [build](OpPassManager &passes, const StageOptions &options) {
+    auto buildFromText =
+        [build](OpPassManager &passes, StringRef text,
+                function_ref<LogicalResult(const Twine &)> report) {
+          StageOptions options;
+          OpPassManager trial(ModuleOp::getOperationName());
+          if (failed(options.parseFromString(text)) ||
+              failed(addTrainingPasses(trial, options.get(), report)))
+            return failure();
           build(passes, options.get());
+          return success();
+        };
+    registerPassPipeline(
+        name, description, buildFromText,
+        [](function_ref<void(const mlir::detail::PassOptions &)> visit) {
+          visit(StageOptions());
         });
   };
   add("quant-peft-import-pipeline",

@@ -66,6 +66,10 @@ FailureOr<CpuTarget> CpuTarget::get(StringRef name, Location location) {
     if (isHost ? hostFeatures.lookup(feature.name)
                : named->checkFeatures(std::string("+") + feature.name))
       target.features.emplace_back(feature.name);
+  if (target.hasFeature("avx512f")) {
+    target.tuning.panelsPerStrip = 4;
+    target.tuning.stagedSlots = 128;
+  }
   return target;
 }
 

@@ -20,5 +20,15 @@ quant_peft_library(QuantPeftTransforms
   Quantize.cpp
   Raise.cpp
   RaiseAttention.cpp
+  Training/CrossEntropy.cpp
+  Training/Grad.cpp
+  Training/LinalgGradients.cpp
+  Training/Lora.cpp
+  Training/OpGradients.cpp
+  Training/Optimizer.cpp
+  Training/ScalarGradients.cpp
+  Training/Signature.cpp
+  Training/Tape.cpp
+  Training/Train.cpp
   VerifyStage.cpp
-  LINK QuantPeftWeights)
+  LINK QuantPeftToLinalg QuantPeftWeights)

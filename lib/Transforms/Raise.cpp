@@ -262,9 +262,13 @@ bool LayerBuilder::raise() {
                     .clone(type.getElementType()));
   if (layer.getType() != type)
     layer = tensor::CastOp::create(b, type, layer);
+  // Into the same destination, as a loop that accumulates needs to bufferize.
   if (matched.init)
-    layer = b.map({matched.init, layer},
-                  [](ArrayRef<Term> x) { return x[0] + x[1]; });
+    layer = b.reduce(type.getRank(), b.whole(layer), b.whole(matched.init),
+                     [](ArrayRef<Term> x) -> SmallVector<Value> {
+                       return {x[1] + x[0]};
+                     })
+                .front();
   result.replaceAllUsesWith(layer);
   return true;
 }

@@ -48,3 +48,24 @@ module attributes {transform.with_named_sequence} {
     transform.yield
   }
 }
+
+// -----
+
+// An axis of extent 1 is sliced like any other, unless it belongs to a scale.
+// CHECK-LABEL: func @one_column
+// CHECK:       scf.forall
+// CHECK:         %[[TILE:.*]] = quant_peft.dense {{.*}} -> tensor<2x1xf32>
+// CHECK:         tensor.parallel_insert_slice %[[TILE]] into {{.*}} [2, 1] [1, 1]
+func.func @one_column(%x: tensor<6x4xf32>, %w: tensor<4x1xf32>) -> tensor<6x1xf32> {
+  %y = quant_peft.dense %x, %w : (tensor<6x4xf32>, tensor<4x1xf32>) -> tensor<6x1xf32>
+  return %y : tensor<6x1xf32>
+}
+
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op) {
+    %op = transform.structured.match interface{TilingInterface} in %root : (!transform.any_op) -> !transform.any_op
+    %tiled, %loop = transform.structured.tile_using_forall %op num_threads [3, 1]
+        : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
+    transform.yield
+  }
+}

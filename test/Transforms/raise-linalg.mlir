@@ -39,7 +39,7 @@ func.func @starts_from_bias(%x: tensor<3x4xf32>) -> tensor<3x2xf32> {
 
 // CHECK-LABEL: @starts_from_residual
 // CHECK: %[[Y:.*]] = quant_peft.dense %arg0, %{{[0-9]+}} :
-// CHECK: linalg.generic {{.*}} ins(%arg1, %[[Y]] :
+// CHECK: linalg.generic {{.*}} ins(%[[Y]] : {{.*}}) outs(%arg1 :
 // CHECK: arith.addf
 func.func @starts_from_residual(%x: tensor<3x4xf32>, %residual: tensor<3x2xf32>) -> tensor<3x2xf32> {
   %w = quant_peft.weight "w" : tensor<4x2xf32>

@@ -18,14 +18,21 @@ from pathlib import Path
 import numpy as np
 import quantization_cases
 import random_cases
+import training_cases
 import update_cases
 from program import Program
 from safetensors.numpy import load_file
 
 import quant_peft
 from quant_peft._paths import find_built
+from quant_peft.training import lora_scale, merge_weight
 
-WRITERS = quantization_cases.WRITERS | random_cases.WRITERS | update_cases.WRITERS
+WRITERS = (
+    quantization_cases.WRITERS
+    | random_cases.WRITERS
+    | update_cases.WRITERS
+    | training_cases.WRITERS
+)
 RUN_TIME_ERROR = "'main' failed: 'quant_peft."
 
 
@@ -51,12 +58,29 @@ def compile_program(text, weights, flags, scratch):
     return output
 
 
-def execute(compiler, text, inputs, weights, flags, scratch):
-    call = quant_peft.load(compiler(text, weights, flags, scratch))["main"].bind(
-        {k: v for k, v in inputs.items() if k not in weights}
+def execute(compiler, program, text, weights, flags, scratch):
+    path = compiler(text, weights, [*flags, *program.flags], scratch)
+    call = quant_peft.load(path)[program.function].bind(
+        {program.names.get(k, k): v for k, v in program.arrays.items() if k not in weights}
     )
     call()
-    return call.results
+    roles = {name: role for role, name in program.names.items()}
+    return {roles.get(name, name): value for name, value in call.results.items()}
+
+
+def lora_rewrite(params, _, scratch):
+    program = Program({"params": params}, {}, {})
+    model = scratch / "m.mlir"
+    model.write_text(program.finish(training_cases.bare_layer(program)))
+    (adapter,) = quant_peft.compile_files(model, scratch / "m.qpf", flags=program.flags)["adapters"]
+    shapes = {role: np.int64(adapter[role]) for role in ("a_shape", "b_shape")}
+    return shapes | {"einsum_ascii": np.frombuffer(adapter["equation"].encode(), np.uint8)}
+
+
+def relora_merge(params, inputs, _):
+    scale = lora_scale(params["rank"], params["alpha"], params["rslora"])
+    factors = inputs["lora_A"].T, inputs["lora_B"].T
+    return {"w": merge_weight(inputs["w"], *factors, scale, contracted_axis=1).weight}
 
 
 def quantize_tree(params, inputs, scratch):
@@ -74,22 +98,25 @@ def quantize_tree(params, inputs, scratch):
     return load_file(output)
 
 
+TOOLS = {tool.__name__: tool for tool in (lora_rewrite, quantize_tree, relora_merge)}
+
+
 def list_routes(case, inputs, expected, flags, compiler):
     """Each way to run the case, as a function from a scratch folder to the results."""
-    if case["op"] == "quantize_tree":
-        return {"checkpoint": partial(quantize_tree, case["params"], inputs)}
+    if case["op"] in TOOLS:
+        return {"tool": partial(TOOLS[case["op"]], case["params"], inputs)}
     program = Program(case, inputs, expected)
-    run = partial(execute, compiler, program.finish(WRITERS[case["op"]](program)), inputs)
+    run = partial(execute, compiler, program, program.finish(WRITERS[case["op"]](program)))
     routes = {"plain": partial(run, {}, [*flags, "--plain"]), "tuned": partial(run, {}, flags)}
-    weights = {role: value for role, value in inputs.items() if role != "x"}
-    if weights and case["op"] in quantization_cases.WRITERS:
+    weights = {role: value for role, value in inputs.items() if role not in {"x", *program.names}}
+    if weights and (case["op"] in quantization_cases.WRITERS or "base" in case["params"]):
         routes["as weights"] = partial(run, weights, flags)
     return routes
 
 
 def run_case(case, tensors, flags, compiler=compile_program):
     """The verdict, and why if it is not "pass"."""
-    if case["op"] not in {*WRITERS, "quantize_tree"}:
+    if case["op"] not in WRITERS | TOOLS:
         return "skip", f"the dialect has no op for {case['op']}"
     inputs = {role: tensors[name] for role, name in case["inputs"].items()}
     expected = {role: tensors[name] for role, name in case["expected"].items()}

@@ -31,6 +31,9 @@ class Program:
             for index, (role, array) in enumerate(inputs.items())
         }
         self.lines = []
+        # For a program that passes add to: their flags, the function to call, and its names for
+        # the roles that are no part of the text.
+        self.flags, self.function, self.names = [], "main", {}
 
     def emit(self, text, *results):
         """Adds an op. `results` are shapes and element types, which `text` may name as $0, $1."""
@@ -61,7 +64,9 @@ class Program:
             return f'{spell(value)} {{quant_peft.name = "{role}"{marks}}}'
 
         arguments = (
-            f"{v.name}: {declare(role, v, self.arrays)}" for role, v in self.inputs.items()
+            f"{v.name}: {declare(role, v, self.arrays)}"
+            for role, v in self.inputs.items()
+            if role not in self.names
         )
         returned = (declare(role, value, self.expected) for role, value in results.items())
         names = ", ".join(value.name for value in results.values())

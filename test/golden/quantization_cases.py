@@ -28,13 +28,14 @@ def add_simulate(p, w, axes=None):
     return p.emit(text, (w.shape, w.element))
 
 
-def add_layer(p, role, equation, kernel, scale, bias):
+def add_layer(p, role, equation, kernel, scale, bias, path=None):
     x = p.inputs["x"]
     syntax = ("int_" if scale else "") + ("einsum" if equation else "dense")
     syntax += f" {scheme(p, scale)}" if scale else ""
     syntax += f' "{equation}"' if equation else ""
     syntax += f" {x.name}, {kernel.name}" + (f" scale {scale.name}" if scale else "")
     syntax += f" bias {bias.name}" if bias else ""
+    syntax += f' at "{path}"' if path else ""
     operands = [value for value in (x, kernel, scale, bias) if value]
     return p.call(syntax, operands, (p.expected[role].shape, "f32"))
 

@@ -50,6 +50,13 @@ def main(arguments, results, body, donated=()):
     return f"func.func @main({listed}) -> ({types}) {{\n{body}\nreturn {names} : {types}\n}}"
 
 
+def call(function, inputs):
+    """The results by their whole names, not as a tree."""
+    bound = function.bind(inputs)
+    bound()
+    return bound.results
+
+
 def as_list(results):
     return list(results.values()) if isinstance(results, dict) else [results]
 

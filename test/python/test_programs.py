@@ -30,6 +30,27 @@ PROGRAMS = {
     "strided slices": lambda x, i: x[1::3, ::2] * x[:10:3, ::-2],
     "concatenate": lambda x, i: jnp.concatenate([x[:, 5:], -x[:, :5], x[:, :1], x * 2], 1),
     "pad": lambda x, i: jnp.pad(x, ((1, 2), (8, 3)), constant_values=4.0),
+    "interior and negative padding": lambda x, i: jax.lax.pad(x, 4.0, [(-3, 2, 2), (5, -9, 0)]),
+    "scatter": lambda x, i: (
+        x.at[i].add(1.5),
+        x.at[:, i * 4].mul(2, mode="drop"),
+        x.at[i, i].max(x[0, 0]),
+        x.at[i].apply(jnp.sin),
+        x.at[3:5, ::2].set(0),
+        (x > 0).at[i].set(True),
+        jax.vmap(lambda row, j: row.at[j].subtract(3))(x, jnp.arange(13) * 4 - 5),
+    ),
+    "scatter of windows": lambda x, i: jax.lax.scatter_add(
+        x,
+        jnp.int32([[0, 0], [1, 2], [12, 0], [11, 34], [-1, 3], [2, 35]]),
+        x[:12, :3].reshape(6, 2, 3),
+        jax.lax.ScatterDimensionNumbers((1, 2), (), (0, 1)),
+    ),
+    "loops": lambda x, i: (
+        *jax.lax.scan(lambda c, row: (c * 0.5 + row, c.sum()), x[0], x, reverse=True),
+        jax.lax.fori_loop(0, 3, lambda j, y: jax.lax.fori_loop(j, 4, lambda k, z: z + k, y), x),
+        jax.lax.while_loop(lambda s: s[0] < 40, lambda s: (s[0] * 3, s[1] / 2), (1, x))[1],
+    ),
     "softmax": lambda x, i: (jax.nn.softmax(x, 0), jax.nn.log_softmax(x, 1)),
     "reductions": lambda x, i: (
         x.sum(),

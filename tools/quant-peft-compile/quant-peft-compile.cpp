@@ -54,6 +54,18 @@ struct Flags {
           clEnumValN(Activations::BF16, "bf16",
                      "For cuda: f32 rounded to bf16")),
       cl::cat(category)};
+  cl::opt<std::string> lora{
+      "lora", cl::ValueOptional, cl::value_desc("options"),
+      cl::desc("Add adapters, as in --lora='rank=8 alpha=16'"),
+      cl::cat(category)};
+  cl::opt<std::string> grad{
+      "grad", cl::ValueOptional, cl::value_desc("options"),
+      cl::desc("Add functions for gradients, as in --grad='wrt=x'"),
+      cl::cat(category)};
+  cl::opt<std::string> train{
+      "train", cl::ValueOptional, cl::value_desc("options"),
+      cl::desc("Compile a training step, as in --train='learning-rate=1e-4'"),
+      cl::cat(category)};
   cl::opt<std::string> target{
       "target", cl::init("cpu"),
       cl::desc("Where the model runs: cpu (default), cuda or tiled"),
@@ -133,6 +145,12 @@ struct Flags {
     std::string scheme = simulates   ? simulate.getValue()
                          : quantizes ? quantize.getValue()
                                      : "none";
+    if (grad.getNumOccurrences() && train.getNumOccurrences())
+      return qpf::fail("--grad and --train exclude each other");
+    auto ifGiven = [](const cl::opt<std::string> &flag) {
+      return flag.getNumOccurrences() ? std::optional(flag.getValue())
+                                      : std::nullopt;
+    };
     return CompileOptions{{weights.begin(), weights.end()},
                           {inputs.begin(), inputs.end()},
                           scheme,
@@ -148,7 +166,10 @@ struct Flags {
                           tiles,
                           rounded.str(),
                           externalWeights,
-                          tiling.get()};
+                          tiling.get(),
+                          ifGiven(lora),
+                          ifGiven(grad),
+                          ifGiven(train)};
   }
 };
 } // namespace

@@ -27,6 +27,26 @@ private:
   llvm::Regex regex;
 };
 
+/// Patterns for the names of arguments or weights, each of which must be of
+/// use.
+class NameSelection {
+public:
+  static FailureOr<NameSelection> parse(ArrayRef<std::string> texts,
+                                        Location location);
+
+  bool matches(StringRef name);
+  /// Reports a pattern that has matched no `candidate` so far.
+  LogicalResult checkAllMatched(StringRef candidate, Location location) const;
+
+private:
+  struct Entry {
+    std::string text;
+    NamePattern pattern;
+    bool hasMatched = false;
+  };
+  std::vector<Entry> entries;
+};
+
 } // namespace mlir::quant_peft
 
 #endif // QUANT_PEFT_ANALYSIS_NAMEPATTERN_H

@@ -16,6 +16,9 @@ namespace mlir::quant_peft {
 /// The one value of a float scalar or tensor, if it is computed from constants.
 std::optional<double> matchUniformConstant(Value value);
 
+/// The same for a scalar that may be an element of a linalg op's operand.
+std::optional<double> matchUniformElement(Value scalar);
+
 /// `value` before any conversions between f16, bf16 and f32.
 Value skipFloatConversions(Value value);
 

@@ -75,6 +75,14 @@ public:
   Value pad(Value tensor, Value scalar, ArrayRef<int64_t> low,
             ArrayRef<int64_t> high);
 
+  /// A copy that stays one, and so is laid out or computed anew.
+  Value barrier(Value tensor);
+  /// Combines each update into the element of `data`, of static shape, whose
+  /// row-major number `positions` holds at the same place.
+  Value scatter(ScatterKind kind, Value data, Value positions, Value updates);
+  /// The row-major number of an element, as an `i64`.
+  Term linearize(ValueRange indices, ArrayRef<int64_t> shape);
+
   /// Sums products in `sumType`. Integers are extended by their sign.
   Value contract(const Contraction &contraction, Value input, Value kernel,
                  Type sumType);

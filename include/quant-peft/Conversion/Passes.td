@@ -22,9 +22,10 @@ def ConvertStablehloPass : Pass<"quant-peft-convert-stablehlo", "ModuleOp"> {
     Matches ops by name, so it works on the real dialects, on what the
     syntax-only reader gives, and on unregistered ops. Calls must already be
     inlined. Unsigned integers become signless, and signatures are marked with
-    `quant_peft.unsigned`. Each kind of unsupported op is reported once.
+    `quant_peft.unsigned`. Each kind of unsupported op is reported once. A
+    `while` is unrolled, so its condition must follow from constants.
   }];
-  let dependentDialects = !listconcat(tensorDialects, ["QuantPeftDialect"]);
+  let dependentDialects = !listconcat(tensorDialects, ["QuantPeftDialect", "::mlir::scf::SCFDialect"]);
 }
 
 def ConvertQuantToQuantPeftPass : Pass<"convert-quant-to-quant-peft", "ModuleOp"> {

@@ -51,6 +51,8 @@ private:
   static Row describeLayer(Operation *op, DenseSet<Value> &sources);
 
   std::vector<Row> rows;
+  /// As `quant-peft-lora` describes them, or null.
+  ArrayAttr adapters;
   uint64_t sourceSize = 0, packedSize = 0;
 };
 

@@ -40,11 +40,19 @@ struct CompileOptions {
   /// Leave named weights out of the file, and add a function that packs them.
   bool externalWeights = false;
   TilingOptions tiling = {};
+
+  /// The options of `quant-peft-lora`, `-grad` and `-train`, each of which runs
+  /// if it has any, even empty ones.
+  std::optional<std::string> lora = {}, grad = {}, train = {};
 };
 
 /// Reads the options of a stage's pipeline, such as "scheme=int4 target=cuda".
 FailureOr<CompileOptions> parseCompileOptions(StringRef text,
                                               Location location);
+
+/// Reports the options of a training pass that it does not understand.
+LogicalResult checkPassOptions(const CompileOptions &options,
+                               Location location);
 
 void buildImportPipeline(OpPassManager &passes, const CompileOptions &options);
 void buildRaisePipeline(OpPassManager &passes, const CompileOptions &options);

@@ -40,6 +40,8 @@ struct CpuTuning {
   int64_t stagedSlots = 256;
   int64_t stagedRows = 132;
   int64_t stagedPanels = 8;
+  /// The panels side by side whose sums for a tile fill the registers.
+  int64_t panelsPerStrip = 1;
   /// The columns that a map over groups of rows, and a scatter, take at once.
   int64_t stripColumns = 1024;
   int64_t scatterColumns = 256;

@@ -146,6 +146,80 @@ def SimulatePass : RewritePass<"quant-peft-simulate"> {
 }
 
 //===----------------------------------------------------------------------===//
+// Training
+//===----------------------------------------------------------------------===//
+
+defvar trainingDialects = !listconcat(builderDialects, [
+  "::mlir::affine::AffineDialect", "::mlir::cf::ControlFlowDialect", "::mlir::func::FuncDialect",
+  "::mlir::math::MathDialect"]);
+
+def LoraPass : Pass<"quant-peft-lora", "ModuleOp"> {
+  let summary = "Add low-rank adapters to layers";
+  let description = [{
+    Adds `scale * (x · a) · b` to each chosen layer, in float or quantized. The
+    factors are new arguments, `adapters/PATH/lora/a` and `b`, in gemma.peft's
+    shapes. A new function, `init_adapters`, draws their initial values from a key.
+  }];
+  let dependentDialects = trainingDialects;
+  let options = [
+    Option<"rank", "rank", "int64_t", "8", "For the layers whose pattern names none">,
+    ListOption<"layers", "layers", "std::string",
+               "PATTERN or PATTERN=RANK, where 0 means no adapter. By default, all layers.">,
+    Option<"alpha", "alpha", "double", "0", "The scale is alpha / rank, or 1 if this is 0">,
+    Option<"rslora", "rslora", "bool", "false", "Divide alpha by the root of the rank instead">,
+    Option<"dropout", "dropout", "double", "0",
+           "Of each adapter's input, drawn from a new argument dropout_key">,
+    Option<"init", "init", "std::string", [{"gemma"}], "Whose initial values: gemma or peft">,
+    Option<"batched", "batched", "std::string", [{"DenseGeneral(_[0-9]+)?"}],
+           "The layers whose second factor has the kernel's batch axes too">
+  ];
+}
+
+def GradPass : Pass<"quant-peft-grad", "ModuleOp"> {
+  let summary = "Differentiate functions in reverse mode";
+  let description = [{
+    Gives each public function `NAME` that has one of the chosen arguments or
+    weights a sibling `NAME_grad`, which also returns `gradients/PARAMETER` for each.
+    If the first result is a float scalar, that is the loss. Otherwise the sibling
+    takes `cotangents/RESULT` for each float result.
+  }];
+  let dependentDialects = trainingDialects;
+  let options = [
+    ListOption<"wrt", "wrt", "std::string",
+               "Patterns for arguments and weights. By default, the adapters.">,
+    Option<"recompute", "recompute", "bool", "false",
+           "Keep only the activations between layers, and compute the others again">
+  ];
+}
+
+def TrainPass : Pass<"quant-peft-train", "ModuleOp"> {
+  let summary = "Turn a model into the functions that train it with AdamW";
+  let description = [{
+    Replaces the one function of a model by `accumulate`, `update`, `evaluate` and,
+    for ReLoRA, `prune`. Its first result is a scalar loss, or else logits for
+    cross-entropy. The parameters are the adapters and the chosen weights.
+  }];
+  let dependentDialects = trainingDialects;
+  let options = [
+    ListOption<"weights", "weights", "std::string", "Patterns for the weights to train">,
+    Option<"learningRate", "learning-rate", "double", "2e-4", "At its peak">,
+    Option<"beta1", "beta1", "double", "0.9", "The decay of the first moment">,
+    Option<"beta2", "beta2", "double", "0.999", "The decay of the second moment">,
+    Option<"epsilon", "epsilon", "double", "1e-8", "Added to the root of the second moment">,
+    Option<"weightDecay", "weight-decay", "double", "0", "Times the learning rate">,
+    Option<"clip", "clip", "double", "1", "The largest norm of all gradients, or 0 for any">,
+    Option<"warmup", "warmup", "int64_t", "0", "The steps in which the rate rises">,
+    Option<"steps", "steps", "int64_t", "0", "Where a cosine decay ends, or 0 for none">,
+    Option<"restart", "restart", "int64_t", "0", "ReLoRA's period, or 0 for none">,
+    Option<"restartWarmup", "restart-warmup", "int64_t", "10", "The steps of rising after a restart">,
+    Option<"restartAnneal", "restart-anneal", "int64_t", "1", "The steps of falling before one">,
+    Option<"restartFloor", "restart-floor", "double", "0.001", "The share of the rate at one">,
+    Option<"pruneRatio", "prune-ratio", "double", "0.9", "The share of the moments that one zeroes">,
+    Option<"recompute", "recompute", "bool", "false", "As for quant-peft-grad">
+  ];
+}
+
+//===----------------------------------------------------------------------===//
 // Plan
 //===----------------------------------------------------------------------===//
 

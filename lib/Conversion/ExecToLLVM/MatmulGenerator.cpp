@@ -10,6 +10,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "KernelGenerator.h"
+#include "StagedStrip.h"
 #include "TileKernel.h"
 
 using namespace mlir;
@@ -40,12 +41,12 @@ private:
     Address sums;
   };
 
-  bool mayStage() const;
+  Term shouldStage();
   void forEachTile(const Item &item, function_ref<void(Term, int64_t)> body);
   Address getTile(const Item &item, Term row);
-  Address getPanel(const Item &item, Term panel);
+  Address getBatch(const Item &item);
   Address getSums(const Item &item, Term panel, Term row) {
-    return item.sums + (panel * rowsPerBlock + row) * sumBytes;
+    return item.sums + (row * panelsPerRun + panel) * sumBytes;
   }
   void storeSums(ArrayRef<Term> sums, Address target);
   void multiplyDirectly(const Item &item);
@@ -59,32 +60,35 @@ private:
   exec::MatmulOp matmul;
   Value result;
   exec::TilesAttr tiles;
+  /// As they are multiplied, which is not always as they are stored.
   PanelsAttr panels;
   MatmulRows rows;
   TileKernel kernel;
-  int64_t rowsPerBlock, panelsPerRun = 1, panelRuns;
+  int64_t rowsPerBlock, panelsPerStrip = 1, panelsPerRun = 1, panelRuns;
   Term rowBlocks;
 };
 } // namespace
 
 /// Expanding weights to floats pays once several tiles share them.
-bool MatmulGenerator::mayStage() const {
-  return !tiles.isQuantized() &&
-         (rows.perBatch <= tiles.getHeight()).getConstant().value_or(0) == 0;
+Term MatmulGenerator::shouldStage() {
+  if (tiles.isQuantized() || matmul.getTransposed())
+    return b.constant(b.getI1Type(), matmul.getTransposed());
+  return rows.perBatch > tiles.getHeight();
 }
 
 MatmulGenerator::MatmulGenerator(CpuBuilder &builder, CpuEmitter &elements,
                                  exec::MatmulOp matmul, Value result)
     : b(builder), elements(elements), tuning(builder.target.getTuning()),
       matmul(matmul), result(result), tiles(matmul.getTilesAttr()),
-      panels(cast<PanelsAttr>(matmul.getPanels())),
+      panels(cast<PanelsAttr>(matmul.getRightOperand())),
       rows(b, elements, matmul.getRows(), tiles.getBatches()),
       kernel(builder, tiles, panels) {
   int64_t height = tiles.getHeight();
+  bool mayStage = shouldStage().getConstant() != 0;
   int64_t limit =
-      mayStage() ? tuning.stagedRows
-                 : std::clamp<int64_t>(
-                       tuning.rowBlockBytes / tiles.getRowBytes(), 16, 256);
+      mayStage ? tuning.stagedRows
+               : std::clamp<int64_t>(tuning.rowBlockBytes / tiles.getRowBytes(),
+                                     16, 256);
   // Blocks of equal size, where the rows are known.
   if (int64_t count = rows.perBatch.getConstant().value_or(0))
     limit = llvm::divideCeilSigned(count, llvm::divideCeilSigned(count, limit));
@@ -93,11 +97,16 @@ MatmulGenerator::MatmulGenerator(CpuBuilder &builder, CpuEmitter &elements,
 
   // Long runs reuse activations, but there must be enough to keep threads even.
   constexpr int64_t minItems = 32;
-  if (mayStage())
+  if (mayStage) {
+    int64_t strips = llvm::divideCeilSigned(panels.getPanelsPerBatch(),
+                                            tuning.panelsPerStrip);
+    panelsPerStrip = llvm::divideCeilSigned(panels.getPanelsPerBatch(), strips);
     panelsPerRun =
-        std::clamp<int64_t>(panels.getBatches() * panels.getPanelsPerBatch() *
+        panelsPerStrip *
+        std::clamp<int64_t>(panels.getBatches() * strips *
                                 rowBlocks.getConstant().value_or(1) / minItems,
-                            1, tuning.stagedPanels);
+                            1, tuning.stagedPanels / panelsPerStrip);
+  }
   panelRuns = llvm::divideCeilSigned(panels.getPanelsPerBatch(), panelsPerRun);
 }
 
@@ -115,10 +124,9 @@ Address MatmulGenerator::getTile(const Item &item, Term row) {
              tiles.getRowBytes();
 }
 
-Address MatmulGenerator::getPanel(const Item &item, Term panel) {
+Address MatmulGenerator::getBatch(const Item &item) {
   return elements.getAddress(matmul.getPacked()) +
-         (item.batch * panels.getPanelsPerBatch() + item.firstPanel + panel) *
-             panels.getPanelBytes();
+         item.batch * (matmul.getPanels().getByteSize() / panels.getBatches());
 }
 
 /// Calls `body` with each tile's first row in the block, and its height. A
@@ -137,44 +145,39 @@ void MatmulGenerator::forEachTile(const Item &item,
 
 void MatmulGenerator::storeSums(ArrayRef<Term> sums, Address target) {
   for (auto [row, sum] : llvm::enumerate(sums))
-    b.store(sum, b.getF32Type(), target + row * sumBytes);
+    b.store(sum, b.getF32Type(), target + row * panelsPerRun * sumBytes);
 }
 
 void MatmulGenerator::multiplyDirectly(const Item &item) {
   b.forEach(0, item.panelCount, [&](Term panel) {
     forEachTile(item, [&](Term row, int64_t height) {
-      storeSums(
-          kernel.multiply(getTile(item, row), height, getPanel(item, panel)),
-          getSums(item, panel, row));
+      storeSums(kernel.multiply(getTile(item, row), height,
+                                getBatch(item) + (item.firstPanel + panel) *
+                                                     panels.getPanelBytes()),
+                getSums(item, panel, row));
     });
   });
 }
 
 void MatmulGenerator::multiplyInStages(const Item &item) {
-  int64_t chunks = kernel.countChunks();
-  int64_t stages =
-      llvm::divideCeilSigned(chunks * DepthAttr::chunk, tuning.stagedSlots);
-  int64_t chunksPerStage = llvm::divideCeilSigned(chunks, stages);
-  Address staged =
-      b.allocateOnStack(chunksPerStage * DepthAttr::chunk * sumBytes);
-  b.forEach(0, stages, [&](Term stage) {
-    Term first = stage * chunksPerStage,
-         count = (-first + chunks).min(chunksPerStage);
-    b.forEach(0, item.panelCount, [&](Term panel) {
-      kernel.stage(getPanel(item, panel), first, count, staged);
+  StagedStrip strip(b, matmul, panelsPerStrip);
+  int64_t lanes = panelsPerStrip * width;
+  b.forEach(0, strip.getNumStages(), [&](Term stage) {
+    b.forEach(0, item.panelCount.divideCeil(panelsPerStrip), [&](Term number) {
+      Term panel = number * panelsPerStrip;
+      strip.fill(getBatch(item), item.firstPanel + panel, stage);
       forEachTile(item, [&](Term row, int64_t height) {
-        Address place = getSums(item, panel, row);
         Terms sums;
         for (int64_t offset : llvm::seq(height))
           sums.push_back(b.choose(
-              stage > 0, b.getLanesType(b.getF32Type(), width),
+              stage > 0, b.getLanesType(b.getF32Type(), lanes),
               [&] {
-                return b.load(b.getF32Type(), width, place + offset * sumBytes);
+                return b.load(b.getF32Type(), lanes,
+                              getSums(item, panel, row + offset));
               },
-              [&] { return b.zeros(b.getF32Type(), width); }));
-        storeSums(kernel.multiplyStaged(getTile(item, row), first, count,
-                                        staged, sums),
-                  place);
+              [&] { return b.zeros(b.getF32Type(), lanes); }));
+        storeSums(strip.multiply(getTile(item, row), stage, sums),
+                  getSums(item, panel, row));
       });
     });
   });
@@ -245,12 +248,9 @@ void MatmulGenerator::emitItem(Term number) {
           : b.index(panelsPerRun);
   item.sums = b.allocateOnStack(panelsPerRun * rowsPerBlock * sumBytes);
 
-  if (mayStage())
-    b.ifElse(
-        rows.perBatch > tiles.getHeight(), [&] { multiplyInStages(item); },
-        [&] { multiplyDirectly(item); });
-  else
-    multiplyDirectly(item);
+  b.ifElse(
+      shouldStage(), [&] { multiplyInStages(item); },
+      [&] { multiplyDirectly(item); });
   applyEpilogue(item);
 }
 

@@ -11,8 +11,8 @@ using namespace mlir::quant_peft;
 using exec::DepthAttr;
 using exec::PanelsAttr;
 
-Term PanelReader::loadSteps(Address group) {
-  Term scales = b.load(scheme.getScaleType(), PanelsAttr::width, group);
+Term PanelReader::loadSteps(Address group, int64_t lanes) {
+  Term scales = b.load(scheme.getScaleType(), lanes, group);
   return scheme.dividesByScale() ? scales.like(1) / scales : scales;
 }
 
@@ -45,6 +45,50 @@ void PanelReader::forEachSlot(Address chunk,
     visit(slot, extractCodes(words, PanelsAttr::getBitOffset(
                                         slot, panels.getSlotsPerWord())));
   }
+}
+
+void PanelReader::prefetchAhead(Address weights, int64_t bytes) {
+  constexpr int64_t cacheLine = 64;
+  for (int64_t line = 0; line < bytes; line += cacheLine)
+    b.prefetch(weights + (b.target.getTuning().prefetchBytes + line));
+}
+
+int64_t PanelReader::countChunks() const {
+  DepthAttr depth = panels.getDepth();
+  int64_t lastStart = (depth.getNumGroups() - 1) * depth.getSlotsPerGroup();
+  return llvm::divideCeilSigned(lastStart + depth.getLastGroupSize(),
+                                DepthAttr::chunk);
+}
+
+PanelReader::Chunk PanelReader::locateChunk(Address panel, Term number) {
+  int64_t perGroup = panels.getDepth().getSlotsPerGroup() / DepthAttr::chunk;
+  Address group = panel + number / perGroup * panels.getGroupBytes();
+  return {group, group + panels.getScaleBytes() +
+                     number % perGroup *
+                         (DepthAttr::chunk * panels.getBytesPerSlot())};
+}
+
+Term PanelReader::readColumn(Chunk chunk, Term column) {
+  // Each lane gets the word of its slot, and shifts its own code out of that.
+  int64_t perWord = panels.getSlotsPerWord(), spare = 32 - scheme.getBits();
+  SmallVector<Term> words;
+  SmallVector<int32_t> shifts;
+  for (int64_t slot : llvm::seq(DepthAttr::chunk)) {
+    if (slot % perWord == 0)
+      words.push_back(b.splat(
+          loadWords(chunk.slots + slot * panels.getBytesPerSlot() + column * 4,
+                    1),
+          perWord));
+    shifts.push_back(
+        static_cast<int32_t>(spare - PanelsAttr::getBitOffset(slot, perWord)));
+  }
+  Term codes = b.concatenate(words) << Value(
+                   arith::ConstantOp::create(b, b.getI32VectorAttr(shifts))) >>
+               spare;
+  return codes.to(b.getF32Type()) *
+         loadSteps(chunk.group +
+                       column * exec::getElementBytes(scheme.getScaleType()),
+                   1);
 }
 
 Term PanelReader::readExactly(Address panel, Term depth, Term column,

@@ -16,12 +16,6 @@ using exec::TilesAttr;
 using Terms = CpuBuilder::Terms;
 
 static constexpr int64_t width = PanelsAttr::width;
-static constexpr int64_t cacheLine = 64;
-
-void TileKernel::prefetchAhead(Address weights, int64_t bytes) {
-  for (int64_t line = 0; line < bytes; line += cacheLine)
-    b.prefetch(weights + (b.target.getTuning().prefetchBytes + line));
-}
 
 //===----------------------------------------------------------------------===//
 // int8 activations
@@ -97,11 +91,10 @@ Terms TileKernel::accumulateBlock(Address records, Address block,
 //===----------------------------------------------------------------------===//
 
 /// `sums` may hold several sets of rows, which then take the slots in turn.
-Terms TileKernel::accumulateChunk(PanelReader &source, Address records,
-                                  int64_t height, Address chunk,
-                                  ArrayRef<Term> sums) {
+Terms TileKernel::accumulateChunk(Address records, int64_t height,
+                                  Address chunk, ArrayRef<Term> sums) {
   Terms next(sums);
-  source.forEachSlot(chunk, [&](int64_t slot, Term weights) {
+  reader.forEachSlot(chunk, [&](int64_t slot, Term weights) {
     for (int64_t row : llvm::seq(height)) {
       Term &sum = next[(slot * height + row) % next.size()];
       Term activation =
@@ -111,51 +104,6 @@ Terms TileKernel::accumulateChunk(PanelReader &source, Address records,
     }
   });
   return next;
-}
-
-int64_t TileKernel::countChunks() const {
-  DepthAttr depth = panels.getDepth();
-  int64_t lastStart = (depth.getNumGroups() - 1) * depth.getSlotsPerGroup();
-  return llvm::divideCeilSigned(lastStart + depth.getLastGroupSize(),
-                                DepthAttr::chunk);
-}
-
-static PanelsAttr getStagedLayout(PanelsAttr panels) {
-  return PanelsAttr::get(panels.getContext(), 1, width, panels.getDepth(),
-                         TypeAttr::get(Float32Type::get(panels.getContext())));
-}
-
-void TileKernel::stage(Address panel, Term first, Term count, Address staged) {
-  int64_t chunksPerGroup =
-      panels.getDepth().getSlotsPerGroup() / DepthAttr::chunk;
-  int64_t stagedSlotBytes = getStagedLayout(panels).getBytesPerSlot();
-  b.forEach(0, count, [&](Term chunk) {
-    Address group =
-        panel + (first + chunk) / chunksPerGroup * panels.getGroupBytes();
-    Address source = group + panels.getScaleBytes() +
-                     (first + chunk) % chunksPerGroup *
-                         (DepthAttr::chunk * panels.getBytesPerSlot());
-    Address target = staged + chunk * (DepthAttr::chunk * stagedSlotBytes);
-    prefetchAhead(source, DepthAttr::chunk * panels.getBytesPerSlot());
-    Term steps = panels.getScheme() ? reader.loadSteps(group) : Term();
-    reader.forEachSlot(source, [&](int64_t slot, Term weights) {
-      b.store(steps ? weights * steps : weights, b.getF32Type(),
-              target + slot * stagedSlotBytes);
-    });
-  });
-}
-
-Terms TileKernel::multiplyStaged(Address tile, Term first, Term count,
-                                 Address staged, ArrayRef<Term> sums) {
-  PanelsAttr layout = getStagedLayout(panels);
-  PanelReader floats(b, layout);
-  int64_t height = std::ssize(sums);
-  return b.loop(0, count, sums, [&](Term chunk, ArrayRef<Term> running) {
-    return accumulateChunk(
-        floats, tile + (first + chunk) * (height * tiles.getRecordBytes()),
-        height, staged + chunk * (DepthAttr::chunk * layout.getBytesPerSlot()),
-        running);
-  });
 }
 
 //===----------------------------------------------------------------------===//
@@ -170,16 +118,16 @@ Terms TileKernel::multiplyGroup(Address records, int64_t height, Address slots,
   int64_t recordWeightBytes =
       tiles.getSlotsPerRecord() * panels.getBytesPerSlot();
   Terms sums(sets * height, b.zeros(b.getF32Type(), width));
-  sums = b.loop(
-      0, llvm::divideCeilSigned(size, tiles.getSlotsPerRecord()), sums,
-      [&](Term record, ArrayRef<Term> running) {
-        Address left = records + record * (height * tiles.getRecordBytes()),
-                right = slots + record * recordWeightBytes;
-        prefetchAhead(right, recordWeightBytes);
-        return tiles.isQuantized()
-                   ? accumulateBlock(left, right, running)
-                   : accumulateChunk(reader, left, height, right, running);
-      });
+  sums = b.loop(0, llvm::divideCeilSigned(size, tiles.getSlotsPerRecord()),
+                sums, [&](Term record, ArrayRef<Term> running) {
+                  Address left = records +
+                                 record * (height * tiles.getRecordBytes()),
+                          right = slots + record * recordWeightBytes;
+                  reader.prefetchAhead(right, recordWeightBytes);
+                  return tiles.isQuantized()
+                             ? accumulateBlock(left, right, running)
+                             : accumulateChunk(left, height, right, running);
+                });
   for (int64_t index = std::ssize(sums) - 1; index >= height; --index)
     sums[index - height] = sums[index - height] + sums[index];
   sums.truncate(height);
@@ -196,7 +144,7 @@ Terms TileKernel::multiply(Address tile, int64_t height, Address panel) {
                              tiles.getRecordBytes();
   auto accumulateGroup = [&](Term group, int64_t size, ArrayRef<Term> totals) {
     Address weights = panel + group * panels.getGroupBytes();
-    prefetchAhead(weights, panels.getScaleBytes());
+    reader.prefetchAhead(weights, panels.getScaleBytes());
     Terms sums = multiplyGroup(tile + group * groupRecordBytes, height,
                                weights + panels.getScaleBytes(), size);
     Term steps = reader.loadSteps(weights);

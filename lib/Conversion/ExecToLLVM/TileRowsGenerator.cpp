@@ -97,10 +97,7 @@ void TileRowsGenerator::emitItem(Term row) {
   Address start = output + (row - inTile) * tiles.getRowBytes() +
                   inTile * tiles.getRecordBytes();
 
-  // Groups of whole blocks leave no gaps, so they can be treated as one.
-  DepthAttr depth = tiles.getDepth();
-  if (depth.hasWholeBlocks())
-    depth = DepthAttr::get(b.getContext(), depth.getSize(), depth.getSize());
+  DepthAttr depth = tiles.getDepth().mergeGroups();
   int64_t perRecord = tiles.getSlotsPerRecord();
   auto emitGroup = [&](Term group, int64_t size) {
     auto emitRecord = [&](Term record, int64_t count) {

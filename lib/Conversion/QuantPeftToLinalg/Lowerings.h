@@ -42,6 +42,7 @@ Value lower(LoweringBuilder &b, BlockedFoldInOp op);
 Value lower(LoweringBuilder &b, SampleBlockOp op);
 
 Value lower(TensorBuilder &b, ScatterOp op);
+Value lower(TensorBuilder &b, ScheduleOp op);
 SmallVector<Value> lower(LoweringBuilder &b, PruneOp op);
 SmallVector<Value> lower(LoweringBuilder &b, ResetOptimizerOp op);
 

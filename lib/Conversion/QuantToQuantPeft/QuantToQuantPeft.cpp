@@ -104,6 +104,20 @@ static FailureOr<Quantization> describe(Operation *op, Type type) {
           ArrayRef(scales))};
 }
 
+/// `tensor`, with the static extents that its number of scales implies.
+static Value refineShape(TensorBuilder &b, Value tensor,
+                         const Quantization &form) {
+  SmallVector<int64_t> shape(getTensorType(tensor).getShape());
+  for (auto [axis, extent, scales] :
+       llvm::enumerate(shape, form.scale.getType().getShape()))
+    if (ShapedType::isDynamic(extent) && scales > 1)
+      extent = scales * (llvm::is_contained(form.axes, axis)
+                             ? form.scheme.getGroupSize()
+                             : 1);
+  return b.createOrFold<tensor::CastOp>(getTensorType(tensor).clone(shape),
+                                        tensor);
+}
+
 static Type getCodesType(Type type) {
   return cast<RankedTensorType>(type).clone(
       cast<quant::QuantizedType>(getElementTypeOrSelf(type)).getStorageType());
@@ -114,7 +128,7 @@ static LogicalResult convert(quant::QuantizeCastOp op) {
   if (failed(form))
     return failure();
   TensorBuilder b(op.getLoc(), op);
-  Value codes = QuantizeOp::create(b, op.getInput(),
+  Value codes = QuantizeOp::create(b, refineShape(b, op.getInput(), *form),
                                    arith::ConstantOp::create(b, form->scale),
                                    form->scheme, form->axes)
                     .getCodes();
@@ -124,6 +138,7 @@ static LogicalResult convert(quant::QuantizeCastOp op) {
       return x[0].clamp(element.getStorageTypeMin(),
                         element.getStorageTypeMax());
     });
+  codes = b.createOrFold<tensor::CastOp>(getCodesType(op.getType()), codes);
   op.replaceAllUsesWith(
       quant::StorageCastOp::create(b, op.getType(), codes).getResult());
   op.erase();
@@ -137,11 +152,11 @@ static LogicalResult convert(quant::DequantizeCastOp op) {
   TensorBuilder b(op.getLoc(), op);
   Value codes = quant::StorageCastOp::create(
       b, getCodesType(op.getInput().getType()), op.getInput());
-  op.replaceAllUsesWith(
-      DequantizeOp::create(b, op.getType(), codes,
-                           arith::ConstantOp::create(b, form->scale),
-                           form->scheme, form->axes)
-          .getResult());
+  codes = refineShape(b, codes, *form);
+  Value values = DequantizeOp::create(
+      b, getTensorType(codes).clone(getElementTypeOrSelf(op.getType())), codes,
+      arith::ConstantOp::create(b, form->scale), form->scheme, form->axes);
+  op.replaceAllUsesWith(b.createOrFold<tensor::CastOp>(op.getType(), values));
   op.erase();
   return success();
 }

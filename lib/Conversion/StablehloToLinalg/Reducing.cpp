@@ -73,9 +73,17 @@ static Values convertDotGeneral(TensorBuilder &b, SourceOp &op) {
                     resultType)};
 }
 
-/// Applies a reducer, whose ops are on rank-0 tensors, to scalars.
-static Values applyReducer(TensorBuilder &b, SourceOp &parent,
-                           ArrayRef<Term> running, ArrayRef<Term> incoming) {
+bool quant_peft::hasReducer(SourceOp &op, size_t count) {
+  if (op->getNumRegions() != 1 || !op->getRegion(0).hasOneBlock())
+    return false;
+  Block &block = op->getRegion(0).front();
+  return block.getNumArguments() == 2 * count && block.mightHaveTerminator() &&
+         block.back().getNumOperands() == count;
+}
+
+Values quant_peft::applyReducer(TensorBuilder &b, SourceOp &parent,
+                                ArrayRef<Term> running,
+                                ArrayRef<Term> incoming) {
   Block &block = parent->getRegion(0).front();
   IRMapping scalars;
   scalars.map(block.getArguments().take_front(running.size()), running);
@@ -113,13 +121,9 @@ static Values applyReducer(TensorBuilder &b, SourceOp &parent,
 static Values convertReduce(TensorBuilder &b, SourceOp &op) {
   SmallVector<int64_t> axes = op.readList("dimensions");
   size_t count = op->getNumResults();
-  Region *reducer = op->getNumRegions() == 1 ? &op->getRegion(0) : nullptr;
   if (!op.expect(
-          count && op.getOperands().size() == 2 * count && reducer &&
-              reducer->hasOneBlock() &&
-              reducer->getNumArguments() == 2 * count &&
-              reducer->front().mightHaveTerminator() &&
-              reducer->front().back().getNumOperands() == count,
+          count && op.getOperands().size() == 2 * count &&
+              hasReducer(op, count),
           "an input, an initial value and two reducer arguments per result") ||
       !op.expectAxes({axes}, op.getRank(0)))
     return {};
@@ -128,7 +132,7 @@ static Values convertReduce(TensorBuilder &b, SourceOp &op) {
   auto shape = llvm::map_to_vector(
       kept, [&](int64_t axis) { return op.getShape(0)[axis]; });
   // A plain sum of 16-bit floats runs in f32.
-  Block &block = reducer->front();
+  Block &block = op->getRegion(0).front();
   bool isSum = block.getOperations().size() == 2 &&
                block.front().getName().stripDialect() == "add";
   SmallVector<TensorBuilder::Access> inputs, inits;

@@ -47,13 +47,38 @@ static Values convertPad(TensorBuilder &b, SourceOp &op) {
                              op.getShape(0).size()}) &&
                 op.getRank(1) == 0,
             "a scalar and amounts for each axis");
-  op.expect(llvm::none_of(interior, std::identity()) &&
-                llvm::all_of(llvm::concat<int64_t>(low, high),
-                             [](int64_t n) { return n >= 0; }),
-            "edge padding; interior and negative padding are not supported");
+  SmallVector<int64_t> shape;
+  for (auto [extent, before, after, gap] :
+       llvm::zip(op.getShape(0), low, high, interior))
+    if (op.expect(gap >= 0 &&
+                      llvm::all_of(ArrayRef<int64_t>{before, after, gap},
+                                   llvm::isInt<32>),
+                  "amounts of 32 bits, and no negative interior padding"))
+      op.expect(shape.emplace_back(before + extent +
+                                   std::max<int64_t>(extent - 1, 0) * gap +
+                                   after) >= 0,
+                "to remove no more than there is");
   if (!op.isValid())
     return {};
-  return {b.pad(op.getOperand(0), getScalar(b, op.getOperand(1)), low, high)};
+  Term padding = getScalar(b, op.getOperand(1));
+  if (llvm::is_contained(op.getShape(0), 0))
+    return {b.fill(b.getShape(shape), padding)};
+  if (llvm::none_of(interior, std::identity()) &&
+      llvm::all_of(llvm::concat<int64_t>(low, high),
+                   [](int64_t n) { return n >= 0; }))
+    return {b.pad(op.getOperand(0), padding, low, high)};
+  return {b.generate(b.getShape(shape), {}, [&](ArrayRef<Term>) {
+    Term isGiven = b.constant(b.getI1Type(), 1);
+    SmallVector<Value> position;
+    for (int64_t axis : llvm::seq(op.getRank(0))) {
+      Term offset = b.loopIndex(axis) - low[axis];
+      Term nearest =
+          (offset / (interior[axis] + 1)).clamp(0, op.getShape(0)[axis] - 1);
+      isGiven = isGiven & offset.equals(nearest * (interior[axis] + 1));
+      position.push_back(nearest);
+    }
+    return isGiven.select(b.extract(op.getOperand(0), position), padding);
+  })};
 }
 
 /// A start index, moved as little as keeps its slice inside the operand.
@@ -196,6 +221,7 @@ TensorRule quant_peft::findSlicingRule(StringRef kind) {
       .Case("dynamic_update_slice", convertDynamicUpdateSlice)
       .Case("gather", convertGather)
       .Case("pad", convertPad)
+      .Case("scatter", convertScatter)
       .Case("slice", convertSlice)
       .Default(nullptr);
 }

@@ -74,6 +74,18 @@ TensorRule findRearrangingRule(StringRef kind);
 TensorRule findSlicingRule(StringRef kind);
 TensorRule findReducingRule(StringRef kind);
 
+SmallVector<Value> convertScatter(TensorBuilder &b, SourceOp &op);
+
+/// Replaces each `while` by copies of its body.
+LogicalResult unrollLoops(Operation *root);
+
+/// Whether the one region of `op` combines `count` values with as many others.
+bool hasReducer(SourceOp &op, size_t count);
+/// Applies that region, whose ops are on rank-0 tensors, to scalars.
+SmallVector<Value> applyReducer(TensorBuilder &b, SourceOp &parent,
+                                ArrayRef<Term> running,
+                                ArrayRef<Term> incoming);
+
 bool isElementwise(StringRef kind);
 /// Computes one element of an elementwise op, or returns null if it is invalid.
 Value buildElement(ScalarBuilder &builder, SourceOp &op,

@@ -11,6 +11,7 @@
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/IR/IRMapping.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/StringSet.h"
@@ -181,7 +182,8 @@ namespace {
 struct ConvertStablehlo
     : quant_peft::impl::ConvertStablehloPassBase<ConvertStablehlo> {
   void runOnOperation() override {
-    if (failed(checkSupport(getOperation())))
+    if (failed(unrollLoops(getOperation())) ||
+        failed(checkSupport(getOperation())))
       return signalPassFailure();
     for (auto function : getOperation().getOps<func::FuncOp>())
       if (!function.isExternal() && failed(convertFunction(function)))

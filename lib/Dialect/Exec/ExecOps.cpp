@@ -128,7 +128,8 @@ LogicalResult TileRowsOp::verify() {
 
 static LogicalResult verifyRows(MatmulOp op, PanelsAttr panels) {
   TilesAttr tiles = op.getTilesAttr();
-  if (!tiles || tiles.getDepth() != panels.getDepth() ||
+  if (!tiles ||
+      tiles.getDepth().mergeGroups() != panels.getDepth().mergeGroups() ||
       tiles.getBatches() != panels.getBatches() ||
       (tiles.isQuantized() && !panels.getScheme()))
     return op.emitOpError("has tiles that do not fit its panels");
@@ -146,13 +147,23 @@ static LogicalResult verifyRows(MatmulOp op, FragmentsAttr fragments) {
   return success();
 }
 
+PackedLayout MatmulOp::getRightOperand() {
+  return getTransposed() ? cast<PanelsAttr>(getPanels()).transpose()
+                         : getPanels();
+}
+
 LogicalResult MatmulOp::verify() {
-  auto panels = dyn_cast<PanelsAttr>(getPanels());
+  if (auto stored = dyn_cast<PanelsAttr>(getPanels());
+      getTransposed() && !(stored && stored.canBeTransposed()))
+    return emitOpError(
+        "can only transpose panels of codes, in groups of whole chunks");
+  auto panels = dyn_cast<PanelsAttr>(getRightOperand());
   if (failed(panels ? verifyRows(*this, panels)
                     : verifyRows(*this, cast<FragmentsAttr>(getPanels()))) ||
       failed(verifyPacked(*this, getPacked(), getPanels())))
     return failure();
-  return verifyMatrix(*this, getRows(), getResult(), getPanels().getColumns());
+  return verifyMatrix(*this, getRows(), getResult(),
+                      getRightOperand().getColumns());
 }
 
 //===----------------------------------------------------------------------===//

@@ -90,6 +90,12 @@ Type PanelsAttr::getElementType() const {
   return llvm::cast<TypeAttr>(getContent()).getValue();
 }
 
+PanelsAttr PanelsAttr::transpose() const {
+  return get(getContext(), getBatches(), getDepth().getSize(),
+             DepthAttr::get(getContext(), getColumns(), getColumns()),
+             TypeAttr::get(Float32Type::get(getContext())));
+}
+
 int64_t PanelsAttr::getPanelsPerBatch() const {
   return divideCeilSigned(getColumns(), width);
 }

@@ -193,7 +193,7 @@ bool FusionAnalysis::needsKernel(Value value) {
   Operation *op = value.getDefiningOp();
   ArrayRef<Read> ways = reads[value];
   if (stored.contains(value) || worksOnStored(op) ||
-      (isTiled && isa<exec::MapGroupsOp>(op)) ||
+      op->hasAttr(barrierAttrName) || (isTiled && isa<exec::MapGroupsOp>(op)) ||
       isa<exec::TileRowsOp, exec::ScatterOp, exec::HistogramOp,
           tensor::InsertSliceOp, scf::ForOp>(op) ||
       op->getNumResults() > 1)

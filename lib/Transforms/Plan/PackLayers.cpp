@@ -27,6 +27,9 @@ using namespace mlir::quant_peft::exec;
 /// With fewer rows, packing an operand at run time costs more than it saves.
 static constexpr int64_t minRowsToPackAtRunTime = 8;
 
+/// Above this, a matmul of its own is faster than a longer epilogue.
+static constexpr int64_t maxUnrolledRank = 16;
+
 static int64_t multiplyExtents(Value tensor, ArrayRef<int64_t> axes) {
   int64_t product = 1;
   for (int64_t axis : axes) {
@@ -170,9 +173,11 @@ static Value castTo(TensorBuilder &b, Value tensor, Type type) {
 
 static TileRowsOp tileRows(TensorBuilder &b, Value input, size_t numLeading,
                            PackedLayout panels, bool toInt8) {
-  auto tiles = TilesAttr::get(b.getContext(), panels.getBatches(),
-                              getTileHeight(toInt8), panels.getDepth(),
-                              toInt8 ? Type(b.getI8Type()) : b.getF32Type());
+  // Layers share their rows, however each one's weights are grouped.
+  auto tiles =
+      TilesAttr::get(b.getContext(), panels.getBatches(), getTileHeight(toInt8),
+                     panels.getDepth().mergeGroups(),
+                     toInt8 ? Type(b.getI8Type()) : b.getF32Type());
   SmallVector<int64_t> shape(
       getTensorType(input).getShape().take_front(numLeading));
   shape.push_back(tiles.getRowBytes());
@@ -182,7 +187,8 @@ static TileRowsOp tileRows(TensorBuilder &b, Value input, size_t numLeading,
 
 /// `rounded` is what tensor cores get in place of f32, or null.
 static Value buildMatmul(TensorBuilder &b, const Product &product, Value packed,
-                         PackedLayout panels, Type rounded) {
+                         PackedLayout panels, Type rounded,
+                         bool transposed = false) {
   const Contraction &contraction = product.contraction;
   ArrayRef<int64_t> kernelShape =
       getTensorType(product.kernel.values).getShape();
@@ -213,7 +219,9 @@ static Value buildMatmul(TensorBuilder &b, const Product &product, Value packed,
       fragments
           ? stageActivations(b, input, std::ssize(labels), fragments,
                              {product.int8Activations, rounded})
-          : tileRows(b, input, labels.size(), panels, product.int8Activations);
+          : tileRows(b, input, labels.size(),
+                     transposed ? cast<PanelsAttr>(panels).transpose() : panels,
+                     product.int8Activations);
   TilesAttr tiles =
       fragments ? TilesAttr() : rows.getDefiningOp<TileRowsOp>().getTiles();
   SmallVector<int64_t> shape(getTensorType(rows).getShape().drop_back());
@@ -222,7 +230,7 @@ static Value buildMatmul(TensorBuilder &b, const Product &product, Value packed,
     labels.push_back(contraction.kernel[axis]);
   }
   Value sum = MatmulOp::create(b, RankedTensorType::get(shape, b.getF32Type()),
-                               rows, packed, tiles, panels);
+                               rows, packed, tiles, panels, transposed);
   sum = b.addBias(sum, labels, product.bias, contraction.getBiasLabels(),
                   getTensorType(product.result).getElementType());
   return b.transpose(sum, Contraction::findAxes(contraction.output, labels));
@@ -262,6 +270,8 @@ static Product describe(linalg::LinalgOp op, MatchedContraction matched) {
       matched.swapOperands();
     break;
   }
+  if (matched.input.getDefiningOp<DequantizeOp>())
+    matched.swapOperands();
   return {matched.contraction,
           matched.input,
           {matched.kernel},
@@ -269,6 +279,75 @@ static Product describe(linalg::LinalgOp op, MatchedContraction matched) {
           matched.init,
           false,
           result};
+}
+
+/// For a product that sums over the columns of a quantized layer, as the
+/// gradient of its input does, and so can read that layer's panels. Null for
+/// any other.
+static Value buildTransposedMatmul(TensorBuilder &b, const Product &product) {
+  auto restored = product.kernel.values.getDefiningOp<DequantizeOp>();
+  if (!restored || !restored.getType().getElementType().isF32())
+    return {};
+  Kernel kernel{restored.getCodes(), restored.getScale(), restored.getScheme()};
+  const Contraction &contraction = product.contraction;
+  SmallVector<int64_t> depthAxes = contraction.getFeatureAxes();
+  if (!kernel.getKey() || contraction.getContractedAxes().empty() ||
+      (kernel.scheme.isGrouped() && restored.getAxes() != ArrayRef(depthAxes)))
+    return {};
+  std::optional<Layout> layout =
+      Layout::choose(TargetKind::Cpu, kernel, contraction.getBatchAxes(),
+                     contraction.getContractedAxes(), depthAxes);
+  if (!layout || !cast<PanelsAttr>(layout->panels).canBeTransposed())
+    return {};
+  return buildMatmul(b, product, packConstant(b, kernel, *layout),
+                     layout->panels, /*rounded=*/{}, /*transposed=*/true);
+}
+
+/// An update of low rank, written out so that it joins the epilogue of what it
+/// is added to. Null for any other product.
+static Value unrollUpdate(TensorBuilder &b, const Product &product) {
+  const Contraction &contraction = product.contraction;
+  SmallVector<int64_t> summed = contraction.getContractedAxes();
+  Value kernel = product.kernel.values, result = product.result;
+  auto isStatic = [](Value tensor) {
+    return getTensorType(tensor).hasStaticShape();
+  };
+  if (summed.size() != 1 || product.kernel.scheme || product.kernel.getKey() ||
+      kernel.getDefiningOp<DequantizeOp>() || product.bias ||
+      !isStatic(kernel) || !isStatic(product.input) || !result.hasOneUse() ||
+      contraction.getFeatureAxes().empty())
+    return {};
+  int64_t rank = getTensorType(kernel).getDimSize(summed.front());
+  SmallVector<MappedOperand> addends;
+  Operation *user = *result.user_begin();
+  if (rank == 0 || rank > maxUnrolledRank || user->getNumResults() != 1 ||
+      !isa_and_present<arith::AddFOp>(
+          matchScalarOp(user->getResult(0), addends)))
+    return {};
+
+  // The result's last axis must lie in consecutive memory.
+  Contraction::Labels labels = {contraction.kernel[summed.front()]};
+  labels.append(contraction.getBiasLabels());
+  if (labels != contraction.kernel)
+    kernel = b.barrier(
+        b.transpose(kernel, Contraction::findAxes(labels, contraction.kernel)));
+  SmallVector<TensorBuilder::Access> factors;
+  for (int64_t term : llvm::seq(rank))
+    for (auto [tensor, own] : {std::pair(product.input, contraction.input),
+                               std::pair(kernel, labels)}) {
+      factors.push_back(
+          b.along(tensor, Contraction::findAxes(own, contraction.output)));
+      factors.back().indices[llvm::find(own, labels.front()) - own.begin()] =
+          b.getAffineConstantExpr(term);
+    }
+  return b.generate(b.getShape(result), factors, [&](ArrayRef<Term> x) {
+    Term sum;
+    for (size_t i = 0; i < x.size(); i += 2) {
+      Term term = x[i].to(b.getF32Type()) * x[i + 1].to(b.getF32Type());
+      sum = sum ? sum + term : term;
+    }
+    return sum.to(getElementTypeOrSelf(result));
+  });
 }
 
 static bool isWorthPackingAtRunTime(const Product &product,
@@ -331,9 +410,13 @@ private:
         target, product.kernel, contraction.getBatchAxes(),
         contraction.getFeatureAxes(), contraction.getContractedAxes());
     Attribute key = product.kernel.getKey();
-    Value replacement;
-    if (layout && sumType.isF32() &&
-        (key || isWorthPackingAtRunTime(product, layout->panels))) {
+    Value replacement = sumType.isF32() ? unrollUpdate(b, product) : Value();
+    if (!replacement && sumType.isF32() && target == TargetKind::Cpu)
+      replacement = buildTransposedMatmul(b, product);
+    if (replacement) {
+      ++numMatmuls;
+    } else if (layout && sumType.isF32() &&
+               (key || isWorthPackingAtRunTime(product, layout->panels))) {
       ++numMatmuls;
       if (key)
         layouts.try_emplace(key, *layout);

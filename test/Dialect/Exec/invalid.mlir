@@ -87,6 +87,15 @@ func.func @codes_times_floats(%r: tensor<3x40xi8>, %p: tensor<2048xi8>) {
 
 // -----
 
+func.func @transposed_floats(%r: tensor<3x128xi8>, %p: tensor<2048xi8>) {
+  // expected-error @+1 {{can only transpose panels of codes, in groups of whole chunks}}
+  %0 = exec.matmul %r, %p {panels = #exec.panels<batches = 1, columns = 16, depth = <32 by 32>, content = f32>, transposed,
+      tiles = #exec.tiles<batches = 1, height = 6, depth = <16 by 16>, type = f32>} : (tensor<3x128xi8>, tensor<2048xi8>) -> tensor<3x32xf32>
+  return
+}
+
+// -----
+
 func.func @matmul_columns(%r: tensor<3x128xi8>, %p: tensor<2048xi8>) {
   // expected-error @+1 {{has rows of 16 values in 'tensor<3x8xf32>'}}
   %0 = exec.matmul %r, %p {panels = #exec.panels<batches = 1, columns = 16, depth = <32 by 32>, content = f32>,

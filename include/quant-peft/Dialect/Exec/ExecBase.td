@@ -46,6 +46,10 @@ def Exec_DepthAttr : AttrDef<Exec_Dialect, "Depth"> {
     bool hasWholeBlocks() const {
       return getGroup() == getSize() || getGroup() % block == 0;
     }
+    /// The same slots as one group, if they have no gaps.
+    DepthAttr mergeGroups() const {
+      return hasWholeBlocks() ? get(getContext(), getSize(), getSize()) : *this;
+    }
     int64_t getNumGroups() const;
     int64_t getLastGroupSize() const;
     /// The slots that `count` values take.
@@ -102,6 +106,13 @@ def Exec_PanelsAttr : AttrDef<Exec_Dialect, "Panels", [Exec_PackedLayout]> {
     static Index getBitOffset(Index slot, int64_t slotsPerWord) {
       return slot % 4 * 8 + slot % slotsPerWord / 4 * 4;
     }
+
+    /// Whether they hold codes, and each chunk of slots is a chunk of the depth.
+    bool canBeTransposed() const {
+      return getScheme() && (getDepth().hasWholeBlocks() || getDepth().getGroup() % DepthAttr::chunk == 0);
+    }
+    /// Panels of f32 with columns and depth exchanged.
+    PanelsAttr transpose() const;
 
     int64_t getPanelsPerBatch() const;
     int64_t getScaleBytes() const;

@@ -58,10 +58,17 @@ def Exec_MatmulOp : Exec_PackedOp<"matmul"> {
 
     With `#exec.panels` the rows are `tiles`. With `#exec.fragments` each is a
     16-bit float per slot, or three such rows on end whose sum is meant.
+
+    If `transposed`, the rows run along the panels' columns and the result along
+    their depth, as for the gradient of a layer's input.
   }];
   let arguments = (ins RankedTensorOf<[I8, F16, BF16]>:$rows,
                        AnyStaticShapeTensor:$packed, OptionalAttr<Exec_TilesAttr>:$tiles,
-                       Exec_PackedLayout:$panels);
+                       Exec_PackedLayout:$panels, UnitAttr:$transposed);
+  let extraClassDeclaration = [{
+    /// `panels`, or if they are transposed, floats of the shape that they stand for.
+    PackedLayout getRightOperand();
+  }];
 }
 
 //===----------------------------------------------------------------------===//

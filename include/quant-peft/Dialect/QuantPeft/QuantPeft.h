@@ -61,6 +61,13 @@ inline constexpr StringLiteral floatReasonAttrName = "quant_peft.float_reason";
 /// well as it takes elements.
 inline constexpr StringLiteral associativeAttrName = "quant_peft.associative";
 
+/// On a linalg copy: it is stored, and nothing looks through it.
+inline constexpr StringLiteral barrierAttrName = "quant_peft.barrier";
+/// On `quantize` or `simulate_quant`: saturated values get no gradient.
+inline constexpr StringLiteral clippedAttrName = "quant_peft.clipped_gradient";
+/// On a module: a dictionary for each of its LoRA adapters.
+inline constexpr StringLiteral adaptersAttrName = "quant_peft.adapters";
+
 /// The rules for the shapes of attention, whose first operands are the query,
 /// the key and the value. `mask` and `bias` may be null.
 LogicalResult verifyAttention(Operation *op, Value mask, Value bias);

@@ -1,0 +1,317 @@
+//===- LinalgGradients.cpp - Gradients of linalg ops ----------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+//
+// For each value that a body reads, a new op over the same loops runs the body
+// backwards. Its result, one term for each point of the loops, is then summed
+// into the places that were read.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Tape.h"
+
+#include "quant-peft/Analysis/LinalgMatchers.h"
+
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/Transforms/RegionUtils.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+using Access = TensorBuilder::Access;
+
+void quant_peft::differentiateContraction(Tape &tape,
+                                          const Contraction &contraction,
+                                          Value cotangent, Value input,
+                                          Value source,
+                                          function_ref<Value()> kernel) {
+  Type sumType =
+      getSumType({cotangent.getType(), input.getType(), source.getType()});
+  tape.add(source, [&] {
+    return tape.b.contract(
+        {contraction.input, contraction.output, contraction.kernel},
+        tape.recall(input), cotangent, sumType);
+  });
+  tape.add(input, [&] {
+    return tape.b.contract(
+        {contraction.output, contraction.kernel, contraction.input}, cotangent,
+        kernel(), sumType);
+  });
+}
+
+namespace {
+class BodyGradient {
+public:
+  BodyGradient(Tape &tape, linalg::LinalgOp op)
+      : tape(tape), b(tape.b), op(op), body(*op.getBlock()),
+        result(op->getResult(0)), loops(op.getStaticLoopRanges()),
+        seed(body.getTerminator()->getOperand(0)) {}
+  LogicalResult run();
+
+private:
+  using Build = function_ref<Value(IRMapping &, ArrayRef<Term>)>;
+
+  Access access(Value tensor, OpOperand &like) {
+    return {tensor,
+            llvm::to_vector(op.getMatchingIndexingMap(&like).getResults())};
+  }
+  Access accessLikeResult(Value tensor) {
+    return access(tensor, *op.getDpsInitOperand(0));
+  }
+  LogicalResult matchCombiner();
+  Value replay(ArrayRef<Access> extras, Build build);
+  void dropUnusedInputs(linalg::GenericOp generic);
+  Value findTerms(Value leaf);
+  Value gather(Value terms, OpOperand &operand);
+
+  Tape &tape;
+  TensorBuilder &b;
+  linalg::LinalgOp op;
+  Block &body;
+  Value result;
+  SmallVector<int64_t> loops;
+  /// The scalar that each point gives or combines, and its cotangents.
+  Value seed;
+  Access cotangent;
+  bool hasFailed = false;
+};
+} // namespace
+
+/// Inputs keep what computes them alive, and need their forward values.
+void BodyGradient::dropUnusedInputs(linalg::GenericOp generic) {
+  for (Operation &inner :
+       llvm::make_early_inc_range(llvm::reverse(*generic.getBody())))
+    if (isOpTriviallyDead(&inner))
+      inner.erase();
+  SmallVector<AffineMap> maps = generic.getIndexingMapsArray();
+  for (unsigned number :
+       llvm::reverse(llvm::seq<unsigned>(generic.getInputs().size()))) {
+    if (!generic.getBody()->getArgument(number).use_empty())
+      continue;
+    generic.getBody()->eraseArgument(number);
+    generic.getInputsMutable().erase(number);
+    maps.erase(maps.begin() + number);
+  }
+  generic.setIndexingMapsAttr(b.getAffineMapArrayAttr(maps));
+
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPoint(generic);
+  generic->walk([&](Operation *user) {
+    for (OpOperand &use : user->getOpOperands())
+      use.set(tape.recall(use.get()));
+  });
+}
+
+/// A tensor over all loops. `build` gets the body's values, and the elements of
+/// `extras`.
+Value BodyGradient::replay(ArrayRef<Access> extras, Build build) {
+  SmallVector<Access> inputs = {accessLikeResult(result)};
+  for (OpOperand *operand : op.getOpOperandsMatchingBBargs())
+    inputs.push_back(access(operand->get(), *operand));
+  llvm::append_range(inputs, extras);
+  Value terms = b.generate(b.getShape(loops), inputs, [&](ArrayRef<Term> x) {
+    IRMapping values;
+    values.map(body.getArguments(), x.drop_front());
+    for (Operation &inner : body.without_terminator())
+      if (inner.getNumResults())
+        b.clone(inner, values);
+    // What the op stored need not be computed again.
+    if (Value yielded = body.back().getOperand(0);
+        yielded.getParentBlock() == &body && yielded.getDefiningOp())
+      values.map(yielded, x[0]);
+    return build(values, x.take_back(extras.size()));
+  });
+  dropUnusedInputs(terms.getDefiningOp<linalg::GenericOp>());
+  std::optional<MappedOperand> copied = matchRearrangement(terms);
+  return copied && copied->map.isIdentity() &&
+                 copied->tensor.getType() == terms.getType()
+             ? copied->tensor
+             : terms;
+}
+
+/// Finds `seed` and `cotangent` for a reduction.
+LogicalResult BodyGradient::matchCombiner() {
+  Operation *combiner = seed.getDefiningOp();
+  Value running = body.getArguments().back(), init = op.getDpsInits().front();
+  if (!isa_and_present<arith::AddFOp, arith::MaximumFOp, arith::MinimumFOp,
+                       arith::MaxNumFOp, arith::MinNumFOp>(combiner) ||
+      !running.hasOneUse() || *running.user_begin() != combiner ||
+      (tape.isActive(init) && !isa<arith::AddFOp>(combiner)))
+    return reportNoRule(op)
+           << " for a reduction that is no sum, maximum or minimum";
+  Value total = std::exchange(
+      seed, combiner->getOperand(combiner->getOperand(0) == running));
+  if (isa<arith::AddFOp>(combiner)) {
+    tape.add(init, [&] { return cotangent.tensor; });
+    return success();
+  }
+  // Equal extremes share the cotangent.
+  Type sumType = getSumType(result.getType());
+  Value winners = replay({}, [&](IRMapping &values, ArrayRef<Term>) {
+    return b.term(values.lookupOrDefault(seed))
+        .equals(values.lookup(total))
+        .to(sumType);
+  });
+  SmallVector<unsigned> parallel;
+  op.getParallelDims(parallel);
+  auto kept = llvm::to_vector_of<int64_t>(parallel);
+  Access counts = b.along(sumOverOthers(b, winners, kept), kept);
+  cotangent = b.whole(b.generate(
+      b.getShape(loops), {b.whole(winners), counts, cotangent},
+      [&](ArrayRef<Term> x) {
+        return (x[0] > 0).select(x[2].to(sumType) / x[1], 0).to(x[2].getType());
+      }));
+  return success();
+}
+
+/// The cotangent of a scalar that the body reads, or null if that is zero.
+Value BodyGradient::findTerms(Value leaf) {
+  DenseSet<Value> dependent = {leaf};
+  auto dependsOnLeaf = [&](Operation *inner) {
+    return inner
+        ->walk([&](Operation *user) -> WalkResult {
+          return success(llvm::none_of(user->getOperands(), [&](Value operand) {
+            return dependent.contains(operand);
+          }));
+        })
+        .wasInterrupted();
+  };
+  for (Operation &inner : body.without_terminator())
+    if (dependsOnLeaf(&inner))
+      dependent.insert_range(
+          llvm::make_filter_range(inner.getResults(), [](Value each) {
+            return each.getType().isFloat();
+          }));
+
+  bool isReached = false;
+  Value terms =
+      replay(cotangent, [&](IRMapping &values, ArrayRef<Term> given) -> Value {
+        DenseMap<Value, Term> known = {{seed, given[0]}};
+        auto get = [&](Value value) {
+          return b.term(values.lookupOrDefault(value));
+        };
+        for (Operation &inner : llvm::reverse(body.without_terminator())) {
+          auto carrier = llvm::find_if(inner.getResults(), [&](Value each) {
+            return dependent.contains(each) && known.contains(each);
+          });
+          if (carrier == inner.result_end() || *carrier == leaf)
+            continue;
+          if (inner.getNumRegions() && !std::exchange(hasFailed, true))
+            reportNoRule(&inner);
+          for (OpOperand &operand : inner.getOpOperands()) {
+            if (hasFailed || !dependent.contains(operand.get()))
+              continue;
+            FailureOr<Value> part =
+                differentiateScalar(operand, known[*carrier], get);
+            hasFailed = failed(part);
+            if (Value added = part.value_or(Value())) {
+              Term &total = known[operand.get()];
+              total = total ? total + added : b.term(added);
+            }
+          }
+        }
+        isReached = known.contains(leaf);
+        return isReached ? known[leaf] : given[0];
+      });
+  return isReached && !hasFailed ? terms : Value();
+}
+
+/// Sums `terms` into the shape of `operand`.
+Value BodyGradient::gather(Value terms, OpOperand &operand) {
+  AffineMap map = op.getMatchingIndexingMap(&operand);
+  RankedTensorType type = getTensorType(operand.get());
+  SmallVector<int64_t> kept, shape;
+  for (AffineExpr index : map.getResults())
+    if (auto loop = dyn_cast<AffineDimExpr>(index);
+        loop && !llvm::is_contained(kept, loop.getPosition()))
+      shape.push_back(loops[kept.emplace_back(loop.getPosition())]);
+  if (llvm::product_of(shape) != type.getNumElements()) {
+    Value positions = b.generate(b.getShape(loops), {}, [&](ArrayRef<Term>) {
+      auto point = llvm::map_to_vector(
+          llvm::seq<int64_t>(std::ssize(loops)),
+          [&](int64_t loop) -> Value { return b.loopIndex(loop); });
+      auto indices = llvm::map_to_vector(
+          llvm::seq(map.getNumResults()), [&](unsigned axis) -> Value {
+            return affine::AffineApplyOp::create(b, map.getSubMap(axis), point);
+          });
+      return b.linearize(indices, type.getShape());
+    });
+    return b.scatter(ScatterKind::Add, tape.zerosLike(operand.get()), positions,
+                     terms);
+  }
+  if (llvm::product_of(loops) != type.getNumElements())
+    return b.reshape(sumOverOthers(b, terms, kept), type.getShape());
+  // The other loops have one step.
+  for (int64_t loop : llvm::seq<int64_t>(std::ssize(loops)))
+    if (!llvm::is_contained(kept, loop))
+      kept.insert(kept.begin() + std::min<int64_t>(loop, std::ssize(kept)),
+                  loop);
+  return b.reshape(b.transpose(terms, kept), type.getShape());
+}
+
+LogicalResult BodyGradient::run() {
+  cotangent = accessLikeResult(tape.findCotangent(result));
+  if (op.getNumReductionLoops() && failed(matchCombiner()))
+    return failure();
+  auto addToScalar = [&](Value scalar, Value terms) {
+    tape.add(scalar, [&] {
+      return b.extract(sumOverOthers(b, terms, {}), {}).to(scalar.getType());
+    });
+  };
+
+  for (OpOperand *operand : op.getOpOperandsMatchingBBargs()) {
+    Value source = operand->get();
+    if (!tape.isActive(source) || !getElementTypeOrSelf(source).isFloat() ||
+        (op.isDpsInit(operand) && op.getNumReductionLoops()))
+      continue;
+    Value terms = findTerms(op.getMatchingBlockArgument(operand));
+    if (terms && isa<TensorType>(source.getType()))
+      tape.add(source, [&] { return gather(terms, *operand); });
+    else if (terms)
+      addToScalar(source, terms);
+  }
+
+  SetVector<Value> captured;
+  getUsedValuesDefinedAbove(op->getRegions(), captured);
+  for (Value scalar : captured)
+    if (tape.isActive(scalar) && scalar.getType().isFloat())
+      if (Value terms = findTerms(scalar))
+        addToScalar(scalar, terms);
+
+  op->walk([&](tensor::ExtractOp read) {
+    Value table = read.getTensor();
+    if (!tape.isActive(table) || !read.getType().isFloat())
+      return;
+    if (read->getBlock() != &body && !std::exchange(hasFailed, true))
+      reportNoRule(read->getParentOp());
+    if (Value terms = hasFailed ? Value() : findTerms(read))
+      tape.add(table, [&] {
+        Value positions = replay({}, [&](IRMapping &values, ArrayRef<Term>) {
+          auto indices =
+              llvm::map_to_vector(read.getIndices(), [&](Value index) {
+                return values.lookupOrDefault(index);
+              });
+          return b.linearize(indices, getTensorType(table).getShape());
+        });
+        return b.scatter(ScatterKind::Add, tape.zerosLike(table), positions,
+                         terms);
+      });
+  });
+  return failure(hasFailed);
+}
+
+LogicalResult quant_peft::differentiateLinalg(Tape &tape, linalg::LinalgOp op) {
+  if (op->getNumResults() != 1 || !op.hasPureTensorSemantics())
+    return reportNoRule(op) << " for several results";
+  if (std::optional<MatchedContraction> matched = matchContraction(op)) {
+    Value cotangent = tape.findCotangent(op->getResult(0));
+    tape.add(op.getDpsInits().front(), [&] { return cotangent; });
+    differentiateContraction(tape, matched->contraction, cotangent,
+                             matched->input, matched->kernel,
+                             [&] { return tape.recall(matched->kernel); });
+    return success();
+  }
+  return BodyGradient(tape, op).run();
+}

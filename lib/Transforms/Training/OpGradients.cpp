@@ -1,0 +1,349 @@
+//===- OpGradients.cpp - Gradients of tensor and quant_peft ops -----------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "Tape.h"
+
+#include "quant-peft/Analysis/LinalgMatchers.h"
+#include "quant-peft/Analysis/Softmax.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+static ArrayRef<int64_t> getShape(Value tensor) {
+  return getTensorType(tensor).getShape();
+}
+
+//===----------------------------------------------------------------------===//
+// Patterns of several ops
+//===----------------------------------------------------------------------===//
+
+/// Needs only the result, and nothing flows through the maximum.
+static void differentiateSoftmax(Tape &tape, const MatchedSoftmax &softmax,
+                                 Value result, Value dy) {
+  TensorBuilder &b = tape.b;
+  tape.add(softmax.input, [&] {
+    Value y = tape.recall(result);
+    Type type = getSumType(y.getType());
+    auto rows = llvm::to_vector(llvm::seq(getTensorType(y).getRank()));
+    llvm::erase(rows, softmax.axis);
+    Value means = sumOverOthers(
+        b,
+        b.map({dy, y},
+              [&](ArrayRef<Term> x) { return x[0].to(type) * x[1].to(type); }),
+        rows);
+    return b.generate(b.getShape(y),
+                      {b.whole(dy), b.whole(y), b.along(means, rows)},
+                      [&](ArrayRef<Term> x) {
+                        return (x[0].to(type) - x[2]) * x[1].to(type);
+                      });
+  });
+}
+
+/// The `x` of `1 / (1 + exp(-x))`, whose parts would multiply 0 by infinity.
+static Value matchLogistic(Value result) {
+  auto op = result.getDefiningOp<linalg::LinalgOp>();
+  if (!isMapLike(op))
+    return {};
+  // Follows a scalar out of its body, to the op that computes it.
+  auto step = [&](Value scalar) -> Operation * {
+    auto owner =
+        dyn_cast<linalg::LinalgOp>(scalar.getParentBlock()->getParentOp());
+    if (std::optional<MappedOperand> operand =
+            owner ? getMappedOperand(owner, scalar) : std::nullopt) {
+      auto producer = operand->tensor.getDefiningOp<linalg::LinalgOp>();
+      if (!operand->map.isIdentity() || !isMapLike(producer))
+        return nullptr;
+      scalar = producer.getBlock()->back().getOperand(0);
+    }
+    return scalar.getDefiningOp();
+  };
+  auto division =
+      op.getBlock()->back().getOperand(0).getDefiningOp<arith::DivFOp>();
+  auto sum = dyn_cast_if_present<arith::AddFOp>(
+      division && matchUniformElement(division.getLhs()) == 1
+          ? step(division.getRhs())
+          : nullptr);
+  if (!sum)
+    return {};
+  bool isOneFirst = matchUniformElement(sum.getLhs()) == 1;
+  auto power =
+      dyn_cast_if_present<math::ExpOp>(step(sum->getOperand(isOneFirst)));
+  auto negation = dyn_cast_if_present<arith::NegFOp>(
+      power ? step(power.getOperand()) : nullptr);
+  auto owner =
+      negation ? dyn_cast<linalg::LinalgOp>(negation->getParentOp()) : nullptr;
+  std::optional<MappedOperand> x =
+      owner ? getMappedOperand(owner, negation.getOperand()) : std::nullopt;
+  return x && x->map.isIdentity() &&
+                 matchUniformElement(sum->getOperand(!isOneFirst)) == 1
+             ? x->tensor
+             : Value();
+}
+
+//===----------------------------------------------------------------------===//
+// Tensors
+//===----------------------------------------------------------------------===//
+
+/// Surrounds `dy` with zeros. A concatenation fuses, and an insertion does not.
+static Value spreadSlice(Tape &tape, tensor::ExtractSliceOp op, Value dy) {
+  if (op->getNumOperands() > 1 || !op.hasUnitStride())
+    return tensor::InsertSliceOp::create(
+        tape.b, dy, tape.zerosLike(op.getSource()), op.getMixedOffsets(),
+        op.getMixedSizes(), op.getMixedStrides());
+  SmallVector<int64_t> after;
+  for (auto [extent, offset, size] :
+       llvm::zip(getShape(op.getSource()), op.getStaticOffsets(),
+                 op.getStaticSizes()))
+    after.push_back(extent - offset - size);
+  return tape.b.pad(tape.b.reshape(dy, op.getStaticSizes()),
+                    tape.b.constant(getElementTypeOrSelf(dy), 0),
+                    op.getStaticOffsets(), after);
+}
+
+static void differentiate(Tape &tape, tensor::InsertSliceOp op, Value dy) {
+  tape.add(op.getSource(), [&] {
+    return tensor::ExtractSliceOp::create(
+        tape.b, op.getSourceType(), dy, op.getMixedOffsets(),
+        op.getMixedSizes(), op.getMixedStrides());
+  });
+  tape.add(op.getDest(), [&] {
+    return tensor::InsertSliceOp::create(
+        tape.b, tape.zerosLike(op.getSource()), dy, op.getMixedOffsets(),
+        op.getMixedSizes(), op.getMixedStrides());
+  });
+}
+
+static void differentiate(Tape &tape, tensor::ConcatOp op, Value dy) {
+  TensorBuilder &b = tape.b;
+  SmallVector<int64_t> offsets(op.getRank()), ones(op.getRank(), 1);
+  for (Value part : op.getInputs()) {
+    tape.add(part, [&] {
+      return tensor::ExtractSliceOp::create(b, dy, b.getShape(offsets),
+                                            b.getShape(part), b.getShape(ones));
+    });
+    offsets[op.getDim()] += getShape(part)[op.getDim()];
+  }
+}
+
+static void differentiate(Tape &tape, tensor::ExtractOp op, Value dy) {
+  tape.add(op.getTensor(), [&] {
+    return op.getIndices().empty()
+               ? tape.b.fill({}, dy)
+               : tensor::InsertOp::create(tape.b, dy,
+                                          tape.zerosLike(op.getTensor()),
+                                          op.getIndices());
+  });
+}
+
+//===----------------------------------------------------------------------===//
+// Our ops
+//===----------------------------------------------------------------------===//
+
+/// A scale that comes with its codes has no gradient of its own.
+static LogicalResult checkScale(Tape &tape, Operation *op, Value scale) {
+  if (tape.isActive(scale) && !scale.getDefiningOp<QuantizeOp>())
+    return reportNoRule(op) << " for its scale";
+  return success();
+}
+
+static LogicalResult differentiate(Tape &tape, LayerOpInterface op, Value dy) {
+  Contraction contraction = op.getContraction();
+  auto quantized = dyn_cast<IntLayerOpInterface>(*op);
+  if (op.getBias())
+    tape.add(op.getBias(), [&] {
+      return sumOverOthers(tape.b, dy,
+                           Contraction::findAxes(contraction.getBiasLabels(),
+                                                 contraction.output));
+    });
+  differentiateContraction(
+      tape, contraction, dy, op.getInput(), op.getKernel(), [&]() -> Value {
+        if (!quantized)
+          return tape.recall(op.getKernel());
+        return DequantizeOp::create(
+            tape.b, op.getKernel().getType().clone(tape.b.getF32Type()),
+            op.getKernel(), quantized.getScale(), quantized.getScheme(),
+            contraction.getContractedAxes());
+      });
+  return quantized ? checkScale(tape, op, quantized.getScale()) : success();
+}
+
+static void differentiate(Tape &tape, EmbedOp op, Value dy) {
+  TensorBuilder &b = tape.b;
+  ArrayRef<int64_t> table = getShape(op.getTable());
+  tape.add(op.getTable(), [&] {
+    Value positions = b.generate(
+        b.getShape(dy), b.whole(op.getIds()), [&](ArrayRef<Term> id) {
+          SmallVector<Value> indices = {
+              id[0].to(b.getIndexType()).clamp(0, table.front() - 1)};
+          for (int64_t loop : llvm::seq(op.getIds().getType().getRank(),
+                                        op.getType().getRank()))
+            indices.push_back(b.loopIndex(loop));
+          return b.linearize(indices, table);
+        });
+    return b.scatter(ScatterKind::Add, tape.zerosLike(op.getTable()), positions,
+                     dy);
+  });
+}
+
+/// Zero where the nearest multiple of the step has no code.
+static Value clipGradient(Tape &tape, QuantizeOp op, Value dy) {
+  TensorBuilder &b = tape.b;
+  Value codes = tape.recall(op.getCodes());
+  Value ones =
+      b.fill(b.getShape(dy), b.constant(getElementTypeOrSelf(codes), 1));
+  Value steps = DequantizeOp::create(b, getTensorType(dy).clone(b.getF32Type()),
+                                     ones, tape.recall(op.getScale()),
+                                     op.getScheme(), op.getAxes());
+  int64_t lowest = op.getScheme().getMinCode();
+  return b.map({dy, tape.recall(op.getInput()), steps}, [&](ArrayRef<Term> x) {
+    Term code = (x[1].to(b.getF32Type()) / x[2]).apply<math::RoundEvenOp>();
+    return ((code < lowest) | (code >= -lowest)).select(0, x[0]);
+  });
+}
+
+static LogicalResult differentiate(Tape &tape, SimulateQuantOp op, Value dy) {
+  SchemeAttr scheme = op.resolveScheme();
+  if (op->hasAttr(clippedAttrName) && scheme && scheme.hasCodes())
+    dy = clipGradient(tape,
+                      QuantizeOp::create(tape.b, tape.recall(op.getInput()),
+                                         Value(), scheme, op.resolveAxes()),
+                      dy);
+  tape.add(op.getInput(), [&] { return dy; });
+  return success();
+}
+
+static LogicalResult differentiate(Tape &tape, ScatterOp op, Value dy) {
+  TensorBuilder &b = tape.b;
+  bool adds = op.getKind() == ScatterKind::Add;
+  if ((!adds && op.getKind() != ScatterKind::Replace) ||
+      op.getType().getRank() == 0 ||
+      getShape(op.getIndices()) != getShape(op.getUpdates()))
+    return reportNoRule(op)
+           << " unless it adds or replaces, with an update for each index";
+  auto replace = [&](Value data, Value updates) -> Value {
+    return ScatterOp::create(b, data, op.getIndices(), updates,
+                             ScatterKind::Replace, op.getAxis(),
+                             op.getWrapNegative());
+  };
+  tape.add(op.getData(), [&] {
+    return adds ? dy : replace(dy, tape.zerosLike(op.getUpdates()));
+  });
+  tape.add(op.getUpdates(), [&] {
+    // Among duplicates, only the update that stays has an effect.
+    int64_t axis = op.getPositiveAxis(), extent = getShape(dy)[axis];
+    Value winners;
+    if (!adds)
+      winners = replace(
+          b.fill(b.getShape(dy), b.constant(b.getI64Type(), 0)),
+          b.generate(b.getShape(op.getIndices()), {}, [&](ArrayRef<Term>) {
+            return b.loopIndex(axis).to(b.getI64Type());
+          }));
+    return b.map(op.getIndices(), [&](ArrayRef<Term> x) {
+      auto target = llvm::map_to_vector(
+          llvm::seq(op.getType().getRank()),
+          [&](int64_t loop) -> Value { return b.loopIndex(loop); });
+      Term index = x[0].to(b.getIndexType()), own = b.term(target[axis]);
+      target[axis] =
+          (index < 0).select(index + extent, index).clamp(0, extent - 1);
+      Term found = b.extract(dy, target);
+      return adds ? found
+                  : b.extract(winners, target)
+                        .equals(own.to(b.getI64Type()))
+                        .select(found, 0);
+    });
+  });
+  return success();
+}
+
+static LogicalResult differentiateScalars(Tape &tape, Operation *op, Value dy) {
+  for (OpOperand &operand : op->getOpOperands()) {
+    if (!tape.isActive(operand.get()))
+      continue;
+    FailureOr<Value> part =
+        differentiateScalar(operand, tape.b.term(dy),
+                            [&](Value value) { return tape.b.term(value); });
+    if (failed(part))
+      return failure();
+    if (Value added = part.value_or(Value()))
+      tape.add(operand.get(), [&] { return added; });
+  }
+  return success();
+}
+
+LogicalResult quant_peft::differentiate(Tape &tape, Operation *op) {
+  TensorBuilder &b = tape.b;
+  Value result = op->getResult(0), dy = tape.findCotangent(result);
+  auto addToFirst = [&](function_ref<Value()> cotangent) {
+    tape.add(op->getOperand(0), cotangent);
+    return success();
+  };
+  if (auto quantize = dyn_cast<QuantizeOp>(op)) {
+    if (tape.findCotangent(quantize.getScale()))
+      return reportNoRule(op) << " for its scale";
+    return addToFirst([&] {
+      return op->hasAttr(clippedAttrName) ? clipGradient(tape, quantize, dy)
+                                          : dy;
+    });
+  }
+  if (op->getNumResults() == 1 && isa<TensorType>(result.getType())) {
+    if (std::optional<MatchedSoftmax> softmax = matchSoftmax(result)) {
+      differentiateSoftmax(tape, *softmax, result, dy);
+      return success();
+    }
+    if (Value x = matchLogistic(result)) {
+      tape.add(x, [&] {
+        return b.map({dy, tape.recall(result)}, [](ArrayRef<Term> y) {
+          return y[0] * y[1] * (-y[1] + 1);
+        });
+      });
+      return success();
+    }
+  }
+  return TypeSwitch<Operation *, LogicalResult>(op)
+      .Case([&](linalg::LinalgOp structured) {
+        return differentiateLinalg(tape, structured);
+      })
+      .Case<tensor::CollapseShapeOp, tensor::ExpandShapeOp, tensor::ReshapeOp,
+            tensor::CastOp>([&](auto) {
+        return addToFirst(
+            [&] { return b.reshape(dy, getShape(op->getOperand(0))); });
+      })
+      .Case([&](tensor::ExtractSliceOp slice) {
+        return addToFirst([&] { return spreadSlice(tape, slice, dy); });
+      })
+      .Case([&](tensor::SplatOp splat) {
+        return addToFirst([&] {
+          return b.extract(sumOverOthers(b, dy, {}), {})
+              .to(splat.getInput().getType());
+        });
+      })
+      .Case<tensor::InsertSliceOp, tensor::ConcatOp, tensor::ExtractOp,
+            EmbedOp>([&](auto typed) {
+        ::differentiate(tape, typed, dy);
+        return success();
+      })
+      .Case<LayerOpInterface, SimulateQuantOp, ScatterOp>(
+          [&](auto typed) { return ::differentiate(tape, typed, dy); })
+      .Case([&](DequantizeOp restored) {
+        tape.add(restored.getCodes(), [&] { return dy; });
+        return checkScale(tape, op, restored.getScale());
+      })
+      .Case([&](DropoutOp dropout) {
+        return addToFirst([&] {
+          return DropoutOp::create(b, dy, dropout.getKey(),
+                                   dropout.getRateAttr());
+        });
+      })
+      .Default([&](Operation *) -> LogicalResult {
+        if (op->getNumResults() == 1 && result.getType().isFloat() &&
+            !op->getNumRegions())
+          return differentiateScalars(tape, op, dy);
+        return reportNoRule(op);
+      });
+}

@@ -1,0 +1,151 @@
+//===- Tape.cpp - Reverse-mode differentiation ----------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "Tape.h"
+
+#include "quant-peft/Conversion/Passes.h"
+
+#include "mlir/Dialect/Linalg/Transforms/Transforms.h"
+#include "mlir/Transforms/RegionUtils.h"
+#include "mlir/Transforms/WalkPatternRewriteDriver.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+/// The operands of `op`, and what its regions read from outside.
+static SetVector<Value> getInputs(Operation *op) {
+  SetVector<Value> inputs(llvm::from_range, op->getOperands());
+  getUsedValuesDefinedAbove(op->getRegions(), inputs);
+  return inputs;
+}
+
+InFlightDiagnostic quant_peft::reportNoRule(Operation *op) {
+  return emitError(op->getLoc())
+         << "'" << op->getName() << "' has no gradient rule";
+}
+
+Value quant_peft::sumOverOthers(TensorBuilder &b, Value terms,
+                                ArrayRef<int64_t> kept) {
+  RankedTensorType type = getTensorType(terms);
+  auto shape = llvm::map_to_vector(
+      kept, [&](int64_t axis) { return type.getDimSize(axis); });
+  Value zeros = b.fill(b.getShape(shape), b.constant(getSumType(type), 0));
+  return b
+      .reduce(type.getRank(), b.whole(terms), b.along(zeros, kept),
+              [](ArrayRef<Term> x) -> SmallVector<Value> {
+                return {x[1] + x[0].to(x[1].getType())};
+              })
+      .front();
+}
+
+Tape::Tape(TensorBuilder &builder, ArrayRef<Value> parameters)
+    : b(builder), active(llvm::from_range, parameters), parameterOnly(active) {}
+
+void Tape::prepare(func::FuncOp function) {
+  RewritePatternSet patterns(function.getContext());
+  populateQuantPeftToLinalgPatterns(patterns);
+  llvm::erase_if(patterns.getNativePatterns(),
+                 [](const std::unique_ptr<RewritePattern> &pattern) {
+                   std::optional<OperationName> root = pattern->getRootKind();
+                   return !root ||
+                          root->getTypeID() != TypeID::get<AttentionOp>();
+                 });
+  linalg::populateElementwiseToLinalgConversionPatterns(patterns);
+  linalg::populateDecomposePadPatterns(patterns);
+  walkAndApplyPatterns(function, std::move(patterns));
+}
+
+void Tape::record(Block::iterator first) {
+  for (Operation &op : llvm::make_range(first, b.getInsertionPoint())) {
+    SetVector<Value> inputs = getInputs(&op);
+    if (llvm::all_of(
+            inputs, [&](Value input) { return parameterOnly.contains(input); }))
+      parameterOnly.insert_range(op.getResults());
+    if (llvm::none_of(inputs, [&](Value input) { return isActive(input); }))
+      continue;
+    ops.push_back(&op);
+    // Codes carry the cotangent of the floats that they stand for.
+    for (Value result : op.getResults())
+      if (getElementTypeOrSelf(result).isFloat() || isa<QuantizeOp>(op))
+        active.insert(result);
+  }
+}
+
+void Tape::recomputeBetweenCheckpoints() {
+  auto isActivation = [&](Value value) {
+    return isActive(value) && !parameterOnly.contains(value) &&
+           isa<TensorType>(value.getType());
+  };
+  DenseSet<Value> live;
+  for (Operation *op : llvm::reverse(ops)) {
+    if (live.size() == 1)
+      checkpoints.insert(*live.begin());
+    for (Value result : op->getResults())
+      if (live.erase(result) && !checkpoints.contains(result))
+        forgotten.insert(result);
+    live.insert_range(llvm::make_filter_range(getInputs(op), isActivation));
+  }
+}
+
+Value Tape::recall(Value value) {
+  if (!forgotten.contains(value))
+    return value;
+  if (!recomputed.contains(value)) {
+    // The barrier keeps the copies from being merged with their originals.
+    for (Value input : getInputs(value.getDefiningOp())) {
+      if (checkpoints.contains(input) && !recomputed.contains(input))
+        recomputed.map(input, b.barrier(input));
+      recall(input);
+    }
+    b.clone(*value.getDefiningOp(), recomputed);
+  }
+  return recomputed.lookup(value);
+}
+
+Value Tape::zerosLike(Value value) {
+  Value zero = b.constant(getElementTypeOrSelf(value), 0);
+  return isa<TensorType>(value.getType()) ? b.fill(b.getShape(value), zero)
+                                          : zero;
+}
+
+void Tape::add(Value value, function_ref<Value()> cotangent) {
+  if (!isActive(value))
+    return;
+  Value sum = cotangent(), earlier = findCotangent(value);
+  if (Type type = getElementTypeOrSelf(value); isa<TensorType>(value.getType()))
+    sum = b.convert(sum, type.isFloat() ? type : b.getF32Type());
+  if (earlier)
+    sum = isa<TensorType>(value.getType())
+              ? b.map({earlier, sum},
+                      [](ArrayRef<Term> x) { return x[0] + x[1]; })
+              : b.term(earlier) + sum;
+  cotangents[value] = sum;
+}
+
+Value Tape::getCotangent(Value value) {
+  Value known = findCotangent(value);
+  return known ? known : zerosLike(value);
+}
+
+LogicalResult Tape::unwind(size_t mark) {
+  while (ops.size() > mark) {
+    Operation *op = ops.pop_back_val();
+    if (llvm::none_of(op->getResults(),
+                      [&](Value result) { return findCotangent(result); }))
+      continue;
+    auto isDynamic = [](Value value) {
+      auto type = dyn_cast<TensorType>(value.getType());
+      return type && !type.hasStaticShape();
+    };
+    if (llvm::any_of(getInputs(op), isDynamic) ||
+        llvm::any_of(op->getResults(), isDynamic))
+      return reportNoRule(op) << " for dynamic extents";
+    b.setLoc(op->getLoc());
+    if (failed(differentiate(*this, op)))
+      return failure();
+  }
+  return success();
+}

@@ -1,0 +1,205 @@
+//===- Train.cpp - The functions of a training step -----------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "../DeadOps.h"
+#include "CrossEntropy.h"
+#include "Optimizer.h"
+
+#include "quant-peft/Analysis/LinalgMatchers.h"
+#include "quant-peft/Analysis/NamePattern.h"
+
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+
+namespace mlir::quant_peft {
+#define GEN_PASS_DEF_TRAINPASS
+#include "quant-peft/Transforms/Passes.h.inc"
+} // namespace mlir::quant_peft
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+static constexpr StringLiteral weightPrefix = "weights/";
+
+static SmallVector<NamedValue> getParameters(Signature &signature) {
+  return llvm::filter_to_vector(
+      signature.getArguments(), [](const NamedValue &each) {
+        StringRef name = each.name;
+        return (name.starts_with(adapterPrefix) ||
+                name.starts_with(weightPrefix)) &&
+               getElementTypeOrSelf(each.value).isFloat();
+      });
+}
+
+static FailureOr<func::FuncOp> findModel(ModuleOp module) {
+  auto models = llvm::filter_to_vector(
+      module.getOps<func::FuncOp>(), [](func::FuncOp function) {
+        return function.isPublic() && function.getName() != initFunctionName;
+      });
+  if (models.size() != 1 || !models.front().getBody().hasOneBlock())
+    return emitError(UnknownLoc::get(module.getContext()))
+           << "training needs a model with one public function of one block, "
+              "but this has "
+           << models.size();
+  func::FuncOp model = models.front();
+  auto type = model.getNumResults()
+                  ? dyn_cast<RankedTensorType>(model.getResultTypes().front())
+                  : nullptr;
+  if (!type || !type.getElementType().isFloat() || !type.hasStaticShape() ||
+      type.getNumElements() == 0 ||
+      (type.getRank() && type.getShape().back() > INT32_MAX))
+    return emitError(model.getLoc())
+           << "the first result of '" << model.getName()
+           << "' must be a float loss, or logits of a static shape";
+  return model;
+}
+
+/// Leaves `model` without results. `tape` may be null.
+static FailureOr<LossTotals> buildLoss(TensorBuilder &b, Signature &model,
+                                       Tape *tape) {
+  Value result = model.getResults().front().value;
+  model.dropResults();
+  RankedTensorType type = getTensorType(result);
+  if (!isLoss(result))
+    return buildCrossEntropy(
+        b, result,
+        model.addArgument(
+            "targets",
+            RankedTensorType::get(type.getShape().drop_back(), b.getI32Type())),
+        tape);
+  if (tape)
+    tape->add(result,
+              [&] { return b.fill({}, b.constant(type.getElementType(), 1)); });
+  return LossTotals{b.convert(result, b.getF64Type()),
+                    b.fill({}, b.constant(b.getF64Type(), 1))};
+}
+
+static LogicalResult buildEvaluate(Signature model) {
+  model.function.walk([](DropoutOp dropout) {
+    dropout.replaceAllUsesWith(dropout.getInput());
+    dropout.erase();
+  });
+  TensorBuilder b(model.function.getLoc(), model.getReturn());
+  FailureOr<LossTotals> totals = buildLoss(b, model, /*tape=*/nullptr);
+  if (failed(totals))
+    return failure();
+  model.addResult("loss", totals->sum);
+  model.addResult("count", totals->count);
+  eraseDeadOps(model.function);
+  model.dropIfUnused(dropoutKeyName);
+  return model.finish();
+}
+
+static LogicalResult buildAccumulate(Signature model, bool recompute) {
+  Tape::prepare(model.function);
+  TensorBuilder b(model.function.getLoc(), model.getReturn());
+  SmallVector<NamedValue> parameters = getParameters(model);
+  Tape tape(b, llvm::map_to_vector(parameters, [](const NamedValue &each) {
+              return each.value;
+            }));
+  tape.record(model.function.front().begin());
+  if (recompute)
+    tape.recomputeBetweenCheckpoints();
+  FailureOr<LossTotals> totals = buildLoss(b, model, &tape);
+  if (failed(totals) || failed(tape.unwind()))
+    return failure();
+
+  auto accumulate = [&](const Twine &name, Value addend) {
+    // Right away, so that nothing is kept for it.
+    b.setInsertionPointAfterValue(addend);
+    Type type = getSumType(addend.getType());
+    model.addState(name, getTensorType(addend).clone(type), [&](Value old) {
+      return b.map({old, addend},
+                   [&](ArrayRef<Term> x) { return x[0] + x[1].to(type); });
+    });
+    b.setInsertionPoint(model.getReturn());
+  };
+  for (const NamedValue &parameter : parameters)
+    accumulate(gradientPrefix + parameter.name,
+               tape.getCotangent(parameter.value));
+  accumulate(lossSumName, totals->sum);
+  accumulate(countName, totals->count);
+  eraseDeadOps(model.function);
+  return model.finish();
+}
+
+namespace {
+class Train : public quant_peft::impl::TrainPassBase<Train> {
+public:
+  using Base::Base;
+
+private:
+  void runOnOperation() override {
+    if (failed(run()))
+      signalPassFailure();
+  }
+
+  Location getNowhere() { return UnknownLoc::get(&getContext()); }
+  LogicalResult run();
+  LogicalResult exposeWeights(Signature &model);
+};
+} // namespace
+
+/// In f32 at least, since steps are too small for 16 bits.
+LogicalResult Train::exposeWeights(Signature &model) {
+  FailureOr<NameSelection> selection =
+      NameSelection::parse(*weights, getNowhere());
+  if (failed(selection))
+    return failure();
+  for (const NamedValue &weight : model.uniteWeights()) {
+    Operation *op = weight.value.getDefiningOp();
+    RankedTensorType type = getTensorType(weight.value);
+    if (!type.getElementType().isFloat() || !selection->matches(weight.name))
+      continue;
+    TensorBuilder b(op->getLoc(), op);
+    Value trained = model.addArgument(weightPrefix + weight.name,
+                                      type.clone(getSumType(type)));
+    // What widens the stored values gets the trained ones unrounded.
+    for (Operation *user : op->getUsers())
+      if (user->getNumResults() == 1 &&
+          matchUnary<arith::ExtFOp>(user->getResult(0)) &&
+          user->getResult(0).getType() == trained.getType())
+        user->getResult(0).replaceAllUsesWith(trained);
+    op->getResult(0).replaceAllUsesWith(
+        b.convert(trained, type.getElementType()));
+    op->erase();
+  }
+  return selection->checkAllMatched("float weight", getNowhere());
+}
+
+LogicalResult Train::run() {
+  ModuleOp module = getOperation();
+  TrainPassOptions options{
+      {},           learningRate, beta1, beta2,   epsilon,       weightDecay,
+      clip,         warmup,       steps, restart, restartWarmup, restartAnneal,
+      restartFloor, pruneRatio};
+  FailureOr<func::FuncOp> function = findModel(module);
+  if (failed(function) || failed(checkOptimizer(options, getNowhere())))
+    return failure();
+  Signature model(*function);
+  if (failed(exposeWeights(model)))
+    return failure();
+  SmallVector<Parameter> parameters;
+  for (const NamedValue &each : getParameters(model)) {
+    auto type = dyn_cast<RankedTensorType>(each.value.getType());
+    if (!type || !type.hasStaticShape())
+      return emitError(each.value.getLoc())
+             << "the parameter '" << each.name << "' needs a static shape";
+    parameters.push_back({each.name, type});
+  }
+  if (parameters.empty())
+    return emitError(
+        getNowhere(),
+        "there is nothing to train; add adapters, or name weights");
+
+  model.function.setName("accumulate");
+  return success(succeeded(buildEvaluate(model.clone("evaluate"))) &&
+                 succeeded(buildAccumulate(model, recompute)) &&
+                 succeeded(addUpdateFunction(module, parameters, options)) &&
+                 (restart == 0 ||
+                  succeeded(addPruneFunction(module, parameters, pruneRatio))));
+}

@@ -1,0 +1,13 @@
+// RUN: quant-peft-opt %s --quant-peft-train --split-input-file --verify-diagnostics
+
+// expected-error @+1 {{the first result of 'main' must be a float loss, or logits of a static shape}}
+func.func @main(%x: tensor<2xi32>) -> tensor<2xi32> {
+  return %x : tensor<2xi32>
+}
+
+// -----
+
+// expected-error @+1 {{the parameter 'weights/w' needs a static shape}}
+func.func @main(%w: tensor<?xf32> {quant_peft.name = "weights/w"}, %x: tensor<f32>) -> tensor<f32> {
+  return %x : tensor<f32>
+}

@@ -16,7 +16,7 @@ import tiny_llama
 from handwritten import BF16, F32
 from quant_peft.language import Checkpoint, LanguageModel, cache
 from quant_peft.language.layers import write_patterns
-from quant_peft.training import Adapter, Factors, lora_scale, merge_weight
+from quant_peft.training import Adapter, Factors, LossyMergeError, lora_scale, merge_weight
 from reference import assert_close
 from test_command import edit_json
 from tiny_llama import compute_logits, load_dequantized, load_float, round_to_q4_0
@@ -161,6 +161,9 @@ def test_tensors_that_do_not_fit(tiny, copy, refuse, tmp_path, changes, cause):
 
 def test_files_that_are_no_adapter(tiny, copy, refuse):
     refuse("is no file, nor a folder with", "generate", tiny, "--adapter", tiny)
+    Adapter.load(copy).save(copy, "gemma")
+    refuse("both layouts", "generate", tiny, "--adapter", copy)
+    (copy / "adapter.safetensors").unlink()
     path = copy / "adapter_model.safetensors"
     path.write_bytes(path.read_bytes()[:-1])
     refuse("not a whole safetensors file", "generate", tiny, "--adapter", copy)
@@ -245,12 +248,20 @@ def test_merge_refuses_to_lose_an_update(tiny, tmp_path, run, refuse, capfd):
 
     kept = [layer["kept"] for layer in run(*arguments, "--force", "--json")["layers"]]
     assert kept[0] == 0 and 0.5 < kept[1] < 1
-    expected = adapted.merge_and_unload().bfloat16().state_dict()
-    torch.testing.assert_close(load_float(output).bfloat16().state_dict(), expected, rtol=0, atol=0)
+    merged = transformers.AutoModelForCausalLM.from_pretrained(output)
+    torch.testing.assert_close(merged.state_dict(), adapted.merge_and_unload().state_dict())
     assert (output / "tokenizer.json").read_bytes() == (tiny / "tokenizer.json").read_bytes()
     refuse("not an empty folder", *arguments)
     refuse("threshold", *arguments, "--threshold=nan")
     refuse("invalid scheme", *arguments, "--quantize=int5")
+
+
+def test_sixteen_bits_erase_a_small_update_too(tiny, tmp_path):
+    factors = Factors(np.ones((32, 4), F32), np.ones((4, 32), F32), scale=1e-5)
+    arguments = tiny, Adapter({Q_PROJ: factors}), tmp_path
+    with pytest.raises(LossyMergeError):
+        quant_peft.merge(*arguments, quantize="none", keep_type=True)
+    assert quant_peft.merge(*arguments, quantize="none")[0].kept > 0.999
 
 
 @pytest.mark.full
@@ -259,6 +270,7 @@ def test_gpt2_whose_kernels_lie_the_other_way(tiny, tmp_path):
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "base")
     shutil.copy(tiny / "tokenizer.json", tmp_path / "base")
     options = {"target_modules": "all-linear", "fan_in_fan_out": True}
+    options |= {"rank_pattern": {"c_fc": 2}, "alpha_pattern": {}}
     adapted = add_adapter(load_float(tmp_path / "base"), tmp_path / "adapter", **options)
     expected = compute_logits(adapted, TOKENS)
     model = LanguageModel(tmp_path / "base", quant_peft.language.CompileOptions("none"))

@@ -25,13 +25,14 @@ import tiny_llama
 from conftest import ROOT
 from handwritten import F32
 from quant_peft import Recipe, Trainer, finetune
-from quant_peft.language import Checkpoint, CompileOptions, open_checkpoint
+from quant_peft.language import Checkpoint, CompileOptions, LanguageModel, open_checkpoint
 from quant_peft.language.layers import index_adapters, name_factor
 from quant_peft.training import DivergenceError, compile_training, pack_master, restart
 from quant_peft.training.run_folder import RunFolder
 from quant_peft.training.windows import choose_batch, digest_windows, hold_out, read_windows
+from reference import assert_close
 from test_command import make_tokenizer
-from tiny_llama import load_dequantized, round_to_q4_0
+from tiny_llama import compute_logits, load_dequantized, round_to_q4_0
 
 tiny, run, refuse = tiny_llama.tiny, test_command.run, test_command.refuse
 
@@ -394,7 +395,7 @@ def test_a_bad_line_gives_its_number(tiny, tmp_path, refuse, line, cause):
         (["--quantize=int5"], "invalid scheme"),
         (["--layers=absent"], "'absent' matches no layer"),
         (["--layers=q_proj, dropout=2"], "matches no layer"),
-        (["--layers=lm_head", "--restart=2"], "tied to"),
+        pytest.param(["--layers=lm_head", "--restart=2"], "tied to", marks=pytest.mark.full),
     ],
 )
 def test_bad_flags(tiny, data, tmp_path, refuse, flags, cause):
@@ -422,8 +423,12 @@ def test_smollm2_learns_as_with_peft(tmp_path):
     assert after < before and worst < 0.01
 
     loaded = peft.PeftModel.from_pretrained(load_dequantized(checkpoint.folder), tmp_path)
-    loss = compute_loss(loaded, read_windows(checkpoint, unseen, 256)[:16]).item()
-    assert history[-1].held_out_loss == pytest.approx(loss, 1e-4)
+    model.save_pretrained(tmp_path / "theirs")
+    ours = LanguageModel(SMOL, CompileOptions(activations="float"))
+    tokens = read_windows(checkpoint, unseen, 100)[0].tokens.tolist()
+    for folder, reference in (tmp_path, loaded), (tmp_path / "theirs", model):
+        logits = ours.make_decoder(128, quant_peft.Adapter.load(folder)).feed(tokens)
+        assert_close(logits, compute_logits(reference, tokens)[-1], 1e-4)
 
 
 @pytest.mark.full

@@ -25,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the share of its update that each layer must keep (default: %(default)s)",
     )
     parser.add_argument("--force", action="store_true", help="merge however little is kept")
+    parser.add_argument(
+        "--keep-type", action="store_true", help="store merged layers as they were, and not in f32"
+    )
     add_schemes(parser.add_argument_group("how the merged model is going to run"))
 
 
@@ -41,7 +44,7 @@ def _report(args: argparse.Namespace, layers: Sequence[MergedLayer], is_written:
 
 
 def run(args: argparse.Namespace) -> None:
-    names = "quantize", "table", "threshold", "force", "revision"
+    names = "quantize", "table", "threshold", "force", "keep_type", "revision"
     options = {name: getattr(args, name) for name in names}
     try:
         layers = merge(read_model(args), args.adapter, args.output, **options)

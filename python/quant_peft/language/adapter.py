@@ -34,6 +34,8 @@ class Adapter:
         path = Path(path)
         folder = path.parent if path.stem in ("adapter_model", "adapter_config") else path
         if (folder / CONFIG_FILE).is_file():
+            if (path / _GEMMA_FILE).exists():
+                raise Error(f"{path} holds adapters in both layouts; name the file of one")
             return Adapter(read_peft(folder))
         file = path / _GEMMA_FILE if path.is_dir() else path
         if not file.is_file():
@@ -52,8 +54,6 @@ class Adapter:
                 tensors |= {f"{prefix}/a": folded.a, f"{prefix}/b": folded.b}
             folder.mkdir(parents=True, exist_ok=True)
             write_tensors(folder / _GEMMA_FILE, tensors)
-            # `load` would prefer an older adapter in the other layout.
-            (folder / CONFIG_FILE).unlink(missing_ok=True)
         else:
             raise ValueError(f"the layout must be peft or gemma, not {layout!r}")
 

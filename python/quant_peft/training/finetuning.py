@@ -134,7 +134,7 @@ def finetune(
     recipe = dataclasses.replace(recipe, steps=steps, context=context)
 
     settings = {"model": _digest_model(base), "context": context, "data": digest_windows(windows)}
-    settings |= {"held_out": digest_windows(unseen), **dataclasses.asdict(recipe)}
+    settings |= {"held_out": digest_windows(unseen), "layout": layout, **dataclasses.asdict(recipe)}
     folder = RunFolder(Path(output), settings | dataclasses.asdict(options))
     with folder.locked():
         history = folder.read_history()

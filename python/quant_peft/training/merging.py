@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from quant_peft.errors import Error
@@ -39,8 +40,8 @@ class LossyMergeError(Error):
         worst = min(lossy, key=lambda layer: layer.kept)
         super().__init__(
             f"{len(lossy)} of {len(layers)} layers would keep less than {threshold:.0%} of their "
-            f"update, and '{worst.name}' only {worst.kept:.1%}; keep the adapter apart, merge for "
-            "a finer scheme or for none, or force it"
+            f"update, and '{worst.name}' only {worst.kept:.1%}; keep the adapter apart, merge into "
+            "f32 for a finer scheme or for none, or force it"
         )
 
 
@@ -70,7 +71,7 @@ def _drafting(output: Path) -> Iterator[Path]:
 
 
 def _write_merged(
-    folder: Path, base: Checkpoint, adapter: Adapter, options: CompileOptions
+    folder: Path, base: Checkpoint, adapter: Adapter, options: CompileOptions, keep_type: bool
 ) -> list[MergedLayer]:
     # Importing PyTorch takes seconds, so bad input is refused first.
     from quant_peft.language.export import Exporter
@@ -80,9 +81,10 @@ def _write_merged(
     layers = [layer for layer in known if layer.name in adapter.layers]
     report: dict[str, MergedLayer] = {}
 
-    def merge_layer(layer: Layer, weight: NDArray[Any]) -> NDArray[Any]:
+    def merge_layer(layer: Layer, stored: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
         factors, axis = adapter.layers[layer.name], layer.contracted_axis
         scheme = options.table if layer.is_head else options.quantize
+        weight = stored.astype(dtype, copy=False)
         try:
             merged = merge_weight(
                 weight, factors.a, factors.b, factors.scale, contracted_axis=axis, scheme=scheme
@@ -96,10 +98,13 @@ def _write_merged(
     weights: dict[str, Any] = map_tensors(base.weight_files)
     for layer in layers:
         weight = weights[layer.weight]
-        read = functools.partial(merge_layer, layer, weight)
+        dtype = weight.dtype if keep_type or weight.itemsize > 2 else np.dtype(np.float32)
+        read = functools.partial(merge_layer, layer, weight, dtype)
         name = _untie(weights, layer)
-        weights[name] = Deferred(weight.shape, weight.dtype, read)
-    changes = {"tie_word_embeddings": False} if any(layer.is_head for layer in layers) else {}
+        weights[name] = Deferred(weight.shape, dtype, read)
+    changes: dict[str, Any] = {} if keep_type else {"dtype": "float32"}
+    if any(layer.is_head for layer in layers):
+        changes["tie_word_embeddings"] = False
     with progress_bar("Merging", len(layers), "layer") as advance:
         write_model(folder, base, weights, **changes)
     return [report[layer.name] for layer in layers]
@@ -114,12 +119,14 @@ def merge(
     table: str = CompileOptions.table,
     threshold: float = THRESHOLD,
     force: bool = False,
+    keep_type: bool = False,
     revision: str | None = None,
 ) -> list[MergedLayer]:
     """Writes the merged model, in floats, to the new folder `output`.
 
     `quantize` and `table` are the schemes that it is going to run with. Unless `force` is set,
-    a layer that would keep less than `threshold` of its update raises `LossyMergeError`.
+    a layer that would keep less than `threshold` of its update raises `LossyMergeError`. Even 16
+    bits round much of an update away, so without `keep_type` merged layers are stored in f32.
     """
     if not 0 <= threshold <= 1:
         raise ValueError(f"the threshold must be from 0 to 1, not {threshold}")
@@ -127,7 +134,7 @@ def merge(
     base, options = open_checkpoint(model, revision), CompileOptions(quantize, table).resolve()
     options.check()
     with _drafting(Path(output).resolve()) as draft:
-        layers = _write_merged(draft, base, adapter, options)
+        layers = _write_merged(draft, base, adapter, options, keep_type)
         if not force and any(layer.kept < threshold for layer in layers):
             raise LossyMergeError(layers, threshold)
     return layers

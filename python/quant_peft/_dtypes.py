@@ -7,7 +7,7 @@ import numpy as np
 _KINDS = {"f": "F", "i": "I", "u": "U"}
 _NAMES: dict[np.dtype[Any], bytes] = {np.dtype(bool): b"BOOL"} | {
     dtype: f"{_KINDS[dtype.kind]}{8 * dtype.itemsize}".encode()
-    for dtype in map(np.dtype, "f2 f4 f8 i1 i2 i4 i8 u1 u2 u4 u8".split())
+    for dtype in map(np.dtype, ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"])
 }
 _DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 

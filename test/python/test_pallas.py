@@ -189,8 +189,9 @@ def map_elements(inputs, result, body):
     shape = next(iter(inputs.values())).shape
     elements = "".join(f"%{name}_: {element(array.dtype)}, " for name, array in inputs.items())
     output = tensor(shape, result)
+    operands = ", ".join("%" + name for name in types)
     mapped = f"""%empty = tensor.empty() : {output}
-        %r0 = linalg.map ins({", ".join("%" + name for name in types)} : {", ".join(types.values())})
+        %r0 = linalg.map ins({operands} : {", ".join(types.values())})
             outs(%empty : {output}) ({elements}%old: {result}) {{
           {body}
           linalg.yield %r : {result} }}"""

@@ -130,3 +130,12 @@ int qpf_call(qpf_context *context, const qpf_function *function,
              const qpf_tensor *inputs, const qpf_tensor *results) {
   return noteFailure(unwrap(context)->call(*unwrap(function), inputs, results));
 }
+
+int qpf_context_profile(qpf_context *context,
+                        void (*report)(void *user, const qpf_launch *launch),
+                        void *user) {
+  Context::Profiler profiler;
+  if (report)
+    profiler = [=](const qpf_launch &launch) { report(user, &launch); };
+  return noteFailure(unwrap(context)->setProfiler(std::move(profiler)));
+}

@@ -30,6 +30,15 @@ Status Context::bindWeights(Bytes replacement) {
   return ok();
 }
 
+Status Context::setProfiler(Profiler replacement) {
+  if (module.getManifest().target == "cuda")
+    return fail(
+        "only kernels on a CPU can be profiled; for a GPU, use Nsight Systems");
+  std::scoped_lock lock(callLock);
+  profiler = std::move(replacement);
+  return ok();
+}
+
 Result<void *> Context::allocate(size_t size) {
   Result<Allocation> memory = allocateMemory(size);
   if (!memory)

@@ -25,6 +25,8 @@ public:
   Status call(const Function &function, const qpf_tensor *inputs,
               const qpf_tensor *results);
   virtual uint64_t getArenaSize() const = 0;
+  using Profiler = std::function<void(const qpf_launch &)>;
+  Status setProfiler(Profiler replacement);
 
   /// Memory where the kernels run. Any thread may use these at any time.
   Result<void *> allocate(size_t size);
@@ -53,6 +55,7 @@ protected:
   void releaseAll() { allocations.clear(); }
 
   const void *weights;
+  Profiler profiler;
 
 private:
   const Module &module;

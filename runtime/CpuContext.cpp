@@ -8,6 +8,7 @@
 #include "LocalMemory.h"
 #include "ThreadPool.h"
 
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 
@@ -39,6 +40,7 @@ private:
   Result<int64_t> run(const Function &function, const CallSizes &sizes,
                       const std::vector<Bytes> &tensors) override;
   Status reserveArena(uint64_t size);
+  void runTimed(const Function &function, format::Frame frame);
 
   /// Shared by all functions; it only grows.
   Allocation arena;
@@ -72,6 +74,41 @@ Status CpuContext::reserveArena(uint64_t size) {
   return ok();
 }
 
+void CpuContext::runTimed(const Function &function, format::Frame frame) {
+  using Clock = std::chrono::steady_clock;
+  const auto &described = function.signature->launches;
+  std::vector<Clock::time_point> ends;
+  ends.reserve(described.size() + 1);
+  frame.workList = &ends;
+  frame.launch = [](const format::Frame *frame, format::Kernel kernel,
+                    const void *arguments, int64_t items, int64_t grain) {
+    static_cast<ThreadPool *>(frame->threadPool)
+        ->run(kernel, arguments, items, grain);
+    static_cast<std::vector<Clock::time_point> *>(frame->workList)
+        ->push_back(Clock::now());
+  };
+  ends.push_back(Clock::now());
+  function.run(&frame);
+
+  auto getSeconds = [&](size_t number) {
+    return std::chrono::duration<double>(ends[number] - ends.front()).count();
+  };
+  for (size_t i = 0; i + 1 < ends.size(); ++i) {
+    qpf_launch launch = {"kernel",         "", i, 0, 0, 0, getSeconds(i),
+                         getSeconds(i + 1)};
+    // Older files describe no launch, and no file those in a loop.
+    if (described.size() + 1 == ends.size()) {
+      const auto &[kernel, layer] = described[i];
+      const Manifest::Work &work =
+          function.module->getManifest().kernels[kernel];
+      launch = {work.kind.c_str(),    layer.c_str(),     kernel,
+                work.bytes,           work.products,     work.cycles,
+                launch.start_seconds, launch.end_seconds};
+    }
+    profiler(launch);
+  }
+}
+
 Result<int64_t> CpuContext::run(const Function &function,
                                 const CallSizes &sizes,
                                 const std::vector<Bytes> &tensors) {
@@ -98,7 +135,10 @@ Result<int64_t> CpuContext::run(const Function &function,
   frame.threads = threadPool.getThreadCount();
   frame.failure = &failure;
   frame.localMemories = localMemory.getStarts();
-  function.run(&frame);
+  if (profiler)
+    runTimed(function, frame);
+  else
+    function.run(&frame);
   return failure;
 }
 

@@ -12,14 +12,17 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 using namespace qpf;
 
 #if defined(__x86_64__)
-static bool hasCpuidBit(uint32_t leaf, unsigned reg, unsigned bit) {
+static bool hasCpuidBit(uint32_t leaf, unsigned reg, unsigned bit,
+                        uint32_t subleaf = 0) {
   unsigned words[4] = {};
-  return __get_cpuid_count(leaf, 0, &words[0], &words[1], &words[2],
+  return __get_cpuid_count(leaf, subleaf, &words[0], &words[1], &words[2],
                            &words[3]) &&
          (words[reg] >> bit & 1);
 }
@@ -37,8 +40,18 @@ static uint32_t getSavedState() {
 static bool hasFeature(const std::string &name) {
   for (const format::CpuFeature &feature : format::x86Features)
     if (name == feature.name)
-      return hasCpuidBit(feature.leaf, feature.reg, feature.bit) &&
+      return hasCpuidBit(feature.leaf, feature.reg, feature.bit,
+                         feature.subleaf) &&
              (getSavedState() & feature.savedState) == feature.savedState;
+  return false;
+}
+#elif defined(__aarch64__)
+static bool hasFeature(const std::string &name) {
+  for (const format::ArmFeature &feature : format::armFeatures)
+    if (name == feature.name)
+      return getauxval(feature.bit < 64 ? AT_HWCAP : AT_HWCAP2) >>
+                 feature.bit % 64 &
+             1;
   return false;
 }
 #else

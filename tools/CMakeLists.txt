@@ -3,8 +3,12 @@ foreach(tool quant-peft-compile quant-peft-lsp-server quant-peft-opt quant-peft-
   target_link_libraries(${tool} PRIVATE QuantPeftPipelines)
 endforeach()
 
-add_executable(quant-peft-run quant-peft-run/quant-peft-run.cpp)
-target_link_libraries(quant-peft-run PRIVATE QuantPeftRuntime QuantPeftSupport)
+add_executable(quant-peft-run
+  quant-peft-run/Profile.cpp
+  quant-peft-run/Roofline.cpp
+  quant-peft-run/quant-peft-run.cpp)
+target_link_libraries(quant-peft-run PRIVATE
+  QuantPeftRuntime QuantPeftSupport Threads::Threads nlohmann_json::nlohmann_json)
 
 add_executable(quant-peft-checkpoint
   quant-peft-checkpoint/QuantizeCheckpoint.cpp

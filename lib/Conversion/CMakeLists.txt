@@ -57,13 +57,16 @@ quant_peft_library(QuantPeftKernelEmission
   LINK QuantPeftTransforms)
 
 quant_peft_library(QuantPeftExecToLLVM
+  ExecToLLVM/AttentionRows.cpp
   ExecToLLVM/CpuBuilder.cpp
   ExecToLLVM/CpuEmitter.cpp
+  ExecToLLVM/FewRows.cpp
   ExecToLLVM/GenerateCode.cpp
   ExecToLLVM/GroupGenerator.cpp
   ExecToLLVM/HistogramGenerator.cpp
   ExecToLLVM/IntegerDot.cpp
   ExecToLLVM/LoopGenerator.cpp
+  ExecToLLVM/ManyRows.cpp
   ExecToLLVM/MatmulGenerator.cpp
   ExecToLLVM/PanelReader.cpp
   ExecToLLVM/ScatterGenerator.cpp

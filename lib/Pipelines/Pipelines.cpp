@@ -61,8 +61,7 @@ void quant_peft::buildImportPipeline(OpPassManager &passes,
 void quant_peft::buildRaisePipeline(OpPassManager &passes,
                                     const CompileOptions &options) {
   passes.addPass(createRaisePass());
-  // A CPU has no kernel for attention, and is faster with its matmuls.
-  if (options.target == TargetKind::Cuda && !options.plain) {
+  if (options.target != TargetKind::Tiled && !options.plain) {
     passes.addNestedPass<func::FuncOp>(createCSEPass());
     passes.addPass(createRaiseAttentionPass());
   }

@@ -11,11 +11,13 @@
 namespace qpf {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TensorSpec, dtype, shape)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Parameter, name, spec, donor)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Work, kind, bytes, products,
+                                   cycles)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Function, name, inputs, results,
-                                   requirements)
+                                   requirements, launches)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest, target, architecture, features,
                                    functions, chip, externalWeightsSize,
-                                   localMemorySize, metadata)
+                                   localMemorySize, metadata, kernels)
 } // namespace qpf
 
 using namespace qpf;
@@ -27,12 +29,20 @@ Result<Manifest> Manifest::parse(Bytes text) {
     json fields = {{"chip", ""},
                    {"externalWeightsSize", 0},
                    {"localMemorySize", 0},
-                   {"metadata", ""}};
+                   {"metadata", ""},
+                   {"kernels", json::array()}};
     fields.update(json::parse(text.begin(), text.end()));
+    for (json &function : fields.at("functions"))
+      function.emplace("launches", json::array());
     fields.get_to(manifest);
   } catch (const json::exception &error) {
     return fail("its manifest is malformed: ", error.what());
   }
+  for (const Function &function : manifest.functions)
+    for (const auto &[kernel, layer] : function.launches)
+      if (kernel >= manifest.kernels.size())
+        return fail("'", function.name,
+                    "' launches a kernel that is not listed");
   for (const Function &function : manifest.functions)
     for (const Parameter &result : function.results)
       if (result.donor < -1 || result.donor >= std::ssize(function.inputs))

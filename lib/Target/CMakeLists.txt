@@ -5,6 +5,7 @@ quant_peft_library(QuantPeftTarget
   DeviceCode.cpp
   MachineCode.cpp
   QpfWriter.cpp
+  WorkEstimate.cpp
   LINK QuantPeftWeights QuantPeftXXHash lldELF lldCommon)
 quant_peft_embed_text(QuantPeftTarget CudaTiles.txt CudaTiles.inc)
 

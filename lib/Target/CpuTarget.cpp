@@ -16,16 +16,64 @@
 #include "llvm/TargetParser/Host.h"
 #include "llvm/TargetParser/X86TargetParser.h"
 
+#include <mutex>
+
 using namespace mlir;
 using namespace mlir::quant_peft;
 
 static const llvm::Target *findBackend(const llvm::Triple &triple) {
-  static const bool isAvailable = !llvm::InitializeNativeTarget() &&
-                                  !llvm::InitializeNativeTargetAsmPrinter() &&
-                                  !llvm::InitializeNativeTargetAsmParser();
+  static std::once_flag once;
+  std::call_once(once, [] {
+    LLVMInitializeAArch64TargetInfo();
+    LLVMInitializeAArch64Target();
+    LLVMInitializeAArch64TargetMC();
+    LLVMInitializeAArch64AsmPrinter();
+    LLVMInitializeAArch64AsmParser();
+    LLVMInitializeX86TargetInfo();
+    LLVMInitializeX86Target();
+    LLVMInitializeX86TargetMC();
+    LLVMInitializeX86AsmPrinter();
+    LLVMInitializeX86AsmParser();
+  });
   std::string error;
-  return isAvailable ? llvm::TargetRegistry::lookupTarget(triple, error)
-                     : nullptr;
+  return llvm::TargetRegistry::lookupTarget(triple, error);
+}
+
+/// The host's, unless only another architecture has a CPU of this name.
+static std::optional<llvm::Triple> findTriple(StringRef name) {
+  for (const char *other :
+       {"", "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"}) {
+    llvm::Triple triple(*other ? other : llvm::sys::getProcessTriple());
+    if (const llvm::Target *backend = findBackend(triple)) {
+      std::unique_ptr<llvm::MCSubtargetInfo> generic(
+          backend->createMCSubtargetInfo(triple, "", ""));
+      if (name == "host" || generic->isCPUStringValid(name))
+        return triple;
+    }
+  }
+  return std::nullopt;
+}
+
+static SmallVector<StringRef> listFeatures(const llvm::Triple &triple) {
+  auto getName = [](const auto &feature) { return StringRef(feature.name); };
+  if (triple.isAArch64())
+    return llvm::map_to_vector(qpf::format::armFeatures, getName);
+  return triple.isX86() ? llvm::map_to_vector(qpf::format::x86Features, getName)
+                        : SmallVector<StringRef>();
+}
+
+/// The defaults were measured on Zen 3, and those for AVX-512 on Zen 5.
+static CpuTuning chooseTuning(const CpuTarget &target) {
+  CpuTuning tuning;
+  if (target.hasFeature("avx512f")) {
+    tuning.registerLanes = 16;
+    tuning.panelsPerStrip = 4;
+    tuning.stagedSlots = 128;
+    tuning.rowBlockBytes = 512 << 10;
+  }
+  if (target.hasFeature("avx512vnni"))
+    tuning.integerPanelsPerStrip = 2;
+  return tuning;
 }
 
 static StringRef getBaselineName(const llvm::Triple &triple) {
@@ -38,39 +86,35 @@ FailureOr<CpuTarget> CpuTarget::getBaseline(Location location) {
 }
 
 FailureOr<CpuTarget> CpuTarget::get(StringRef name, Location location) {
-  CpuTarget target;
-  target.triple = llvm::Triple(llvm::sys::getProcessTriple());
-  const llvm::Target *backend = findBackend(target.triple);
-  if (!backend)
+  std::optional<llvm::Triple> triple = findTriple(name);
+  if (!triple)
     return emitError(location)
-           << "LLVM cannot generate code for " << target.triple.str();
-
-  bool isHost = name == "host",
-       isX86 = target.triple.getArch() == llvm::Triple::x86_64;
+           << "unknown CPU '" << name << "' for x86_64 or aarch64";
+  CpuTarget target;
+  target.triple = *triple;
+  bool isHost = name == "host";
   target.name = isHost ? llvm::sys::getHostCPUName() : name;
-  std::unique_ptr<llvm::MCSubtargetInfo> generic(
-      backend->createMCSubtargetInfo(target.triple, "", ""));
-  if (!isHost && !generic->isCPUStringValid(name))
-    return emitError(location) << "unknown CPU '" << name << "' for "
-                               << target.triple.getArchName();
-
-  if (!isX86)
-    return target;
 
   // Ask the host itself: a virtual machine may hide what its CPU's name
   // implies.
   llvm::StringMap<bool> hostFeatures = llvm::sys::getHostCPUFeatures();
   std::unique_ptr<llvm::MCSubtargetInfo> named(
-      backend->createMCSubtargetInfo(target.triple, target.name, ""));
-  for (const qpf::format::CpuFeature &feature : qpf::format::x86Features)
-    if (isHost ? hostFeatures.lookup(feature.name)
-               : named->checkFeatures(std::string("+") + feature.name))
-      target.features.emplace_back(feature.name);
-  if (target.hasFeature("avx512f")) {
-    target.tuning.panelsPerStrip = 4;
-    target.tuning.stagedSlots = 128;
-  }
+      findBackend(*triple)->createMCSubtargetInfo(*triple, target.name, ""));
+  for (StringRef feature : listFeatures(*triple))
+    if (isHost ? hostFeatures.lookup(feature)
+               : named->checkFeatures(("+" + feature).str()))
+      target.features.emplace_back(feature);
+  target.tuning = chooseTuning(target);
   return target;
+}
+
+int64_t CpuTarget::getProductsPerCycle(bool ofBytes) const {
+  int64_t floats = 2 * (hasFeature("avx512f") ? 16 : hasFeature("avx") ? 8 : 4);
+  if (!ofBytes)
+    return floats;
+  return hasFeature("avx512f") && !hasFeature("avx512vnni")
+             ? 2 * floats
+             : (hasFeature("i8mm") ? 8 : 4) * floats;
 }
 
 std::unique_ptr<llvm::TargetMachine> CpuTarget::createMachine() const {

@@ -5,6 +5,9 @@
 //===----------------------------------------------------------------------===//
 
 #include "quant-peft/Target/QpfWriter.h"
+#include "WorkEstimate.h"
+
+#include "quant-peft/Analysis/Names.h"
 #include "quant-peft/Dialect/Tiled/Tiled.h"
 
 #include "quant-peft/Runtime/Format.h"
@@ -51,8 +54,17 @@ QpfWriter::QpfWriter(ModuleOp planned, const CpuTarget &target)
                target.getFeatures(),
                {}},
       globals(ModuleOp::create(planned.getLoc())) {
-  for (auto entry : planned.getOps<exec::EntryOp>())
-    manifest.functions.push_back(describe(entry));
+  DenseMap<StringRef, uint64_t> numbers;
+  for (auto kernel : planned.getOps<func::FuncOp>()) {
+    numbers[kernel.getName()] = manifest.kernels.size();
+    manifest.kernels.push_back(estimateWork(kernel, target));
+  }
+  for (auto entry : planned.getOps<exec::EntryOp>()) {
+    auto &launches = manifest.functions.emplace_back(describe(entry)).launches;
+    for (auto launch : entry.getBody().getOps<exec::LaunchOp>())
+      launches.emplace_back(numbers.lookup(launch.getKernel()),
+                            getModulePath(launch.getLoc()));
+  }
   planned.walk([&](tiled::GridOp grid) {
     manifest.target = "tiled";
     manifest.localMemorySize =

@@ -71,6 +71,25 @@ struct Scores {
     return llvm::map_to_vector(
         labels, [&](unsigned label) { return extents.lookup(label); });
   }
+
+  /// Leaves `label` the `outer` part of its extent, and returns a new label for
+  /// the rest.
+  unsigned split(unsigned label, int64_t outer) {
+    // Past the labels of both products.
+    unsigned inner = 2 * Contraction::maxLabels + extents.size();
+    int64_t whole = std::exchange(extents[label], outer);
+    extents[inner] = whole / outer;
+    SmallVector<LabelledTensor *> tensors = {&left, &right};
+    if (bias)
+      tensors.push_back(&bias->scores);
+    for (SideOperand &mask : masks)
+      tensors.push_back(&mask.scores);
+    for (LabelledTensor *tensor : tensors)
+      for (Labels &axis : tensor->axes)
+        if (auto *place = llvm::find(axis, label); place != axis.end())
+          axis.insert(place + 1, inner);
+    return inner;
+  }
 };
 } // namespace
 
@@ -111,18 +130,21 @@ static Scores startAt(Value value, const MatchedContraction &product) {
   return scores;
 }
 
-/// Fails if the reshape to `value` cuts through a label.
+/// Fails if the reshape to `value` cuts a label unevenly, or cuts the keys.
 static std::optional<Scores> reshape(Scores scores, Value value) {
-  Labels labels = scores.current.getLabels();
-  ArrayRef<unsigned> rest = labels;
+  Labels rest = llvm::to_vector(llvm::reverse(scores.current.getLabels()));
   scores.current = {value, {}};
-  for (int64_t extent : getTensorType(value).getShape()) {
+  for (int64_t needed : getTensorType(value).getShape()) {
     Labels &axis = scores.current.axes.emplace_back();
-    int64_t covered = 1;
-    for (; covered < extent; covered *= scores.extents[axis.back()])
-      axis.push_back(rest.consume_front());
-    if (covered != extent)
-      return std::nullopt;
+    while (needed > 1) {
+      unsigned label = axis.emplace_back(rest.pop_back_val());
+      int64_t extent = scores.extents[label];
+      if (extent > needed && extent % needed == 0 && label != scores.keyLabel)
+        rest.push_back(scores.split(label, needed));
+      else if (needed % extent)
+        return std::nullopt;
+      needed /= scores.extents[label];
+    }
   }
   return scores;
 }

@@ -14,6 +14,13 @@ BUILD = Path(os.environ.get("QUANT_PEFT_BUILD") or ROOT / "build")
 MODELS = ROOT / "test/models"
 
 CHIPS = ["sm_80", "sm_90a"]
+CPU_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
+OTHER_CPUS = [
+    name
+    for name, flag in {"x86-64": "sse2", "x86-64-v3": "avx2", "alderlake": "avx_vnni"}.items()
+    if flag in CPU_FLAGS
+] or ["generic"]
+"""One for each further kind of kernel that this machine can run."""
 EMULATOR = BUILD / "test/libQuantPeftEmulator.so"
 os.environ.setdefault("QUANT_PEFT_CUDA_DRIVER", str(EMULATOR))
 

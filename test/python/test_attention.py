@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import quant_peft
-from conftest import CHIPS, list_kernels
+from conftest import CHIPS, OTHER_CPUS, list_kernels
 from handwritten import BF16, F16, F32, hide_some, main, seeds, tensor
 from reference import assert_close
 
@@ -61,8 +61,15 @@ def test_random_attention(build, seed):
     if seed % 4 == 0:
         shapes = {name: [*hide_some(rng, shape[:-1]), shape[-1]] for name, shape in shapes.items()}
     scale = float(f"{depth**-0.5:e}")
-    model = build(write(shapes, inputs, scale, **options), chip=[None, *CHIPS][seed % 3])
-    assert_close(model(inputs), attend(**inputs, scale=scale, **options))
+    text, expected = (
+        write(shapes, inputs, scale, **options),
+        attend(**inputs, scale=scale, **options),
+    )
+    assert_close(build(text)(inputs), expected)
+    other = {"flags": [f"--cpu={rng.choice(OTHER_CPUS)}"]}
+    assert_close(
+        build(text, **[other, *({"chip": chip} for chip in CHIPS)][seed % 3])(inputs), expected
+    )
 
 
 @pytest.mark.parametrize(("rows", "dtype"), [(4, F32), (4, BF16), (70, F32), (70, BF16)])
@@ -75,6 +82,9 @@ def test_the_dead_part_of_a_cache_is_not_read(build, rows, dtype):
     inputs = {"q": q, "k": k, "v": v, "m": m}
     text = write({name: x.shape for name, x in inputs.items()}, inputs, 0.125, hidden_score=-1e9)
     assert_close(build(text, chip="sm_80")(inputs), expected)
+    # A CPU reads whole tiles of 32 keys.
+    k[:, 32:45] = v[:, 32:45] = k[:, 210:224] = v[:, 210:224] = 0
+    assert_close(build(text)(inputs), expected)
 
 
 @pytest.mark.parametrize("chip", [None, "sm_80"])
@@ -112,6 +122,13 @@ def capped(q, k, v, mask):
     return jnp.einsum("btkgs,bskd->btkgd", shares.reshape(2, T, 2, 2, S), v)
 
 
+def merged_rows(q, k, v, mask):
+    rows = q.transpose(0, 2, 1, 3).reshape(2, 2, 2 * T, 16)
+    scores = jnp.einsum("bgrd,bsgd->bgrs", rows, k).reshape(2, 2, 2, T, S)
+    shares = jax.nn.softmax(jnp.where(mask, scores / 4, -jnp.inf)).reshape(2, 2, 2 * T, S)
+    return jnp.einsum("bgrs,bsgd->bgrd", shares, v)
+
+
 def additive(q, k, v, mask):
     scores = jnp.einsum("bshd,bthd->bsht", k, q[:, :, :2]) * 0.3 + (~mask.T[:, None] * -1e4)
     return jnp.einsum("bshd,bsht->hdtb", v, jax.nn.softmax(scores, 1))
@@ -129,6 +146,7 @@ def exp_of(scores):
 
 
 RAISED = {
+    "merged rows": merged_rows,
     "repeated": repeated,
     "capped": capped,
     "additive": additive,
@@ -158,7 +176,8 @@ def test_attention_in_jax(build, name):
     q, k, v = (rng.standard_normal((2, *shape, 16), F32) for shape in [(T, 4), (S, 2), (S, 2)])
     model = build(quant_peft.export(function, q, k, v, CAUSAL), chip="sm_80")
     assert ("attention" in list_kernels(model.path)) == (name in RAISED)
-    assert_close(model(q=q, k=k, v=v, mask=CAUSAL), function(q, k, v, CAUSAL))
+    for each in model, build(quant_peft.export(function, q, k, v, CAUSAL)):
+        assert_close(each(q=q, k=k, v=v, mask=CAUSAL), function(q, k, v, CAUSAL))
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16])

@@ -1,13 +1,12 @@
 """Generated matmul kernels against NumPy, on seeded random layers."""
 
-import platform
-
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
 
 import quant_peft
+from conftest import OTHER_CPUS
 from reference import assert_close, fake_quantize, in_groups, round_q8
 
 SCHEMES = [
@@ -42,7 +41,6 @@ EXTENTS = {
     "a": [1, 2, 3],
     "b": [2, 4],
 }
-PORTABLE = "x86-64" if platform.machine() == "x86_64" else "generic"
 
 
 def check_layer(build, random, equation, extents, scheme, activations, dtype=np.float32, flags=()):
@@ -90,7 +88,8 @@ def check_random_layer(build, seed):
     random = np.random.default_rng(seed)
     extents = {label: int(random.choice(choices)) for label, choices in EXTENTS.items()}
     dtype = random.choice([np.float32, np.float32, np.float16, ml_dtypes.bfloat16])
-    flags = [[], [], [], [f"--cpu={PORTABLE}"], ["--plain"]][seed % 5]
+    other = [f"--cpu={OTHER_CPUS[seed // 5 % len(OTHER_CPUS)]}"]
+    flags = [[], [], other, other, ["--plain"]][seed % 5]
     activations = random.choice(["float", "int8"])
     check_layer(
         build,
@@ -129,7 +128,7 @@ def test_many_blocks_give_the_same_bits_on_any_threads(build, rows, scheme, acti
         np.testing.assert_array_equal(quant_peft.load(model.path, threads)(x=x), model(x=x))
 
 
-@pytest.mark.parametrize("flags", [[], [f"--cpu={PORTABLE}"]])
+@pytest.mark.parametrize("flags", [[], *([f"--cpu={cpu}"] for cpu in OTHER_CPUS)])
 @pytest.mark.parametrize(("scheme", "code"), [("int4", "i4"), ("int8", "i8")])
 def test_extreme_codes_do_not_overflow(build, scheme, code, flags):
     top = 7 if code == "i4" else 127

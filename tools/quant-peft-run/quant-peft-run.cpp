@@ -9,6 +9,8 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Profile.h"
+
 #include "quant-peft/Runtime/qpf.h"
 #include "quant-peft/Support/Safetensors.h"
 
@@ -30,6 +32,8 @@ static constexpr const char *usage =
   -o FILE          The safetensors file to write the results to
   --threads N      The number of threads (default: every usable CPU)
   --benchmark      Call it repeatedly and print the time for one call
+  --profile        Likewise for each kernel, with its share of the roofline
+  --trace FILE     Profile, and write one call as JSON that Perfetto opens
   --list           Print the signature of each function and stop
 )";
 
@@ -39,7 +43,9 @@ struct Options {
   const char *function = nullptr;
   const char *inputs = nullptr;
   const char *output = nullptr;
+  const char *trace = nullptr;
   int threads = 0;
+  bool profile = false;
   bool benchmark = false;
   bool list = false;
   bool help = false;
@@ -86,6 +92,8 @@ static Result<Options> parseOptions(int argc, char **argv) {
                                  {"inputs", required_argument, nullptr, 'i'},
                                  {"threads", required_argument, nullptr, 't'},
                                  {"benchmark", no_argument, nullptr, 'b'},
+                                 {"profile", no_argument, nullptr, 'p'},
+                                 {"trace", required_argument, nullptr, 'r'},
                                  {"list", no_argument, nullptr, 'l'},
                                  {"help", no_argument, nullptr, 'h'},
                                  {}};
@@ -104,6 +112,12 @@ static Result<Options> parseOptions(int argc, char **argv) {
       break;
     case 'b':
       options.benchmark = true;
+      break;
+    case 'r':
+      options.trace = optarg;
+      [[fallthrough]];
+    case 'p':
+      options.profile = true;
       break;
     case 'l':
       options.list = true;
@@ -125,8 +139,9 @@ static Result<Options> parseOptions(int argc, char **argv) {
   if (optind + 1 != argc)
     return fail("expected one .qpf file; see --help");
   options.model = argv[optind];
-  if (!options.output && !options.benchmark && !options.list)
-    return fail("nothing to do: give -o, --benchmark or --list");
+  if (!options.output && !options.benchmark && !options.profile &&
+      !options.list)
+    return fail("nothing to do: give -o, --benchmark, --profile or --list");
   return options;
 }
 
@@ -266,6 +281,16 @@ static Status callFunction(const qpf_module *module, const Options &options) {
     std::printf("%zu bytes of weights, %zu bytes of arena\n", weightsSize,
                 qpf_context_arena_size(context.get()));
   }
+  if (!options.profile)
+    return ok();
+  Profile profile;
+  if (qpf_context_profile(context.get(), Profile::record, &profile))
+    return fail(qpf_last_error());
+  QPF_TRY(benchmark(call));
+  Roofline roofline = Roofline::measure(options.threads);
+  profile.printTable(roofline);
+  if (options.trace)
+    QPF_TRY(profile.writeTrace(options.trace, roofline));
   return ok();
 }
 

@@ -146,19 +146,22 @@ inline constexpr const char *packFunctionName = "pack_weights";
 /// The x86-64 extensions that generated code may use, in LLVM's spelling, and
 /// where CPUID reports each.
 struct CpuFeature {
-  enum Register : uint8_t { Ebx = 1, Ecx = 2 };
+  enum Register : uint8_t { Eax = 0, Ebx = 1, Ecx = 2 };
   const char *name;
   uint32_t leaf;
   Register reg;
   uint8_t bit;
   /// The register state that the operating system must save, as in XCR0.
   uint8_t savedState;
+  uint32_t subleaf = 0;
 };
 inline constexpr CpuFeature x86Features[] = {
     {"avx512f", 7, CpuFeature::Ebx, 16, 0xe6},
     {"avx512dq", 7, CpuFeature::Ebx, 17, 0xe6},
     {"avx512bw", 7, CpuFeature::Ebx, 30, 0xe6},
     {"avx512vl", 7, CpuFeature::Ebx, 31, 0xe6},
+    {"avx512vnni", 7, CpuFeature::Ecx, 11, 0xe6},
+    {"avxvnni", 7, CpuFeature::Eax, 4, 0x06, 1},
     {"avx2", 7, CpuFeature::Ebx, 5, 0x06},
     {"avx", 1, CpuFeature::Ecx, 28, 0x06},
     {"fma", 1, CpuFeature::Ecx, 12, 0x06},
@@ -171,6 +174,15 @@ inline constexpr CpuFeature x86Features[] = {
     {"ssse3", 1, CpuFeature::Ecx, 9, 0},
     {"sse3", 1, CpuFeature::Ecx, 0, 0},
 };
+
+/// The same for AArch64, with the bit in Linux's AT_HWCAP, or from 64 on in
+/// AT_HWCAP2.
+struct ArmFeature {
+  const char *name;
+  uint8_t bit;
+};
+inline constexpr ArmFeature armFeatures[] = {{"dotprod", 20},
+                                             {"i8mm", 64 + 13}};
 
 } // namespace qpf::format
 

@@ -59,6 +59,20 @@ typedef struct qpf_tensor {
   void *data;
 } qpf_tensor;
 
+/// One run of a kernel. An amount that depends on extents or on data is 0, or
+/// else the part that does not.
+typedef struct qpf_launch {
+  /// Such as "matmul", and the module path of the layer that it serves.
+  const char *kind, *layer;
+  /// Launches of the same code have the same number.
+  uint64_t kernel;
+  /// What must be read and written, the multiply-adds, and the fewest cycles in
+  /// which one core could do those.
+  uint64_t bytes, products, cycles;
+  /// Since the call began.
+  double start_seconds, end_seconds;
+} qpf_launch;
+
 /// The calling thread's latest error.
 QPF_API const char *qpf_last_error(void);
 
@@ -120,6 +134,13 @@ QPF_API int qpf_infer_results(const qpf_function *function,
 /// of range, ends the call, the contents of the results are unspecified.
 QPF_API int qpf_call(qpf_context *context, const qpf_function *function,
                      const qpf_tensor *inputs, const qpf_tensor *results);
+
+/// Makes later calls time their kernels, and pass each to `report` before they
+/// return. Null ends that. It fails for the cuda target.
+QPF_API int qpf_context_profile(qpf_context *context,
+                                void (*report)(void *user,
+                                               const qpf_launch *launch),
+                                void *user);
 
 /// A handler for XLA's FFI on the CPU, which takes an `XLA_FFI_CallFrame`. The
 /// custom call has one attribute: an `i64` key.

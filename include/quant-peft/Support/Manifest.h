@@ -20,12 +20,23 @@ struct Manifest {
     int64_t donor = -1;
   };
 
+  /// What a profile says of a kernel. Amounts are 0 if they depend on a call.
+  struct Work {
+    std::string kind;
+    uint64_t bytes = 0, products = 0;
+    /// The fewest cycles in which one core could do those products.
+    uint64_t cycles = 0;
+  };
+
   struct Function {
     std::string name;
     std::vector<Parameter> inputs;
     std::vector<Parameter> results;
     /// What to say when each check of the extents, or of the data, fails.
     std::vector<std::string> requirements;
+    /// Optional. For each launch in order, its place in `kernels` and the
+    /// module path of the layer that it serves.
+    std::vector<std::pair<uint64_t, std::string>> launches = {};
   };
 
   std::string target;
@@ -41,6 +52,8 @@ struct Manifest {
   uint64_t localMemorySize = 0;
   /// Optional. Text of the user's, which the runtime only keeps.
   std::string metadata = {};
+  /// Optional.
+  std::vector<Work> kernels = {};
 
   static Result<Manifest> parse(Bytes text);
   std::string serialize() const;

@@ -21,6 +21,8 @@ namespace mlir::quant_peft {
 
 /// How kernels block their work. The sizes suit 32 KiB of L1 and 512 KiB of L2.
 struct CpuTuning {
+  /// The floats in the widest register that a matmul or attention uses.
+  int64_t registerLanes = 8;
   /// Lanes of an elementwise loop.
   int64_t lanes = 8;
   /// Lanes of an elementwise loop that one register would leave waiting.
@@ -42,6 +44,7 @@ struct CpuTuning {
   int64_t stagedPanels = 8;
   /// The panels side by side whose sums for a tile fill the registers.
   int64_t panelsPerStrip = 1;
+  int64_t integerPanelsPerStrip = 1;
   /// The columns that a map over groups of rows, and a scatter, take at once.
   int64_t stripColumns = 1024;
   int64_t scatterColumns = 256;
@@ -54,7 +57,7 @@ struct CpuTuning {
 
 class CpuTarget {
 public:
-  /// `name` is "host", or LLVM's name for a CPU of the host's architecture.
+  /// `name` is "host", or LLVM's name for an x86-64 or AArch64 CPU.
   static FailureOr<CpuTarget> get(StringRef name, Location location);
 
   /// Any CPU of the host's architecture.
@@ -67,6 +70,8 @@ public:
   bool hasFeature(StringRef feature) const {
     return llvm::is_contained(features, feature);
   }
+  /// The multiply-adds that a core can do, if it has two units for them.
+  int64_t getProductsPerCycle(bool ofBytes) const;
   const CpuTuning &getTuning() const { return tuning; }
 
   std::unique_ptr<llvm::TargetMachine> createMachine() const;

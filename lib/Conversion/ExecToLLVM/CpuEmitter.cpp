@@ -48,7 +48,7 @@ void CpuEmitter::recordFailure(int64_t number) {
 void CpuEmitter::prepareLoad(Value argument, Address first) {
   RankedTensorType type = getTensorType(argument);
   if (!prefetchDistance ||
-      (type.hasStaticShape() &&
+      (!prefetchesAll && type.hasStaticShape() &&
        exec::getByteSize(type) < b.target.getTuning().minStreamedBytes))
     return;
   int64_t size = exec::getElementBytes(type.getElementType());

@@ -28,7 +28,10 @@ public:
   /// kernel must write all of it, in runs of `runLength` elements.
   void streamResult(Term runLength);
   /// Makes each vector load of a large input fetch so many elements ahead.
-  void prefetchInputs(Term distance) { prefetchDistance = distance; }
+  void prefetchInputs(Term distance, bool ofAnySize = false) {
+    prefetchDistance = distance;
+    prefetchesAll = ofAnySize;
+  }
   /// Ends a thread's share of the kernel.
   void finish();
 
@@ -45,6 +48,7 @@ private:
   /// Null if the result is never streamed.
   Term isStreamed;
   Term prefetchDistance;
+  bool prefetchesAll = false;
 };
 
 } // namespace mlir::quant_peft

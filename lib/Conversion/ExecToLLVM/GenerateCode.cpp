@@ -68,6 +68,8 @@ ModuleGenerator::createGenerator(func::FuncOp kernel, CpuEmitter &elements,
     return createSerialGenerator(b, elements, loop);
   if (auto maps = kernel.getOps<exec::MapGroupsOp>(); !maps.empty())
     return createGroupGenerator(b, elements, *maps.begin(), result);
+  if (auto found = kernel.getOps<exec::AttentionOp>(); !found.empty())
+    return createAttentionGenerator(b, elements, *found.begin(), result);
   if (auto matmuls = kernel.getOps<exec::MatmulOp>(); !matmuls.empty())
     return createMatmulGenerator(b, elements, *matmuls.begin(), result);
   return createLoopGenerator(b, elements, result);

@@ -4,9 +4,9 @@
 //
 //===----------------------------------------------------------------------===//
 //
-// The few operations that the int8 kernels need from a CPU. Each has a portable
-// form with the same results. MLIR's vector.contract would do, but lowers to
-// five times the instructions.
+// The few operations that the int8 kernels need from a CPU. Those on pairs have
+// a portable form, and all give the same results. MLIR's vector.contract would
+// do, but lowers to five times the instructions.
 //
 //===----------------------------------------------------------------------===//
 
@@ -16,6 +16,18 @@
 #include "CpuBuilder.h"
 
 namespace mlir::quant_peft {
+
+/// How many products of bytes one instruction sums into a lane, and whether it
+/// takes weights as unsigned.
+enum class DotKind : uint8_t { Pairs, UnsignedQuads, SignedQuads };
+DotKind chooseDotKind(const CpuTarget &target);
+
+/// Adds to each i32 lane the products of its four bytes. Needs quads.
+Term addQuadProducts(CpuBuilder &b, Term sums, Term weights, Term activations);
+
+/// Adds to each 2 by 2 sums the product of two rows and two columns of 8 signed
+/// bytes. Needs i8mm.
+Term addMatrixProducts(CpuBuilder &b, Term sums, Term rows, Term columns);
 
 /// Multiplies unsigned by signed bytes and adds neighbours, into i16 lanes. No
 /// such sum may overflow.
@@ -31,6 +43,10 @@ Term applySigns(CpuBuilder &b, Term values, Term signs);
 /// Keeps LLVM from reassociating a sum across this point, which would hold all
 /// its terms at once and spill them.
 Term pin(CpuBuilder &b, Term sum);
+/// The same, but for AVX-512, whose registers it would cut in half.
+inline Term pinFloats(CpuBuilder &b, Term sum) {
+  return b.target.hasFeature("avx512f") ? sum : pin(b, sum);
+}
 
 } // namespace mlir::quant_peft
 

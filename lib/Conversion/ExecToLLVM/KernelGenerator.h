@@ -31,6 +31,12 @@ std::unique_ptr<KernelGenerator> createMatmulGenerator(CpuBuilder &builder,
                                                        exec::MatmulOp matmul,
                                                        Value result);
 
+/// Likewise for attention.
+std::unique_ptr<KernelGenerator> createAttentionGenerator(CpuBuilder &builder,
+                                                          CpuEmitter &elements,
+                                                          exec::AttentionOp op,
+                                                          Value result);
+
 std::unique_ptr<KernelGenerator> createTileRowsGenerator(CpuBuilder &builder,
                                                          CpuEmitter &elements,
                                                          exec::TileRowsOp op,

@@ -63,7 +63,6 @@ private:
   /// As they are multiplied, which is not always as they are stored.
   PanelsAttr panels;
   MatmulRows rows;
-  TileKernel kernel;
   int64_t rowsPerBlock, panelsPerStrip = 1, panelsPerRun = 1, panelRuns;
   Term rowBlocks;
 };
@@ -81,8 +80,7 @@ MatmulGenerator::MatmulGenerator(CpuBuilder &builder, CpuEmitter &elements,
     : b(builder), elements(elements), tuning(builder.target.getTuning()),
       matmul(matmul), result(result), tiles(matmul.getTilesAttr()),
       panels(cast<PanelsAttr>(matmul.getRightOperand())),
-      rows(b, elements, matmul.getRows(), tiles.getBatches()),
-      kernel(builder, tiles, panels) {
+      rows(b, elements, matmul.getRows(), tiles.getBatches()) {
   int64_t height = tiles.getHeight();
   bool mayStage = shouldStage().getConstant() != 0;
   int64_t limit =
@@ -106,6 +104,9 @@ MatmulGenerator::MatmulGenerator(CpuBuilder &builder, CpuEmitter &elements,
         std::clamp<int64_t>(panels.getBatches() * strips *
                                 rowBlocks.getConstant().value_or(1) / minItems,
                             1, tuning.stagedPanels / panelsPerStrip);
+  } else if (tiles.isQuantized() && rows.perBatch.getConstant() != 1) {
+    panelsPerRun = panelsPerStrip =
+        std::min(tuning.integerPanelsPerStrip, panels.getPanelsPerBatch());
   }
   panelRuns = llvm::divideCeilSigned(panels.getPanelsPerBatch(), panelsPerRun);
 }
@@ -149,11 +150,19 @@ void MatmulGenerator::storeSums(ArrayRef<Term> sums, Address target) {
 }
 
 void MatmulGenerator::multiplyDirectly(const Item &item) {
-  b.forEach(0, item.panelCount, [&](Term panel) {
+  int64_t together = tiles.isQuantized() ? panelsPerStrip : 1;
+  b.forEach(0, item.panelCount.divideCeil(together), [&](Term strip) {
+    // Past the end, a strip takes the last panel again.
+    Term panel = strip * together;
+    Terms others;
+    for (int64_t next : llvm::seq<int64_t>(1, together))
+      others.push_back((item.panelCount - panel - 1).min(next) *
+                       panels.getPanelBytes());
+    TileKernel kernel(b, tiles, panels, others);
+    Address weights =
+        getBatch(item) + (item.firstPanel + panel) * panels.getPanelBytes();
     forEachTile(item, [&](Term row, int64_t height) {
-      storeSums(kernel.multiply(getTile(item, row), height,
-                                getBatch(item) + (item.firstPanel + panel) *
-                                                     panels.getPanelBytes()),
+      storeSums(kernel.multiply(getTile(item, row), height, weights),
                 getSums(item, panel, row));
     });
   });

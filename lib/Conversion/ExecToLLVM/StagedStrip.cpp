@@ -101,11 +101,7 @@ StagedStrip::Terms StagedStrip::multiply(Address tile, Term stage,
             Term activation =
                 b.load(b.getF32Type(), 1,
                        records + (row * tiles.getRecordBytes() + slot * 4));
-            sum = b.multiplyAdd(weights, activation, sum);
-            // Pinning would cut AVX-512's registers in half, and it has some to
-            // spare.
-            if (!b.target.hasFeature("avx512f"))
-              sum = pin(b, sum);
+            sum = pinFloats(b, b.multiplyAdd(weights, activation, sum));
           }
         }
         return next;

@@ -17,13 +17,26 @@ using Terms = CpuBuilder::Terms;
 
 static constexpr int64_t width = PanelsAttr::width;
 
+Term TileKernel::readStrip(Address first, function_ref<Term(Address)> read) {
+  Terms parts = {read(first)};
+  for (const Term &distance : others)
+    parts.push_back(read(first + distance));
+  return b.concatenate(parts);
+}
+
+void TileKernel::prefetchAhead(Address first, int64_t bytes) {
+  reader.prefetchAhead(first, bytes);
+  for (const Term &distance : others)
+    reader.prefetchAhead(first + distance, bytes);
+}
+
 //===----------------------------------------------------------------------===//
 // int8 activations
 //===----------------------------------------------------------------------===//
 
 /// The four bytes at `from`, repeated for every column.
 Term TileKernel::broadcastWord(Address from, Type lane) {
-  return b.reinterpret(b.splat(b.load(b.getI32Type(), 1, from), width), lane);
+  return b.reinterpret(b.splat(b.load(b.getI32Type(), 1, from), lanes), lane);
 }
 
 /// Nibbles stay unsigned, so that a whole block sums in i16 (16 * 15 * 127
@@ -71,10 +84,74 @@ Terms TileKernel::dotBytes(Address records, int64_t height, Address block) {
   return sums;
 }
 
+/// The weights of the 8 slots at `chunk`, four to a lane, as the CPU takes
+/// them.
+std::array<Term, 2> TileKernel::loadQuads(Address chunk) {
+  auto loadRow = [&](int64_t row) {
+    return readStrip(chunk + row * PanelsAttr::wordRowBytes, [&](Address from) {
+      return b.load(b.getI32Type(), width, from);
+    });
+  };
+  std::array<Term, 2> quads;
+  for (auto [half, quad] : llvm::enumerate(quads)) {
+    if (panels.getScheme().getBits() == 4)
+      quad = loadRow(0).shiftRightLogical(4 * half) & 0x0f0f0f0f;
+    else if (quad = loadRow(static_cast<int64_t>(half));
+             chooseDotKind(b.target) == DotKind::UnsignedQuads)
+      quad = quad ^ static_cast<int32_t>(0x80808080);
+  }
+  return quads;
+}
+
+Terms TileKernel::dotQuads(Address records, int64_t height, Address block) {
+  Type i8 = b.getI8Type(), i32 = b.getI32Type(), i64 = b.getI64Type();
+  auto locate = [&](int64_t row, int64_t offset) {
+    return records + (row * tiles.getRecordBytes() + offset);
+  };
+  int64_t bias = panels.getScheme().getBits() == 4 ? PanelsAttr::nibbleBias
+                 : chooseDotKind(b.target) == DotKind::UnsignedQuads ? 128
+                                                                     : 0;
+  Terms sums;
+  for (int64_t row : llvm::seq(height))
+    sums.push_back(
+        broadcastWord(locate(row, TilesAttr::correctionOffset), i32) *
+        (bias / PanelsAttr::nibbleBias));
+
+  // With i8mm, rows go in pairs, whose sums alternate two columns at a time.
+  Terms pairs(b.target.hasFeature("i8mm") ? height / 2 : 0,
+              b.zeros(i32, 2 * lanes));
+  for (int64_t slot = 0; slot < DepthAttr::block; slot += DepthAttr::chunk) {
+    std::array<Term, 2> quads =
+        loadQuads(block + slot * panels.getBytesPerSlot());
+    for (int64_t row = 0; row < 2 * std::ssize(pairs); row += 2) {
+      auto repeatRow = [&](int64_t which) {
+        return b.splat(b.load(i64, 1, locate(which, slot)), lanes / 2);
+      };
+      pairs[row / 2] = addMatrixProducts(
+          b, pairs[row / 2],
+          b.reinterpret(b.interleave(repeatRow(row), repeatRow(row + 1)), i8),
+          b.reinterpret(b.interleave(quads[0], quads[1]), i8));
+    }
+    for (int64_t half : {0, 1})
+      for (int64_t row : llvm::seq<int64_t>(2 * std::ssize(pairs), height))
+        sums[row] =
+            addQuadProducts(b, sums[row], b.reinterpret(quads[half], i8),
+                            broadcastWord(locate(row, slot + 4 * half), i8));
+  }
+  for (int64_t row : llvm::seq<int64_t>(2 * std::ssize(pairs)))
+    sums[row] =
+        sums[row] + b.reinterpret(b.getLanes(b.reinterpret(pairs[row / 2], i64),
+                                             row % 2, lanes / 2, 2),
+                                  i32);
+  return sums;
+}
+
 Terms TileKernel::accumulateBlock(Address records, Address block,
                                   ArrayRef<Term> sums) {
   int64_t height = std::ssize(sums);
-  Terms dots = panels.getScheme().getBits() == 4
+  Terms dots = chooseDotKind(b.target) != DotKind::Pairs
+                   ? dotQuads(records, height, block)
+               : panels.getScheme().getBits() == 4
                    ? dotNibbles(records, height, block)
                    : dotBytes(records, height, block);
   for (auto [row, dot] : llvm::enumerate(dots)) {
@@ -117,13 +194,13 @@ Terms TileKernel::multiplyGroup(Address records, int64_t height, Address slots,
   int64_t sets = tiles.isQuantized() ? 1 : std::max<int64_t>(1, 4 / height);
   int64_t recordWeightBytes =
       tiles.getSlotsPerRecord() * panels.getBytesPerSlot();
-  Terms sums(sets * height, b.zeros(b.getF32Type(), width));
+  Terms sums(sets * height, b.zeros(b.getF32Type(), lanes));
   sums = b.loop(0, llvm::divideCeilSigned(size, tiles.getSlotsPerRecord()),
                 sums, [&](Term record, ArrayRef<Term> running) {
                   Address left = records +
                                  record * (height * tiles.getRecordBytes()),
                           right = slots + record * recordWeightBytes;
-                  reader.prefetchAhead(right, recordWeightBytes);
+                  prefetchAhead(right, recordWeightBytes);
                   return tiles.isQuantized()
                              ? accumulateBlock(left, right, running)
                              : accumulateChunk(left, height, right, running);
@@ -144,10 +221,11 @@ Terms TileKernel::multiply(Address tile, int64_t height, Address panel) {
                              tiles.getRecordBytes();
   auto accumulateGroup = [&](Term group, int64_t size, ArrayRef<Term> totals) {
     Address weights = panel + group * panels.getGroupBytes();
-    reader.prefetchAhead(weights, panels.getScaleBytes());
+    prefetchAhead(weights, panels.getScaleBytes());
     Terms sums = multiplyGroup(tile + group * groupRecordBytes, height,
                                weights + panels.getScaleBytes(), size);
-    Term steps = reader.loadSteps(weights);
+    Term steps = readStrip(
+        weights, [&](Address group) { return reader.loadSteps(group); });
     for (auto [sum, total] : llvm::zip(sums, totals))
       sum = b.multiplyAdd(sum, steps, total);
     return sums;
@@ -155,7 +233,7 @@ Terms TileKernel::multiply(Address tile, int64_t height, Address panel) {
   int64_t fullGroups = depth.getSize() / depth.getGroup(),
           rest = depth.getSize() % depth.getGroup();
   Terms totals =
-      b.loop(0, fullGroups, Terms(height, b.zeros(b.getF32Type(), width)),
+      b.loop(0, fullGroups, Terms(height, b.zeros(b.getF32Type(), lanes)),
              [&](Term group, ArrayRef<Term> running) {
                return accumulateGroup(group, depth.getGroup(), running);
              });

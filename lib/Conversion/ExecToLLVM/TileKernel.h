@@ -17,9 +17,13 @@ class TileKernel {
 public:
   using Terms = CpuBuilder::Terms;
 
+  /// `others` are the distances in bytes to any further panels of a strip,
+  /// whose lanes follow. Only int8 activations allow them.
   TileKernel(CpuBuilder &builder, exec::TilesAttr tiles,
-             exec::PanelsAttr panels)
-      : b(builder), tiles(tiles), panels(panels), reader(builder, panels) {}
+             exec::PanelsAttr panels, ArrayRef<Term> others)
+      : b(builder), tiles(tiles), panels(panels), reader(builder, panels),
+        others(others),
+        lanes((1 + std::ssize(others)) * exec::PanelsAttr::width) {}
 
   /// The whole product, with the weights unpacked in registers.
   Terms multiply(Address tile, int64_t height, Address panel);
@@ -32,12 +36,18 @@ private:
   Terms accumulateBlock(Address records, Address block, ArrayRef<Term> sums);
   Terms dotNibbles(Address records, int64_t height, Address block);
   Terms dotBytes(Address records, int64_t height, Address block);
+  Terms dotQuads(Address records, int64_t height, Address block);
+  std::array<Term, 2> loadQuads(Address chunk);
+  Term readStrip(Address first, function_ref<Term(Address)> read);
+  void prefetchAhead(Address first, int64_t bytes);
   Term broadcastWord(Address from, Type lane);
 
   CpuBuilder &b;
   exec::TilesAttr tiles;
   exec::PanelsAttr panels;
   PanelReader reader;
+  Terms others;
+  int64_t lanes;
 };
 
 } // namespace mlir::quant_peft

@@ -8,6 +8,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "IntegerDot.h"
 #include "KernelGenerator.h"
 
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -52,8 +53,10 @@ private:
 Term TileRowsGenerator::computeRecord(ArrayRef<LaneIndex> row,
                                       const LaneIndex &first, int64_t count) {
   SmallVector<Term> pieces;
-  for (int64_t done = 0; done < count; done += DepthAttr::chunk) {
-    int64_t lanes = std::min(DepthAttr::chunk, count - done);
+  int64_t width = std::max(
+      DepthAttr::chunk, elements.fitLanes(b.target.getTuning().registerLanes));
+  for (int64_t done = 0; done < count; done += width) {
+    int64_t lanes = std::min(width, count - done);
     pieces.push_back(elements.withLanes(lanes, [&] {
       LaneIndex depth =
           elements.indices.consecutive(first + elements.indices.constant(done));
@@ -80,11 +83,14 @@ void TileRowsGenerator::storeQuantized(Term values, Address record) {
   // This addition leaves the nearest integer in the low bits.
   Term codes = (values * inverse + 0x1.8p23).bitcast(b.getI32Type());
   Term correction =
-      reduce(vector::CombiningKind::ADD, codes).to(b.getI16Type()) *
-      (-exec::PanelsAttr::nibbleBias / 2);
+      reduce(vector::CombiningKind::ADD, codes).to(b.getI16Type());
+  correction =
+      chooseDotKind(b.target) == DotKind::Pairs
+          ? b.splat(correction * (-exec::PanelsAttr::nibbleBias / 2), 2)
+          : correction.to(b.getI32Type()) * -exec::PanelsAttr::nibbleBias;
   b.store(codes.to(b.getI8Type()), b.getI8Type(), record);
   b.store(size / 127, b.getF32Type(), record + TilesAttr::stepOffset);
-  b.store(b.splat(correction, 2), b.getI16Type(),
+  b.store(correction, correction.getElementType(),
           record + TilesAttr::correctionOffset);
 }
 

@@ -99,6 +99,14 @@ Term KernelBuilder::getLanes(Term vector, int64_t first, int64_t count,
   return term(Value(vector::ShuffleOp::create(*this, vector, vector, mask)));
 }
 
+Term KernelBuilder::interleave(Term even, Term odd) {
+  int64_t lanes = cast<VectorType>(even.getType()).getNumElements();
+  auto mask = llvm::map_to_vector(llvm::seq(2 * lanes), [&](int64_t lane) {
+    return lane / 2 + lane % 2 * lanes;
+  });
+  return term(Value(vector::ShuffleOp::create(*this, even, odd, mask)));
+}
+
 Term KernelBuilder::concatenate(ArrayRef<Term> vectors) {
   if (vectors.size() == 1) {
     Type single = VectorType::get(1, vectors.front().getElementType());

@@ -68,6 +68,8 @@ public:
   }
   Term getLanes(Term vector, int64_t first, int64_t count, int64_t step = 1);
   Term concatenate(ArrayRef<Term> vectors);
+  /// Lanes from each in turn.
+  Term interleave(Term even, Term odd);
   /// Combines all lanes, of which there may be one.
   virtual Term reduceLanes(vector::CombiningKind kind, Term vector);
   /// Builds a vector one lane at a time.

@@ -22,8 +22,7 @@ LogicalResult quant_peft::verifyPlannedFor(ModuleOp module, TargetKind target) {
       Attribute layout = op.getAttr("panels");
       bool needsCpu = isa<exec::TileRowsOp>(op) ||
                       isa_and_present<exec::PanelsAttr>(layout),
-           needsCuda = isa<exec::AttentionOp>(op) ||
-                       isa_and_present<exec::FragmentsAttr>(layout);
+           needsCuda = isa_and_present<exec::FragmentsAttr>(layout);
       bool needsTiles = isa<exec::DrawOp>(op) ||
                         (isa<tiled::GridOp>(op) && target == TargetKind::Cuda);
       if (needsTiles)

@@ -87,8 +87,8 @@ struct ConvertQuantPeftToExec
     addLowering<ScatterOp>(patterns, [](TensorBuilder &b, ScatterOp op) {
       return lowerToScatterKernel(b, op);
     });
+    patterns.add(lowerToAttentionKernel);
     if (target == TargetKind::Cuda) {
-      patterns.add(lowerToAttentionKernel);
       populatePruningPatterns<cudaPieceSize>(patterns);
     } else {
       populateNarrowAffinePatterns(patterns);

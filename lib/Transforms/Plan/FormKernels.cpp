@@ -119,6 +119,10 @@ struct FormKernels : quant_peft::impl::FormKernelsPassBase<FormKernels> {
         SmallVector<Value> operands = ExtentResolver(b).getDynamicExtents(root);
         func::FuncOp kernel = outline(cast<OpResult>(root), operands);
         SmallVector<Attribute> messages = takeMessages(kernel);
+        // A kernel is known by its layer, and not by what is added to that.
+        for (Operation &op : kernel.getOps())
+          if (isa<exec::MatmulOp, exec::AttentionOp>(op))
+            b.setLoc(op.getLoc());
         auto call = func::CallOp::create(b, share(kernel), operands);
         if (!messages.empty())
           call->setDiscardableAttr(exec::checksAttrName,

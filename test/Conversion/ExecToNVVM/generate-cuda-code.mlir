@@ -68,8 +68,6 @@ func.func @prefill(%x: tensor<64x32xbf16>, %mask: tensor<64x64xi1>) -> tensor<64
 
 // RUN: not quant-peft-opt %t.plan --quant-peft-generate-cuda-code=gpu=sm_75 2>&1 | FileCheck %s --check-prefix=OLD
 // OLD: unknown GPU 'sm_75'
-// RUN: not quant-peft-opt %t.plan --quant-peft-generate-cpu-code 2>&1 | FileCheck %s --check-prefix=NOT-CPU
-// NOT-CPU: 'exec.attention' was planned for the cuda target
 // RUN: not quant-peft-opt %s --quant-peft-plan-pipeline --quant-peft-generate-cuda-code 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=NOT-CUDA
 // NOT-CUDA: 'exec.tile_rows' was planned for the cpu target

@@ -45,3 +45,6 @@ func.func @many_rows(%x: tensor<2048x4096xf16>) -> tensor<2048x4096xf16> {
   %y = quant_peft.dense %x, %w : (tensor<2048x4096xf16>, tensor<4096x4096xf16>) -> tensor<2048x4096xf16>
   return %y : tensor<2048x4096xf16>
 }
+
+// RUN: not quant-peft-opt %t.plan --quant-peft-generate-cpu-code 2>&1 | FileCheck %s --check-prefix=NOT-CPU
+// NOT-CPU: was planned for the cuda target

@@ -213,8 +213,8 @@ def Exec_TilesAttr : AttrDef<Exec_Dialect, "Tiles"> {
     The rows of each batch are cut into tiles of `height`; the last may have
     fewer. A tile interleaves its rows one *record* at a time. An `f32` record
     is a chunk of 8 values. An `i8` record is a block of 32 codes, their `f32`
-    step, and twice the `i16` that is -4 times their sum, which cancels the bias
-    of 4-bit weights.
+    step, and -8 times their sum, which cancels the bias of 4-bit weights. That
+    is an `i32`, or two `i16` halves on a CPU that sums in those.
   }];
   let parameters = (ins "int64_t":$batches, "int64_t":$height, "DepthAttr":$depth,
                         "Type":$type);

@@ -1,0 +1,208 @@
+//===- AttentionRows.cpp - Attention for a block of rows ------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "AttentionRows.h"
+#include "KernelGenerator.h"
+
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+AttentionRows::AttentionRows(CpuBuilder &builder, CpuEmitter &elements,
+                             exec::AttentionOp op, Value result)
+    : b(builder), elements(elements), op(op), f32(builder.getF32Type()),
+      depth(op.getKey().getType().getShape().back()),
+      features(op.getType().getShape().back()),
+      registerLanes(builder.target.getTuning().registerLanes), result(result),
+      batchExtents(elements.getExtents(op.getKey())) {
+  batchExtents.pop_back();
+  numKeys = batchExtents.pop_back_val();
+  rowExtents.assign(ArrayRef(elements.getExtents(op.getQuery()))
+                        .drop_front(batchExtents.size())
+                        .drop_back());
+  numRows = b.multiply(rowExtents);
+}
+
+Position AttentionRows::locateRow(Term row) {
+  Position position = batch;
+  position.append(locateItem(elements.indices,
+                             (firstRow + row).min(numRows - 1), rowExtents));
+  return position;
+}
+
+Position AttentionRows::locateKey(Term key) {
+  Position position = batch;
+  position.push_back(elements.indices.uniform(
+      (numKeys % tileKeys).getConstant() == 0 ? key : key.min(numKeys - 1)));
+  return position;
+}
+
+Term AttentionRows::read(Value tensor, Position position,
+                         const LaneIndex &first, int64_t lanes) {
+  return elements.withLanes(lanes, [&] {
+    position.push_back(elements.indices.consecutive(first));
+    return b.splat(elements.emit(tensor, position), lanes);
+  });
+}
+
+Term AttentionRows::readPadded(Value tensor, const Position &position,
+                               int64_t first, int64_t lanes) {
+  int64_t count =
+      std::min(lanes, getTensorType(tensor).getShape().back() - first);
+  Term values = read(tensor, position, elements.indices.constant(first), count);
+  return count == lanes ? values
+                        : b.concatenate({values, b.zeros(f32, lanes - count)});
+}
+
+Term AttentionRows::readAlongKeys(Value tensor, Term row, Term firstKey) {
+  Position position = locateRow(row);
+  auto readWhole = [&] {
+    return read(tensor, position,
+                elements.indices.uniform(firstKey / tileKeys) * tileKeys,
+                tileKeys);
+  };
+  if ((numKeys % tileKeys).getConstant() == 0)
+    return readWhole();
+  Type element = b.getRegisterType(getTensorType(tensor).getElementType());
+  return b.choose(firstKey + tileKeys <= numKeys,
+                  b.getLanesType(element, tileKeys), readWhole, [&] {
+                    return b.fillLanes(element, tileKeys, [&](Term lane) {
+                      return read(tensor, position,
+                                  locateKey(firstKey + lane).back(), 1);
+                    });
+                  });
+}
+
+void AttentionRows::storeFeatures(Term row, int64_t first, Term values) {
+  int64_t lanes = std::min(registerLanes, features - first);
+  b.ifElse(firstRow + row < numRows, [&] {
+    elements.withLanes(lanes, [&] {
+      Position position = locateRow(row);
+      position.push_back(
+          elements.indices.consecutive(elements.indices.constant(first)));
+      elements.bind(op, b.round(b.getLanes(values, 0, lanes),
+                                op.getType().getElementType()));
+      elements.store(elements.emit(result, position), position);
+    });
+  });
+}
+
+Term AttentionRows::computeScores(const Tile &tile, Term products, Term bias,
+                                  Term counts) {
+  Term scores = products * op.getScale().convertToFloat();
+  if (std::optional<APFloat> cap = op.getSoftCap())
+    scores = (scores * (1 / cap->convertToFloat())).apply<math::TanhOp>() *
+             cap->convertToFloat();
+  if (bias)
+    scores = b.round(scores + bias, op.getBias().getType().getElementType());
+  return counts.select(tile.isHidden.select(getHiddenScore(op), scores),
+                       -INFINITY);
+}
+
+Term AttentionRows::computeShares(Term scores, Term largest) {
+  // Smaller shares would be subnormal, and slow.
+  constexpr double lowest = -80;
+  Term distance = scores - largest.equals(-INFINITY).select(0, largest),
+       vanishes = distance < lowest;
+  return vanishes.select(0, vanishes.select(0, distance).apply<math::ExpOp>());
+}
+
+Term AttentionRows::readMask(Term row, Term firstKey, Term isHidden) {
+  Type word = b.getI32Type();
+  Term existing = b.constant(word, -1);
+  if ((numKeys % tileKeys).getConstant() != 0)
+    existing = existing.shiftRightLogical(
+        (firstKey + tileKeys - numKeys).max(0).to(word));
+  if (!op.getMask())
+    return existing;
+  Term bits = b.term(Value(LLVM::BitcastOp::create(
+      b, word, readAlongKeys(op.getMask(), row, firstKey))));
+  return isHidden.select(bits ^ -1, bits) & existing;
+}
+
+void AttentionRows::addKeys(Term isHidden) {
+  // The mask is read along its rows, for several tiles at a time.
+  constexpr int64_t tilesPerStretch = 16;
+  Type word = b.getI32Type();
+  Address bits = b.allocateOnStack(tilesPerStretch * height * 4);
+  Term tiles = numKeys.divideCeil(tileKeys);
+  b.forEach(0, tiles.divideCeil(tilesPerStretch), [&](Term stretch) {
+    Term first = stretch * tilesPerStretch,
+         count = (tiles - first).min(tilesPerStretch);
+    b.forEach(0, height, [&](Term row) {
+      b.forEach(0, count, [&](Term tile) {
+        b.store(readMask(row, (first + tile) * tileKeys, isHidden), word,
+                bits + (tile * height + row) * 4);
+      });
+    });
+    b.forEach(0, count, [&](Term tile) {
+      Address own = bits + tile * height * 4;
+      Term seen =
+          b.reduceLanes(vector::CombiningKind::OR, b.load(word, height, own));
+      b.ifElse(seen.equals(0) ^ 1,
+               [&] { addTile({(first + tile) * tileKeys, own, isHidden}); });
+    });
+  });
+}
+
+void AttentionRows::emitItem(Term item) {
+  SmallVector<Term> extents = batchExtents;
+  extents.push_back(numRows.divideCeil(height));
+  batch = locateItem(elements.indices, item, extents);
+  // Later rows tend to see more, and long items should come first.
+  firstRow =
+      (extents.back() - 1 - elements.indices.getBase(batch.pop_back_val())) *
+      height;
+  start();
+  // Hidden keys matter only to a row that has seen nothing much larger.
+  constexpr double vanishingDistance = 104;
+  bool mayMatter = op.getMask() && getHiddenScore(op) != -INFINITY;
+  b.forEach(0, mayMatter ? 2 : 1, [&](Term pass) {
+    Term isHidden = pass.equals(1);
+    b.ifElse(mayMatter
+                 ? (isHidden ^ 1) | (findLowestMaximum() - getHiddenScore(op) <
+                                     vanishingDistance)
+                 : isHidden ^ 1,
+             [&] { addKeys(isHidden); });
+  });
+  finish();
+}
+
+namespace {
+class AttentionGenerator : public KernelGenerator {
+public:
+  AttentionGenerator(CpuBuilder &builder, CpuEmitter &elements,
+                     exec::AttentionOp op, Value result)
+      : b(builder), few(createFewRows(builder, elements, op, result)),
+        many(createManyRows(builder, elements, op, result)),
+        fillsLanes(many->numRows > maxFewRows) {}
+
+  Term countItems() override {
+    return fillsLanes.select(many->countItems(), few->countItems());
+  }
+  int64_t getGrain() override { return 1; }
+  void emitItem(Term item) override {
+    b.ifElse(
+        fillsLanes, [&] { many->emitItem(item); },
+        [&] { few->emitItem(item); });
+  }
+
+private:
+  static constexpr int64_t maxFewRows = 8;
+
+  CpuBuilder &b;
+  std::unique_ptr<AttentionRows> few, many;
+  Term fillsLanes;
+};
+} // namespace
+
+std::unique_ptr<KernelGenerator>
+quant_peft::createAttentionGenerator(CpuBuilder &builder, CpuEmitter &elements,
+                                     exec::AttentionOp op, Value result) {
+  return std::make_unique<AttentionGenerator>(builder, elements, op, result);
+}

@@ -1,0 +1,268 @@
+//===- ManyRows.cpp - Attention as in prefill -----------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+//
+// With a lane for each row, the softmax crosses no lanes, and both products
+// take keys and values as they are stored, one number at a time. Only the
+// queries and the result are transposed.
+//
+//===----------------------------------------------------------------------===//
+
+#include "AttentionRows.h"
+#include "IntegerDot.h"
+
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+namespace {
+class ManyRows : public AttentionRows {
+public:
+  ManyRows(CpuBuilder &builder, CpuEmitter &elements, exec::AttentionOp op,
+           Value result)
+      : AttentionRows(builder, elements, op, result) {
+    // The registers across a block, which with 4 lines of sums leave some free.
+    int64_t maxWidth = registerLanes == 16 ? 4 : 3;
+    int64_t registers = llvm::divideCeilSigned(
+        std::max<int64_t>(numRows.getConstant().value_or(typicalExtent), 1),
+        registerLanes);
+    height = llvm::divideCeilSigned(
+                 registers, llvm::divideCeilSigned(registers, maxWidth)) *
+             registerLanes;
+  }
+
+private:
+  static constexpr int64_t linesAtOnce = 4;
+
+  void start() override;
+  void addTile(const Tile &tile) override;
+  Term findLowestMaximum() override {
+    return b.reduceLanes(vector::CombiningKind::MINIMUMF,
+                         b.load(f32, height, maxima));
+  }
+  void finish() override;
+
+  int64_t pad(int64_t count) const {
+    return llvm::divideCeilSigned(count, registerLanes) * registerLanes;
+  }
+  /// A line has a float for each row.
+  Address getLine(Address lines, Term::Operand number) {
+    return lines + b.asIndex(number) * (height * 4);
+  }
+  Terms transpose(Terms square);
+  void storeAsLines(Address lines, int64_t count,
+                    function_ref<Term(Term, int64_t)> readRow);
+  void copyTile(Value tensor, Term firstKey);
+  Terms multiply(Address lines, int64_t count,
+                 function_ref<Address(Term, int64_t)> locateFactor,
+                 ArrayRef<Term> start);
+  void takeSoftmax(const Tile &tile, Term offset);
+
+  /// These are lines, but for `copied`, which has the keys or values of a tile.
+  Address queries, scores, biases, maxima, sums, decays, mixed, copied;
+};
+} // namespace
+
+ManyRows::Terms ManyRows::transpose(Terms square) {
+  for (int64_t done = 1; done < registerLanes; done *= 2) {
+    Terms next;
+    for (int64_t i : llvm::seq(registerLanes / 2)) {
+      Term both = b.interleave(square[i], square[i + registerLanes / 2]);
+      next.append({b.getLanes(both, 0, registerLanes),
+                   b.getLanes(both, registerLanes, registerLanes)});
+    }
+    square = next;
+  }
+  return square;
+}
+
+/// `readRow` gives a register of a row's `count` floats, from some first one.
+void ManyRows::storeAsLines(Address lines, int64_t count,
+                            function_ref<Term(Term, int64_t)> readRow) {
+  int64_t pitch = pad(count);
+  Address rows = b.allocateOnStack(registerLanes * pitch * 4);
+  b.forEach(0, height / registerLanes, [&](Term group) {
+    b.forEach(0, registerLanes, [&](Term row) {
+      for (int64_t first = 0; first < count; first += registerLanes)
+        b.store(readRow(group * registerLanes + row, first), f32,
+                rows + (row * pitch + first) * 4);
+    });
+    b.forEach(0, pitch / registerLanes, [&](Term square) {
+      Term first = square * registerLanes;
+      Terms columns = transpose(
+          llvm::map_to_vector(llvm::seq(registerLanes), [&](int64_t row) {
+            return b.load(f32, registerLanes, rows + (first + row * pitch) * 4);
+          }));
+      for (auto [line, column] : llvm::enumerate(columns))
+        b.store(column, f32,
+                getLine(lines, first + line) + group * registerLanes * 4);
+    });
+  });
+}
+
+void ManyRows::start() {
+  auto allocate = [&](int64_t lines) {
+    return b.allocateOnStack(lines * height * 4);
+  };
+  queries = allocate(pad(depth));
+  scores = allocate(tileKeys);
+  biases = allocate(tileKeys);
+  maxima = allocate(1);
+  sums = allocate(1);
+  decays = allocate(1);
+  mixed = allocate(pad(features));
+  copied = b.allocateOnStack(tileKeys * pad(std::max(depth, features)) * 4);
+  storeAsLines(queries, depth, [&](Term row, int64_t first) {
+    return readPadded(op.getQuery(), locateRow(row), first, registerLanes);
+  });
+  b.store(b.constant(b.getLanesType(f32, height), -INFINITY), f32, maxima);
+  b.store(b.zeros(f32, height), f32, sums);
+  b.forEach(0, pad(features), [&](Term line) {
+    b.store(b.zeros(f32, height), f32, getLine(mixed, line));
+  });
+}
+
+void ManyRows::copyTile(Value tensor, Term firstKey) {
+  int64_t pitch = pad(getTensorType(tensor).getShape().back());
+  elements.prefetchInputs(b.index(tileKeys * pitch), /*ofAnySize=*/true);
+  b.forEach(0, tileKeys, [&](Term key) {
+    for (int64_t first = 0; first < pitch; first += registerLanes)
+      b.store(
+          readPadded(tensor, locateKey(firstKey + key), first, registerLanes),
+          f32, copied + (key * pitch + first) * 4);
+  });
+  elements.prefetchInputs(Term());
+}
+
+/// Adds to each of `start` all `count` lines, each times its own factor.
+ManyRows::Terms
+ManyRows::multiply(Address lines, int64_t count,
+                   function_ref<Address(Term, int64_t)> locateFactor,
+                   ArrayRef<Term> start) {
+  int64_t unrolled = std::gcd<int64_t>(count, 4);
+  return b.loop(
+      0, count / unrolled, start, [&](Term step, ArrayRef<Term> running) {
+        Terms next(running);
+        for (int64_t within : llvm::seq(unrolled)) {
+          Term number = step * unrolled + within,
+               line = b.load(f32, height, getLine(lines, number));
+          for (int64_t i : llvm::seq(linesAtOnce))
+            next[i] = pinFloats(
+                b, b.multiplyAdd(line, b.load(f32, 1, locateFactor(number, i)),
+                                 next[i]));
+        }
+        return next;
+      });
+}
+
+/// Turns products into shares, for the register at `offset` in each line.
+void ManyRows::takeSoftmax(const Tile &tile, Term offset) {
+  auto load = [&](Address line) {
+    return b.load(f32, registerLanes, line + offset);
+  };
+  auto store = [&](Term floats, Address line) {
+    b.store(floats, f32, line + offset);
+  };
+  Term earlier = load(maxima);
+  Term largest =
+      b.loop(
+           0, tileKeys,
+           {earlier, b.load(b.getI32Type(), registerLanes, tile.bits + offset)},
+           [&](Term key, ArrayRef<Term> state) -> Terms {
+             Term own = computeScores(tile, load(getLine(scores, key)),
+                                      op.getBias() ? load(getLine(biases, key))
+                                                   : Term(),
+                                      (state[1] & 1).equals(0) ^ 1);
+             store(own, getLine(scores, key));
+             // A NaN reaches the result through its share.
+             return {(own > state[0]).select(own, state[0]), state[1] >> 1};
+           })
+          .front();
+  Term decay = computeShares(earlier, largest);
+  Term sum = b.loop(0, tileKeys, b.zeros(f32, registerLanes),
+                    [&](Term key, ArrayRef<Term> running) -> Terms {
+                      Term share =
+                          computeShares(load(getLine(scores, key)), largest);
+                      store(share, getLine(scores, key));
+                      return {running[0] + share};
+                    })
+                 .front();
+  store(largest, maxima);
+  store(decay, decays);
+  store(b.multiplyAdd(load(sums), decay, sum), sums);
+}
+
+void ManyRows::addTile(const Tile &tile) {
+  copyTile(op.getKey(), tile.firstKey);
+  b.forEach(0, tileKeys / linesAtOnce, [&](Term group) {
+    Term first = group * linesAtOnce;
+    Terms products = multiply(
+        queries, depth,
+        [&](Term index, int64_t key) {
+          return copied + ((first + key) * pad(depth) + index) * 4;
+        },
+        Terms(linesAtOnce, b.zeros(f32, height)));
+    for (auto [key, product] : llvm::enumerate(products))
+      b.store(product, f32, getLine(scores, first + key));
+  });
+
+  if (op.getBias())
+    storeAsLines(biases, tileKeys, [&](Term row, int64_t first) {
+      return b.getLanes(readAlongKeys(op.getBias(), row, tile.firstKey), first,
+                        registerLanes);
+    });
+  b.forEach(0, height / registerLanes,
+            [&](Term group) { takeSoftmax(tile, group * registerLanes * 4); });
+
+  copyTile(op.getValue(), tile.firstKey);
+  b.forEach(0, llvm::divideCeilSigned(features, linesAtOnce), [&](Term group) {
+    Term first = group * linesAtOnce;
+    Terms totals = multiply(
+        scores, tileKeys,
+        [&](Term key, int64_t feature) {
+          return copied + (key * pad(features) + first + feature) * 4;
+        },
+        llvm::map_to_vector(llvm::seq(linesAtOnce), [&](int64_t feature) {
+          return b.load(f32, height, getLine(mixed, first + feature)) *
+                 b.load(f32, height, decays);
+        }));
+    for (auto [feature, total] : llvm::enumerate(totals))
+      b.store(total, f32, getLine(mixed, first + feature));
+  });
+}
+
+void ManyRows::finish() {
+  int64_t pitch = pad(features);
+  Address rows = b.allocateOnStack(registerLanes * pitch * 4);
+  b.forEach(0, height / registerLanes, [&](Term group) {
+    Term offset = group * registerLanes * 4,
+         sum = b.load(f32, registerLanes, sums + offset);
+    b.forEach(0, pitch / registerLanes, [&](Term square) {
+      Term first = square * registerLanes;
+      Terms parts = transpose(
+          llvm::map_to_vector(llvm::seq(registerLanes), [&](int64_t line) {
+            return b.load(f32, registerLanes,
+                          getLine(mixed, first + line) + offset) /
+                   sum;
+          }));
+      for (auto [row, part] : llvm::enumerate(parts))
+        b.store(part, f32, rows + (first + row * pitch) * 4);
+    });
+    b.forEach(0, registerLanes, [&](Term row) {
+      for (int64_t first = 0; first < features; first += registerLanes)
+        storeFeatures(
+            group * registerLanes + row, first,
+            b.load(f32, registerLanes, rows + (row * pitch + first) * 4));
+    });
+  });
+}
+
+std::unique_ptr<AttentionRows> quant_peft::createManyRows(CpuBuilder &builder,
+                                                          CpuEmitter &elements,
+                                                          exec::AttentionOp op,
+                                                          Value result) {
+  return std::make_unique<ManyRows>(builder, elements, op, result);
+}

@@ -1,5 +1,6 @@
 """Arrays that stay where a model's kernels run."""
 
+import copy
 import math
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ class DeviceArray:
     def __init__(self, model: "Model", shape: tuple[int, ...], dtype: DTypeLike) -> None:
         self.shape, self.dtype, self._handles = tuple(shape), np.dtype(dtype), model._handles
         self.target: str = model.target
+        self._owner: DeviceArray | None = None
         if min(self.shape, default=0) < 0 or self.nbytes >= 1 << 63 or self.dtype.hasobject:
             raise Error(f"there is no array of {self.dtype} with the shape {self.shape}")
         self.address: int = _capi.library().qpf_device_allocate(self._handles.context, self.nbytes)
@@ -49,6 +51,15 @@ class DeviceArray:
         array = np.empty(self.shape, self.dtype)
         self._copy(array.ctypes.data, self.address)
         return array
+
+    def get_part(self, index: int) -> "DeviceArray":
+        """A view of the elements with this index on the first axis."""
+        if not self.shape or not 0 <= index < self.shape[0]:
+            raise IndexError(f"{self!r} has no part {index}")
+        part = copy.copy(self)
+        part.shape, part._owner = self.shape[1:], self
+        part.address += index * part.nbytes
+        return part
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         return np.asarray(self.read(), dtype)

@@ -152,6 +152,17 @@ def test_a_chat_is_answered_as_in_transformers(tiny, run):
     assert result["tokens"] == generate_in_transformers(tiny, prompt, 64)
 
 
+@pytest.mark.parametrize("sequences", [1, 2])
+def test_many_prompts_are_continued_as_in_transformers(tiny, sequences):
+    model = LanguageModel(tiny, CompileOptions(quantize="none", sequences=sequences), threads=1)
+    prompts = ["One", "x" * 122, "y" * 126, "A fourth, which waits", MESSAGES]
+    done = model.generate_all(prompts, Sampling(temperature=0, repeat_penalty=0), tokens=9)
+    assert [each.stop_reason for each in done] == ["tokens", *["context"] * 2, *["tokens"] * 2]
+    for prompt, each in zip(prompts, done, strict=True):
+        assert each.prompt_tokens == model.encode(prompt)
+        assert each.tokens == generate_in_transformers(tiny, each.prompt_tokens, len(each.tokens))
+
+
 def test_each_reason_to_stop(tiny, run):
     arguments = "generate", tiny, "--raw", *GREEDY, "--json"
     full = run(*arguments, "--tokens=999")
@@ -294,7 +305,7 @@ def test_compile_applies_rules_and_writes_what_inspect_reads(tiny, run, tmp_path
     assert {"name": "cache/0/k", "dtype": "F32", "shape": [2, 40, 8], "donor": "cache/0/k"} in (
         described["functions"]["decode"]["results"]
     )
-    assert re.search(r"prefill\n +input +tokens +I32 +32\n", run("inspect", output))
+    assert re.search(r"prefill\n +input +tokens +I32 +64\n", run("inspect", output))
 
     described = run("inspect", tiny, "--json")
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny)

@@ -18,6 +18,7 @@ from gpt2 import GPT2
 from llama import Llama
 from quant_peft._trees import flatten
 from quant_peft.language import (
+    BatchDecoder,
     Checkpoint,
     CompileOptions,
     Decoder,
@@ -182,11 +183,50 @@ def test_architectures_match_transformers(tmp_path, kind, settings, saving):
     assert_matches_transformers(load_float(tmp_path), tmp_path)
 
 
+@pytest.mark.parametrize("cache_type", ["f32", "f16"])
+def test_a_prompt_may_have_any_length(tmp_path, cache_type):
+    save_random(tmp_path, configure("llama"))
+    tokens = np.random.default_rng(1).integers(0, 99, 100).tolist()
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    expected = model(torch.tensor([tokens])).logits[0].detach().numpy()
+    options = CompileOptions(quantize="none", cache_type=cache_type)
+    decoder = Decoder(load_checkpoint(Checkpoint(tmp_path), options, len(tokens)))
+    for length in range(1, len(tokens) + 1):
+        decoder.position = 0
+        tolerance = {"f32": 1e-4, "f16": 1e-2}[cache_type]
+        assert_close(decoder.feed(tokens[:length]), expected[length - 1], tolerance)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("gemma3_text", WINDOWS),
+        *(pytest.param(k, {}, marks=pytest.mark.full) for k in ("gpt2", "llama")),
+    ],
+)
+def test_sequences_decode_together_at_their_own_positions(tmp_path, kind, settings):
+    save_random(tmp_path, configure(kind, **settings))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    options = CompileOptions(quantize="none", sequences=3)
+    batch = BatchDecoder(load_checkpoint(Checkpoint(tmp_path), options, 40))
+    texts = [TOKENS[:2], TOKENS[3:40], TOKENS[20:31]]
+    for sequence, text in zip(batch.sequences, texts, strict=True):
+        sequence.feed(text)
+    for step in [5, 6, 7], [None, 8, 9], [10, 11, None], [12, None, 13]:
+        for text, token, got in zip(texts, step, batch.feed(step), strict=True):
+            if token is not None:
+                text.append(token)
+                assert_close(got, model(torch.tensor([text])).logits[0, -1].detach().numpy(), 1e-4)
+    for step, cause in ([1, 2], "3 sequences"), ([1, 2, 3], "only 40"), ([99, None, 1], "99"):
+        with pytest.raises(ValueError, match=cause):
+            batch.feed(step)
+
+
 def test_gpt2_as_the_hub_stores_it_and_up_to_its_last_position(tmp_path):
     save_random(tmp_path, configure("gpt2", max_position_embeddings=51))
     path = tmp_path / "model.safetensors"
     save_file({k.removeprefix("transformer."): v for k, v in load_file(path).items()}, path)
-    # A second prefill of 32 positions does not fit.
+    # The last calls of prefill do not fit.
     decoder = load_float(tmp_path, 51)
     assert_matches_transformers(decoder, tmp_path)
     for tokens, cause in ([], "no token"), ([99], "token 99 is outside"), ([1, 2], "only 51"):

@@ -80,6 +80,12 @@ def add_compile_options(
         choices=["float", "int8", "f16", "bf16"],
         help=f"the arithmetic of quantized layers (default: {default_activations})",
     )
+    group.add_argument(
+        "--cache-type",
+        choices=["f32", "f16"],
+        default=CompileOptions().cache_type,
+        help="of the keys and values that generating stores (default: %(default)s)",
+    )
     group.add_argument("--context", type=int, metavar="N", help=context)
     target = group.add_mutually_exclusive_group()
     target.add_argument("--gpu", choices=["sm_80", "sm_90a"], help="compile for such a GPU")
@@ -88,5 +94,5 @@ def add_compile_options(
 
 def read_compile_options(args: argparse.Namespace) -> CompileOptions:
     return CompileOptions(
-        args.quantize, args.table, args.rule, args.activations, args.gpu, args.cpu
+        args.quantize, args.table, args.rule, args.activations, args.gpu, args.cpu, args.cache_type
     )

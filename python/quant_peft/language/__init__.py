@@ -7,7 +7,7 @@ from quant_peft.language.adapter import Adapter
 from quant_peft.language.cache import CacheEntry
 from quant_peft.language.checkpoint import Checkpoint
 from quant_peft.language.compilation import compile_checkpoint, load_checkpoint
-from quant_peft.language.decoder import Decoder
+from quant_peft.language.decoder import BatchDecoder, Decoder
 from quant_peft.language.factors import Factors
 from quant_peft.language.generation import Generation, LanguageModel
 from quant_peft.language.hub import open_checkpoint
@@ -16,6 +16,7 @@ from quant_peft.language.sampling import Sampling
 
 __all__ = [
     "Adapter",
+    "BatchDecoder",
     "CacheEntry",
     "Checkpoint",
     "CompileOptions",

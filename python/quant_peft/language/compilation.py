@@ -11,6 +11,7 @@ from quant_peft.errors import Error
 from quant_peft.language import cache
 from quant_peft.language.adapter import Adapter
 from quant_peft.language.checkpoint import Checkpoint
+from quant_peft.language.decoder import BATCH_FUNCTION
 from quant_peft.language.fingerprint import fingerprint
 from quant_peft.language.layers import write_rank_rules
 from quant_peft.language.options import CompileOptions
@@ -19,8 +20,8 @@ from quant_peft.runtime import Model, load
 
 CONTEXT_STEP = 128
 """A context is rounded up to this, so that most prompts share a compiled file."""
-PREFILL_TOKENS = 32
-"""A prompt goes through in pieces of this length, the last one padded."""
+WINDOWS = {"prefill": 64, "prefill_rest": 8, "decode": 1}
+"""The tokens that each function takes. Up to 8 cost little more than reading the weights."""
 
 
 def choose_context(checkpoint: Checkpoint, positions: int = 1) -> int:
@@ -39,9 +40,9 @@ def _export_and_compile(
     if context < 1:
         raise ValueError(f"the context must be positive, not {context}")
     options.check()
-    functions = {"prefill": min(PREFILL_TOKENS, context), "decode": 1}
-    files = [output.with_name(f"{name}.mlir") for name in functions]
-    with progress_bar(f"Compiling {checkpoint.name}", len(functions) + 2, "step") as advance:
+    names = [*WINDOWS, BATCH_FUNCTION] if options.sequences > 1 else [*WINDOWS]
+    files = [output.with_name(f"{name}.mlir") for name in names]
+    with progress_bar(f"Compiling {checkpoint.name}", len(files) + 2, "step") as advance:
         # Importing PyTorch takes seconds, and a cached model does not need it.
         from quant_peft.language.export import Exporter
 
@@ -49,8 +50,12 @@ def _export_and_compile(
         if adapter:
             adapter.check_fit(exporter.layers, checkpoint.name)
         advance(1)
-        for file, tokens in zip(files, functions.values(), strict=True):
-            file.write_text(exporter.export_step(tokens), encoding="utf-8")
+        for file in files:
+            if file.stem == BATCH_FUNCTION:
+                text = exporter.export_batch_step(options.sequences, options.cache_type)
+            else:
+                text = exporter.export_step(min(WINDOWS[file.stem], context), options.cache_type)
+            file.write_text(text, encoding="utf-8")
             advance(1)
         arguments = options.to_arguments(exporter.table_layers)
         if adapter:
@@ -67,7 +72,7 @@ def _export_and_compile(
 def compile_checkpoint(
     checkpoint: Checkpoint, options: CompileOptions, context: int, adapter: Adapter | None = None
 ) -> cache.CacheEntry:
-    """The functions `prefill` and `decode` for `context` positions, compiled unless cached.
+    """The functions of `WINDOWS` for `context` positions, compiled unless cached.
 
     With an `adapter` they take any that has the same layers and ranks.
     """

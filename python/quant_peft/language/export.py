@@ -12,9 +12,10 @@ from torch._subclasses.fake_tensor import (
 
 from quant_peft import pytorch
 from quant_peft.errors import CompileError, Error
+from quant_peft.language.attention import GROUPED_ATTENTION
 from quant_peft.language.checkpoint import Checkpoint
 from quant_peft.language.definition import compute_buffers, define_model, read_config
-from quant_peft.language.step import LayerTensors, Pass, Step
+from quant_peft.language.step import BatchStep, LayerTensors, Pass, Step
 from quant_peft.language.weights import bind_weights, list_layers
 
 
@@ -51,7 +52,7 @@ class Exporter:
             self._stored = {f"{self._step.model_name}.{name}": at for name, at in weights.items()}
             self._cache = self._allocate_cache(text_config.num_hidden_layers)
             compute_buffers(model)
-            self._pass = Pass(model).eval()
+            self._model = model
             self.layers = list_layers(model, weights)
             tables = model.get_input_embeddings(), model.get_output_embeddings()
         self.table_layers = [
@@ -70,11 +71,28 @@ class Exporter:
             raise NotImplementedError(cause) from error
         return [{name: torch.empty(t.shape) for name, t in layer.items()} for layer in found]
 
-    def export_step(self, tokens: int) -> str:
+    def _make_cache(self, cache_type: str, *sequences: int) -> list[LayerTensors]:
+        dtype = torch.float16 if cache_type == "f16" else torch.float32
+        return [
+            {name: torch.empty(*sequences, *t.shape, dtype=dtype) for name, t in layer.items()}
+            for layer in self._cache
+        ]
+
+    def export_step(self, tokens: int, cache_type: str = "f32") -> str:
         """The MLIR of a function that takes so many tokens."""
-        inputs = *_make_inputs(tokens, "cpu"), self._cache
+        inputs = *_make_inputs(tokens, "cpu"), self._make_cache(cache_type)
         with _naming_the_architecture(self._checkpoint):
             return pytorch.export(self._step, inputs, donate=["cache"], stored=self._stored).text
+
+    def export_batch_step(self, sequences: int, cache_type: str = "f32") -> str:
+        """The MLIR of a function that takes a token of each of so many sequences."""
+        tokens, starts = (torch.zeros(sequences, dtype=torch.int32) for _ in range(2))
+        inputs = tokens, starts, self._make_cache(cache_type, sequences)
+        with _naming_the_architecture(self._checkpoint):
+            if self._model.config._attn_implementation != GROUPED_ATTENTION:
+                raise NotImplementedError("its own attention has one position for all sequences")
+            step = BatchStep(self._model, self._context).eval()
+            return pytorch.export(step, inputs, donate=["cache"], stored=self._stored).text
 
     def export_pass(self, in_f32: bool = False) -> str:
         """The MLIR of a pass over the context. `in_f32` takes f32 weights, whatever is stored."""
@@ -84,4 +102,4 @@ class Exporter:
             for name, (key, dtype) in self._stored.items()
         }
         with _naming_the_architecture(self._checkpoint):
-            return pytorch.export(self._pass, (tokens,), stored=stored).text
+            return pytorch.export(Pass(self._model).eval(), (tokens,), stored=stored).text

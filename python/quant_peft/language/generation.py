@@ -1,13 +1,14 @@
 """Generates text."""
 
+import functools
 import os
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from quant_peft.language.adapter import Adapter
 from quant_peft.language.compilation import choose_context, compile_checkpoint, load_checkpoint
-from quant_peft.language.decoder import Decoder
+from quant_peft.language.decoder import BatchDecoder, Decoder
 from quant_peft.language.hub import open_checkpoint
 from quant_peft.language.options import CompileOptions
 from quant_peft.language.progress import progress_bar
@@ -65,7 +66,7 @@ class Generation:
     @property
     def decode_rate(self) -> float | None:
         """In tokens per second, with sampling. The first token comes with the prompt."""
-        steps = self._decoder.position - len(self.prompt_tokens)
+        steps = len(self.tokens) - (self.stop_reason != "end")
         return steps / self.decode_seconds if self.decode_seconds else None
 
     def _read_prompt(self) -> int:
@@ -80,25 +81,56 @@ class Generation:
             self.prompt_seconds = time.perf_counter() - started
         return self._sampler.choose(logits)
 
+    def _take(self, token: int) -> str:
+        """Returns the text that `token` completes, and decides whether it is the last."""
+        if token in self._end_tokens:
+            self.stop_reason = "end"
+            return self._stream.get_rest()
+        self.tokens.append(token)
+        piece = self._stream.add(token)
+        if self._stream.has_stopped:
+            self.stop_reason = "stop"
+        elif len(self.tokens) == self._limit:
+            self.stop_reason = "tokens"
+        elif self._decoder.position == self._decoder.context:
+            self.stop_reason = "context"
+        return piece + self._stream.get_rest() if self.stop_reason else piece
+
     def _generate(self) -> Iterator[str]:
-        token = self._read_prompt()
+        if self.stop_reason is None:
+            yield self._take(self._read_prompt())
         while self.stop_reason is None:
-            if token in self._end_tokens:
-                self.stop_reason = "end"
-                break
-            self.tokens.append(token)
-            yield self._stream.add(token)
-            if self._stream.has_stopped:
-                self.stop_reason = "stop"
-            elif len(self.tokens) == self._limit:
-                self.stop_reason = "tokens"
-            elif self._decoder.position == self._decoder.context:
-                self.stop_reason = "context"
-            else:
-                started = time.perf_counter()
-                token = self._sampler.choose(self._decoder.feed([token]))
-                self.decode_seconds += time.perf_counter() - started
-        yield self._stream.get_rest()
+            started = time.perf_counter()
+            token = self._sampler.choose(self._decoder.feed(self.tokens[-1:]))
+            self.decode_seconds += time.perf_counter() - started
+            yield self._take(token)
+
+
+def _finish_together(
+    batch: BatchDecoder, starts: list[Callable[[Decoder], Generation]]
+) -> list[Generation]:
+    """A generation that ends hands its sequence to the next one."""
+    started: list[Generation] = []
+    running: dict[int, Generation] = {}
+    while True:
+        for place, decoder in enumerate(batch.sequences):
+            while place not in running and len(started) < len(starts):
+                decoder.position = 0
+                started.append(generation := starts[len(started)](decoder))
+                generation.text += generation._take(generation._read_prompt())
+                if generation.stop_reason is None:
+                    running[place] = generation
+        if not running:
+            return started
+        began = time.perf_counter()
+        places = range(len(batch.sequences))
+        logits = batch.feed([running[p].tokens[-1] if p in running else None for p in places])
+        chosen = {place: each._sampler.choose(logits[place]) for place, each in running.items()}
+        seconds = time.perf_counter() - began
+        for place, generation in running.items():
+            generation.decode_seconds += seconds
+            generation.text += generation._take(chosen[place])
+        running = {place: each for place, each in running.items() if each.stop_reason is None}
 
 
 class LanguageModel:
@@ -146,12 +178,53 @@ class LanguageModel:
         entry = compile_checkpoint(self.checkpoint, self._options, context, adapter)
         return load(entry.path, self._threads), entry.details["report"]
 
-    def make_decoder(self, context: int, adapter: Adapter | None = None) -> Decoder:
+    def _prepare(self, context: int, adapter: Adapter | None) -> tuple[Model, dict[str, Any]]:
+        """The model, and the adapter as its inputs."""
         key = context, adapter and tuple(adapter.list_ranks())
         if key not in self._loaded:
             self._loaded = {key: self._load(context, adapter)}  # Each holds a copy of the weights.
         model, report = self._loaded[key]
-        return Decoder(model, adapter.to_inputs(report) if adapter else None)
+        return model, adapter.to_inputs(report) if adapter else {}
+
+    def make_decoder(self, context: int, adapter: Adapter | None = None) -> Decoder:
+        return Decoder(*self._prepare(context, adapter))
+
+    def _plan(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling | None,
+        tokens: int,
+        stop: str | Sequence[str],
+    ) -> tuple[int, list[Callable[[Decoder], Generation]]]:
+        """A context that holds each of `prompts`, and what starts each on a decoder."""
+        from quant_peft.language.text import TextStream
+
+        stop = [stop] if isinstance(stop, str) else stop
+        if tokens < 1:
+            raise ValueError(f"tokens must be positive, not {tokens}")
+        if "" in stop:
+            raise ValueError("a stop string cannot be empty")
+        encoded = [self.encode(prompt) for prompt in prompts]
+        if not all(encoded):
+            raise ValueError("the prompt is empty")
+        longest, context = max(map(len, encoded)), self._context
+        if context is None:
+            context = choose_context(self.checkpoint, longest + tokens)
+        if longest > context:
+            raise ValueError(f"the prompt has {longest} tokens, and the context {context}")
+        return context, [
+            functools.partial(
+                Generation,
+                sampler=Sampler(sampling or Sampling()),
+                stream=TextStream(
+                    self.tokenizer, stop, after=ids if isinstance(prompt, str) else ()
+                ),
+                prompt_tokens=ids,
+                limit=tokens,
+                end_tokens=self.checkpoint.end_tokens,
+            )
+            for prompt, ids in zip(prompts, encoded, strict=True)
+        ]
 
     def generate(
         self,
@@ -163,26 +236,29 @@ class LanguageModel:
         adapter: Adapter | None = None,
     ) -> Generation:
         """At most `tokens` tokens, which end before any of the strings `stop`."""
-        from quant_peft.language.text import TextStream
+        context, (start,) = self._plan([prompt], sampling, tokens, stop)
+        return start(self.make_decoder(context, adapter))
 
-        stop = [stop] if isinstance(stop, str) else stop
-        if tokens < 1:
-            raise ValueError(f"tokens must be positive, not {tokens}")
-        if "" in stop:
-            raise ValueError("a stop string cannot be empty")
-        encoded = self.encode(prompt)
-        if not encoded:
-            raise ValueError("the prompt is empty")
-        context = self._context
-        if context is None:
-            context = choose_context(self.checkpoint, len(encoded) + tokens)
-        if len(encoded) > context:
-            raise ValueError(f"the prompt has {len(encoded)} tokens, and the context {context}")
-        return Generation(
-            self.make_decoder(context, adapter),
-            Sampler(sampling or Sampling()),
-            TextStream(self.tokenizer, stop, after=encoded if isinstance(prompt, str) else ()),
-            encoded,
-            tokens,
-            self.checkpoint.end_tokens,
-        )
+    def generate_all(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling | None = None,
+        *,
+        tokens: int = DEFAULT_TOKENS,
+        stop: str | Sequence[str] = (),
+        adapter: Adapter | None = None,
+    ) -> list[Generation]:
+        """Finishes a generation for each prompt, as many at once as the option `sequences` says."""
+        if isinstance(prompts, str):
+            raise TypeError("prompts must be a list; `generate` takes a single one")
+        if not prompts:
+            return []
+        context, starts = self._plan(prompts, sampling, tokens, stop)
+        if self._options.sequences > 1:
+            return _finish_together(BatchDecoder(*self._prepare(context, adapter)), starts)
+        decoder, finished = self.make_decoder(context, adapter), []
+        for start in starts:
+            decoder.position = 0
+            finished.append(start(decoder))
+            finished[-1].finish()
+        return finished

@@ -25,6 +25,10 @@ class CompileOptions:
     gpu: str | None = None
     cpu: str | None = None
     """By default the host's."""
+    cache_type: str = "f32"
+    """Of stored keys and values. With f16, a long context is read in half the time."""
+    sequences: int = 1
+    """How many can be decoded at once, for one reading of the weights."""
 
     def resolve(self) -> "CompileOptions":
         """Spells out defaults, so that options which mean the same are equal."""
@@ -55,6 +59,10 @@ class CompileOptions:
     def check(self) -> None:
         """Lets the compiler refuse a misspelt option now, and not after a slow export."""
         options = self.resolve()
+        if options.cache_type not in ("f32", "f16"):
+            raise ValueError(f"the cache holds f32 or f16, not '{options.cache_type}'")
+        if options.sequences < 1:
+            raise ValueError(f"sequences must be positive, not {options.sequences}")
         for rule in options.rules:
             if "=" not in rule:
                 raise ValueError(f"the rule '{rule}' is not of the form PATTERN=SCHEME")

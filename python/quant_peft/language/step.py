@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 LayerTensors = dict[str, torch.Tensor]
-"""`k` and `v`, each as [head, position, feature]."""
+"""`k` and `v`, each as [head, position, feature], or with a first axis of sequences."""
 
 
 class _FunctionalLayer(CacheLayerMixin):
@@ -35,9 +35,18 @@ class _FunctionalLayer(CacheLayerMixin):
         if not self.tensors:
             self.lazy_initialization(key_states, value_states)
         self.updates += 1
-        for name, states in ("k", key_states), ("v", value_states):
-            self.tensors[name] = self.tensors[name].index_copy(1, self.positions, states.squeeze(0))
-        return self.tensors["k"].unsqueeze(0), self.tensors["v"].unsqueeze(0)
+        return self._append("k", key_states), self._append("v", value_states)
+
+    def _append(self, name: str, states: torch.Tensor) -> torch.Tensor:
+        cache = self.tensors[name]
+        if cache.dim() == 3:
+            cache = cache.index_copy(1, self.positions, states.squeeze(0).to(cache.dtype))
+            self.tensors[name] = cache
+            return cache.to(states.dtype).unsqueeze(0)
+        sequences, heads = (torch.arange(extent) for extent in cache.shape[:2])
+        places = sequences.unsqueeze(1), heads, self.positions
+        self.tensors[name] = cache.index_put(places, states.squeeze(2).to(cache.dtype))
+        return self.tensors[name].to(states.dtype)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.context, 0
@@ -49,14 +58,24 @@ class _FunctionalLayer(CacheLayerMixin):
         return self.context
 
 
-class Step(torch.nn.Module):
-    """The signature that `Decoder` calls. A layer of `cache` that is empty starts as zeros."""
-
+class _CachedModel(torch.nn.Module):
     def __init__(self, model: PreTrainedModel, context: int) -> None:
         super().__init__()
         self.context, self.model_name = context, type(model).__name__
         # The path of each layer starts with this name.
         self.add_module(self.model_name, model)
+
+    def _call_model(self, layers: list[_FunctionalLayer], **inputs: torch.Tensor) -> torch.Tensor:
+        logits = self.get_submodule(self.model_name)(
+            **inputs, cache=Cache(layers=list(layers)), use_cache=True, return_dict=True
+        ).logits
+        if any(layer.updates != 1 for layer in layers):
+            raise NotImplementedError("its layers do not each keep keys and values in the cache")
+        return logits
+
+
+class Step(_CachedModel):
+    """The signature that `Decoder` calls. A layer of `cache` that is empty starts as zeros."""
 
     def forward(
         self,
@@ -68,18 +87,26 @@ class Step(torch.nn.Module):
         start = start.long()
         positions = start + torch.arange(len(tokens), device=start.device)
         layers = [_FunctionalLayer(tensors, start, positions, self.context) for tensors in cache]
-        logits = self.get_submodule(self.model_name)(
-            input_ids=tokens.long().unsqueeze(0),
-            cache=Cache(layers=list(layers)),
-            use_cache=True,
-            logits_to_keep=last.long().unsqueeze(0),
-            return_dict=True,
-        ).logits
-        if any(layer.updates != 1 for layer in layers):
-            raise NotImplementedError("its layers do not each keep keys and values in the cache")
+        logits = self._call_model(
+            layers, input_ids=tokens.long().unsqueeze(0), logits_to_keep=last.long().unsqueeze(0)
+        )
         if logits.shape[:-1] != (1, 1):
             raise NotImplementedError("it cannot give the logits of one token alone")
         return {"logits": logits.reshape(-1), "cache": [layer.tensors for layer in layers]}
+
+
+class BatchStep(_CachedModel):
+    """One token of each of several sequences, each at its own position."""
+
+    def forward(
+        self, tokens: torch.Tensor, start: torch.Tensor, cache: list[LayerTensors]
+    ) -> dict[str, Any]:
+        positions = start.long().unsqueeze(1)
+        layers = [_FunctionalLayer(each, positions, positions, self.context) for each in cache]
+        logits = self._call_model(
+            layers, input_ids=tokens.long().unsqueeze(1), position_ids=positions
+        )
+        return {"logits": logits.squeeze(1), "cache": [layer.tensors for layer in layers]}
 
 
 class Pass(torch.nn.Module):

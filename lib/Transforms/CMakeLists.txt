@@ -22,6 +22,7 @@ quant_peft_library(QuantPeftTransforms
   RaiseAttention.cpp
   Training/CrossEntropy.cpp
   Training/Grad.cpp
+  Training/Idioms.cpp
   Training/LinalgGradients.cpp
   Training/Lora.cpp
   Training/OpGradients.cpp

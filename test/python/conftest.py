@@ -12,6 +12,7 @@ from handwritten import as_list, assert_same_bits
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("QUANT_PEFT_BUILD") or ROOT / "build")
 MODELS = ROOT / "test/models"
+WIKITEXT = ROOT.parent / "shared/data"
 
 CHIPS = ["sm_80", "sm_90a"]
 CPU_FLAGS = set(Path("/proc/cpuinfo").read_text().split())

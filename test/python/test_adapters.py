@@ -159,6 +159,12 @@ def test_tensors_that_do_not_fit(tiny, copy, refuse, tmp_path, changes, cause):
     assert list(tmp_path.iterdir()) == [copy]
 
 
+def test_a_folder_may_be_named_like_pefts_file(copy):
+    first = dict(list(Adapter.load(copy).layers.items())[:1])
+    Adapter(first).save(copy / "adapter_model")
+    assert Adapter.load(copy / "adapter_model").layers.keys() == first.keys()
+
+
 def test_files_that_are_no_adapter(tiny, copy, refuse):
     refuse("is no file, nor a folder with", "generate", tiny, "--adapter", tiny)
     Adapter.load(copy).save(copy, "gemma")

@@ -22,7 +22,7 @@ from safetensors.numpy import load_file
 import quant_peft
 import test_command
 import tiny_llama
-from conftest import ROOT
+from conftest import ROOT, WIKITEXT
 from handwritten import F32
 from quant_peft import Recipe, Trainer, finetune
 from quant_peft.language import Checkpoint, CompileOptions, LanguageModel, open_checkpoint
@@ -211,6 +211,9 @@ def test_only_the_same_run_is_resumed(tiny, data, tmp_path, refuse):
     weights.write_bytes(weights.read_bytes()[:-1] + b"\0")
     refuse("its model differs", "finetune", moved, *flags)
     refuse("not empty, and holds no run", "finetune", tiny, *flags, "-o", moved)
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/master-copy.safetensors").touch()
+    refuse("not empty, and holds no run", "finetune", tiny, *flags, "-o", tmp_path / "mine")
     with RunFolder(output, {}).locked():
         refuse("another run is writing", "finetune", tiny, *flags)
     assert read_files(output) == before
@@ -391,6 +394,7 @@ def test_a_bad_line_gives_its_number(tiny, tmp_path, refuse, line, cause):
         (["--dropout=1"], "dropout must be"),
         (["--save-every=0"], "save_every must be"),
         (["--method=qat", "--restart=2"], "qat has none"),
+        (["--method=qat", "--activations=int8"], "qat needs float activations"),
         (["--context=129"], "only 128 positions"),
         (["--quantize=int5"], "invalid scheme"),
         (["--layers=absent"], "'absent' matches no layer"),
@@ -406,7 +410,6 @@ def test_bad_flags(tiny, data, tmp_path, refuse, flags, cause):
 # Real models
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WIKITEXT = ROOT.parent / "shared/data"
 
 
 @pytest.mark.full

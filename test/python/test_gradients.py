@@ -113,6 +113,24 @@ def test_rules(build, name):
         assert_close(result, expected)
 
 
+def test_smooth_functions_have_their_slope_at_a_tie(build):
+    def function(x, y):
+        by_hand = jnp.minimum(x, 0) - 3 * x - jnp.log1p(jnp.exp(-jnp.abs(x)))
+        parts = jax.nn.softplus(x), jax.nn.log_sigmoid(x - y), jnp.logaddexp(x, y[0]), by_hand
+        return jnp.stack(parts).sum() + (jax.nn.relu(x * 2) + jnp.abs(y * 2)).sum()
+
+    zeros = np.zeros(1, np.float32)
+    model = build(quant_peft.export(function, zeros, zeros), grad={"wrt": ["x", "y"]})
+    _, dx, dy = call(model["main_grad"], {"x": zeros, "y": zeros}).values()
+    assert (dx, dy) == (0.5 + 0.5 + 0.5 + (0.5 - 3), -0.5 + 0.5 + 2)
+
+
+def test_editing_the_bits_of_a_float_is_refused(build):
+    text = quant_peft.export(lambda x: lax.reduce_precision(x, 8, 7), np.ones(4, np.float32))
+    with pytest.raises(quant_peft.CompileError, match="no gradient rule"):
+        build(text, grad={"wrt": ["x"]})
+
+
 @pytest.mark.parametrize(
     ("name", "recompute"),
     [("gpt2_tiny", False), ("llama_tiny", False), ("llama_tiny", True), ("gemma_prefill", True)],

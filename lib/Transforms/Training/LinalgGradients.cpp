@@ -178,11 +178,12 @@ Value BodyGradient::findTerms(Value leaf) {
         })
         .wasInterrupted();
   };
+  // The bits of a float depend on it too, so that editing them is an error.
   for (Operation &inner : body.without_terminator())
-    if (dependsOnLeaf(&inner))
+    if (dependsOnLeaf(&inner) && !isa<arith::FPToSIOp, arith::FPToUIOp>(inner))
       dependent.insert_range(
           llvm::make_filter_range(inner.getResults(), [](Value each) {
-            return each.getType().isFloat();
+            return !each.getType().isInteger(1);
           }));
 
   bool isReached = false;
@@ -204,7 +205,7 @@ Value BodyGradient::findTerms(Value leaf) {
             if (hasFailed || !dependent.contains(operand.get()))
               continue;
             FailureOr<Value> part =
-                differentiateScalar(operand, known[*carrier], get);
+                differentiateScalar(tape, operand, known[*carrier], get);
             hasFailed = failed(part);
             if (Value added = part.value_or(Value())) {
               Term &total = known[operand.get()];

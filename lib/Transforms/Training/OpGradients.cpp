@@ -4,6 +4,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Idioms.h"
 #include "Tape.h"
 
 #include "quant-peft/Analysis/LinalgMatchers.h"
@@ -43,47 +44,6 @@ static void differentiateSoftmax(Tape &tape, const MatchedSoftmax &softmax,
                         return (x[0].to(type) - x[2]) * x[1].to(type);
                       });
   });
-}
-
-/// The `x` of `1 / (1 + exp(-x))`, whose parts would multiply 0 by infinity.
-static Value matchLogistic(Value result) {
-  auto op = result.getDefiningOp<linalg::LinalgOp>();
-  if (!isMapLike(op))
-    return {};
-  // Follows a scalar out of its body, to the op that computes it.
-  auto step = [&](Value scalar) -> Operation * {
-    auto owner =
-        dyn_cast<linalg::LinalgOp>(scalar.getParentBlock()->getParentOp());
-    if (std::optional<MappedOperand> operand =
-            owner ? getMappedOperand(owner, scalar) : std::nullopt) {
-      auto producer = operand->tensor.getDefiningOp<linalg::LinalgOp>();
-      if (!operand->map.isIdentity() || !isMapLike(producer))
-        return nullptr;
-      scalar = producer.getBlock()->back().getOperand(0);
-    }
-    return scalar.getDefiningOp();
-  };
-  auto division =
-      op.getBlock()->back().getOperand(0).getDefiningOp<arith::DivFOp>();
-  auto sum = dyn_cast_if_present<arith::AddFOp>(
-      division && matchUniformElement(division.getLhs()) == 1
-          ? step(division.getRhs())
-          : nullptr);
-  if (!sum)
-    return {};
-  bool isOneFirst = matchUniformElement(sum.getLhs()) == 1;
-  auto power =
-      dyn_cast_if_present<math::ExpOp>(step(sum->getOperand(isOneFirst)));
-  auto negation = dyn_cast_if_present<arith::NegFOp>(
-      power ? step(power.getOperand()) : nullptr);
-  auto owner =
-      negation ? dyn_cast<linalg::LinalgOp>(negation->getParentOp()) : nullptr;
-  std::optional<MappedOperand> x =
-      owner ? getMappedOperand(owner, negation.getOperand()) : std::nullopt;
-  return x && x->map.isIdentity() &&
-                 matchUniformElement(sum->getOperand(!isOneFirst)) == 1
-             ? x->tensor
-             : Value();
 }
 
 //===----------------------------------------------------------------------===//
@@ -266,7 +226,7 @@ static LogicalResult differentiateScalars(Tape &tape, Operation *op, Value dy) {
     if (!tape.isActive(operand.get()))
       continue;
     FailureOr<Value> part =
-        differentiateScalar(operand, tape.b.term(dy),
+        differentiateScalar(tape, operand, tape.b.term(dy),
                             [&](Value value) { return tape.b.term(value); });
     if (failed(part))
       return failure();

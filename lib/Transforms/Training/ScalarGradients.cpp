@@ -88,8 +88,8 @@ static Value differentiateBinary(Operation *op, bool isLeft, Term dy, Term x,
 }
 
 FailureOr<Value>
-quant_peft::differentiateScalar(OpOperand &operand, Term cotangent,
-                                function_ref<Term(Value)> get) {
+quant_peft::differentiateScalar(const Tape &tape, OpOperand &operand,
+                                Term cotangent, function_ref<Term(Value)> get) {
   Operation *op = operand.getOwner();
   unsigned number = operand.getOperandNumber();
   if (isa<math::FloorOp, math::CeilOp, math::RoundOp, math::RoundEvenOp,
@@ -105,7 +105,9 @@ quant_peft::differentiateScalar(OpOperand &operand, Term cotangent,
         number == 1 ? x[0].select(cotangent, 0) : x[0].select(0, cotangent);
   else if (isa<math::FmaOp>(op))
     result = number == 2 ? cotangent : cotangent * x[1 - number];
-  else if (isa<arith::MaximumFOp>(op) &&
+  else if (isa<math::AbsFOp>(op) && tape.takesMeanSlope(op))
+    result = y.equals(0).select(0, (x[0] > 0).select(cotangent, -cotangent));
+  else if (isa<arith::MaximumFOp>(op) && !tape.takesMeanSlope(op) &&
            matchUniformElement(op->getOperand(1 - number)) == 0)
     result = (y > 0).select(cotangent, 0); // ReLU has no slope at 0.
   else if (x.size() == 1)

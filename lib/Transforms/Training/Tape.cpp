@@ -6,6 +6,8 @@
 
 #include "Tape.h"
 
+#include "Idioms.h"
+
 #include "quant-peft/Conversion/Passes.h"
 
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
@@ -67,6 +69,7 @@ void Tape::record(Block::iterator first) {
     if (llvm::none_of(inputs, [&](Value input) { return isActive(input); }))
       continue;
     ops.push_back(&op);
+    kinks.insert_range(findCancellingKinks(&op));
     // Codes carry the cotangent of the floats that they stand for.
     for (Value result : op.getResults())
       if (getElementTypeOrSelf(result).isFloat() || isa<QuantizeOp>(op))

@@ -38,6 +38,8 @@ public:
   LogicalResult unwind(size_t mark = 0);
 
   bool isActive(Value value) const { return active.contains(value); }
+  /// Whether a scalar op takes the mean of its two slopes at a tie.
+  bool takesMeanSlope(Operation *op) const { return kinks.contains(op); }
   /// Does nothing unless `value` is active, and then calls `cotangent`.
   void add(Value value, function_ref<Value()> cotangent);
   /// Null if nothing has been added.
@@ -55,6 +57,7 @@ private:
   DenseSet<Value> active, parameterOnly;
   DenseMap<Value, Value> cotangents;
   DenseSet<Value> checkpoints, forgotten;
+  DenseSet<Operation *> kinks;
   IRMapping recomputed;
 };
 
@@ -71,7 +74,8 @@ LogicalResult differentiate(Tape &tape, Operation *op);
 LogicalResult differentiateLinalg(Tape &tape, linalg::LinalgOp op);
 /// What `cotangent` adds to that of an operand of a scalar op, from the values
 /// that `get` gives for the op's operands and result. Null if that is zero.
-FailureOr<Value> differentiateScalar(OpOperand &operand, Term cotangent,
+FailureOr<Value> differentiateScalar(const Tape &tape, OpOperand &operand,
+                                     Term cotangent,
                                      function_ref<Term(Value)> get);
 InFlightDiagnostic reportNoRule(Operation *op);
 

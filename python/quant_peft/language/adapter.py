@@ -32,7 +32,8 @@ class Adapter:
     def load(path: str | os.PathLike[str]) -> "Adapter":
         """Reads PEFT's folder, or a file in gemma.peft's layout, or a folder that `save` wrote."""
         path = Path(path)
-        folder = path.parent if path.stem in ("adapter_model", "adapter_config") else path
+        is_part = not path.is_dir() and path.stem in ("adapter_model", "adapter_config")
+        folder = path.parent if is_part else path
         if (folder / CONFIG_FILE).is_file():
             if (path / _GEMMA_FILE).exists():
                 raise Error(f"{path} holds adapters in both layouts; name the file of one")

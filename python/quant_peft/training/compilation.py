@@ -78,6 +78,8 @@ def compile_training(
     options, recipe = resolve_options(options), recipe or Recipe()
     context = choose_window(checkpoint, recipe)
     options.check()
+    if recipe.method == "qat" and options.activations != "float":
+        raise ValueError(f"qat needs float activations, not {options.activations}")
     with progress_bar(f"Compiling {checkpoint.name}", 2, "step") as advance:
         exported = export_pass(checkpoint, context, in_f32=bool(recipe.restart))
         advance(1)

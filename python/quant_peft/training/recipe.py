@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, Literal
 
 from quant_peft.language.layers import Layer, write_patterns
 
 _OPTIMIZER = "learning_rate", "beta1", "beta2", "epsilon", "weight_decay", "clip", "warmup"
 _RESTARTS = "restart", "restart_warmup", "restart_anneal", "restart_floor", "prune_ratio"
+_COUNTS = "rank steps batch context seed warmup restart restart_warmup restart_anneal"
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Recipe:
         for names, is_valid, requirement in (
             ("method", lambda x: x in ("lora", "qat"), "lora or qat"),
             ("schedule", lambda x: x in ("cosine", "constant"), "cosine or constant"),
+            (_COUNTS, lambda x: x is None or isinstance(x, Integral), "a whole number"),
             ("rank", lambda x: 0 < x <= 1 << 16, "from 1 to 65536"),
             ("steps batch context", lambda x: x is None or 0 < x < 1 << 31, "from 1 to 2^31 - 1"),
             ("alpha learning_rate epsilon", lambda x: 0 < x < math.inf, "finite and positive"),

@@ -83,4 +83,5 @@ class RunFolder:
         return self.path / f"master-{step}.safetensors"
 
     def list_masters(self) -> list[Path]:
-        return list(self.path.glob("master-*.safetensors"))
+        found = self.path.glob("master-*.safetensors")
+        return [path for path in found if path.stem.removeprefix("master-").isdecimal()]

@@ -64,10 +64,12 @@ class Trainer:
                 array.write(to_numpy(given[name]).astype(array.dtype, copy=False))
 
     def _bind(self, name: str) -> BoundCall:
-        function = self.model[name]
+        function, state = self.model[name], dict(self._state)
+        if name in ("accumulate", "evaluate"):
+            del state["step"]  # There it can only be an input of the model's own.
         return function.bind(
             {
-                p.name: self._state[p.name] if p.name in self._state else np.zeros(p.shape, p.dtype)
+                p.name: state[p.name] if p.name in state else np.zeros(p.shape, p.dtype)
                 for p in function.inputs
             }
         )
@@ -86,7 +88,7 @@ class Trainer:
 
     def _feed(self, call: BoundCall, inputs: Mapping[str, Any]) -> None:
         given = dict(flatten(inputs))
-        wanted = call.inputs.keys() - self._state.keys() - {_DROPOUT_KEY}
+        wanted = call.inputs.keys() - (self._state.keys() - {"step"}) - {_DROPOUT_KEY}
         for name in sorted(given.keys() ^ wanted):
             problem = "takes no input" if name in given else "needs the input"
             raise Error(f"the model {problem} '{name}'")

@@ -10,6 +10,8 @@
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
+#include <numbers>
+
 using namespace mlir;
 using namespace mlir::quant_peft;
 
@@ -59,6 +61,17 @@ Term AttentionRows::readPadded(Value tensor, const Position &position,
                         : b.concatenate({values, b.zeros(f32, lanes - count)});
 }
 
+Term AttentionRows::readOfKey(Value tensor, Term key, int64_t first) {
+  constexpr int64_t halvesPerLine = 32;
+  if (first % halvesPerLine == 0)
+    elements.prefetchInputs(
+        b.index(tileKeys * getTensorType(tensor).getShape().back()),
+        /*ofAnySize=*/true);
+  Term values = readPadded(tensor, locateKey(key), first, registerLanes);
+  elements.prefetchInputs(Term());
+  return values;
+}
+
 Term AttentionRows::readAlongKeys(Value tensor, Term row, Term firstKey) {
   Position position = locateRow(row);
   auto readWhole = [&] {
@@ -104,12 +117,29 @@ Term AttentionRows::computeScores(const Tile &tile, Term products, Term bias,
                        -INFINITY);
 }
 
+/// `exp(x)` within 3e-7, for a NaN or a normal result. With no other cases it
+/// takes half the instructions of `math.exp`.
+static Term exponentiate(CpuBuilder &b, Term x) {
+  // Adding this rounds to an integer, and leaves its exponent in the low bits.
+  constexpr double rounder = 0x1.8p23 + 127;
+  constexpr double ln2Start = 0x1.62e4p-1;
+  Term rounded = b.multiplyAdd(x, x.like(std::numbers::log2e), x.like(rounder)),
+       power = rounded - rounder;
+  for (double part : {ln2Start, std::numbers::ln2 - ln2Start})
+    x = b.multiplyAdd(power, x.like(-part), x);
+  // The polynomial with the least relative error for |x| up to ln(2) / 2.
+  Term sum = x.like(0.00829030621);
+  for (double coefficient :
+       {0.0418979761, 0.166676366, 0.499991492, 0.999999707, 1.0})
+    sum = b.multiplyAdd(sum, x, x.like(coefficient));
+  return sum * (rounded.bitcast(b.getI32Type()) << 23).bitcast(b.getF32Type());
+}
+
 Term AttentionRows::computeShares(Term scores, Term largest) {
   // Smaller shares would be subnormal, and slow.
   constexpr double lowest = -80;
-  Term distance = scores - largest.equals(-INFINITY).select(0, largest),
-       vanishes = distance < lowest;
-  return vanishes.select(0, vanishes.select(0, distance).apply<math::ExpOp>());
+  Term distance = scores - largest.equals(-INFINITY).select(0, largest);
+  return (distance < lowest).select(0, exponentiate(b, distance));
 }
 
 Term AttentionRows::readMask(Term row, Term firstKey, Term isHidden) {

@@ -61,6 +61,8 @@ protected:
   /// Elements [first, first + lanes) of the last axis, with zeros past its end.
   Term readPadded(Value tensor, const Position &position, int64_t first,
                   int64_t lanes);
+  /// A register of a key or of its value. It fetches those of the next tile.
+  Term readOfKey(Value tensor, Term key, int64_t first);
   /// A row's mask or bias for a tile. Lanes past the last key are arbitrary.
   Term readAlongKeys(Value tensor, Term row, Term firstKey);
   void storeFeatures(Term row, int64_t first, Term values);
@@ -68,7 +70,7 @@ protected:
   /// From products of queries and keys. `bias` is null if the op has none.
   Term computeScores(const Tile &tile, Term products, Term bias, Term counts);
   /// `exp(scores - largest)`, and 0 where both are minus infinity.
-  static Term computeShares(Term scores, Term largest);
+  Term computeShares(Term scores, Term largest);
 
   CpuBuilder &b;
   CpuEmitter &elements;

@@ -75,10 +75,9 @@ void FewRows::start() {
 
 void FewRows::multiplyKeys(Term firstKey) {
   b.forEach(0, tileKeys, [&](Term key) {
-    Position position = locateKey(firstKey + key);
     Terms products(height);
     for (int64_t first = 0; first < depth; first += registerLanes) {
-      Term part = readPadded(op.getKey(), position, first, registerLanes);
+      Term part = readOfKey(op.getKey(), firstKey + key, first);
       for (auto [row, product] : llvm::enumerate(products)) {
         Term query = b.load(f32, registerLanes,
                             queries + (row * paddedDepth + first) * 4);
@@ -129,7 +128,8 @@ void FewRows::takeSoftmax(const Tile &tile, Term row) {
   Term earlier = b.load(f32, 1, maxima + row * 4);
   b.ifElse(b.reduceLanes(vector::CombiningKind::OR, scores > earlier), [&] {
     Term largest = b.reduceLanes(vector::CombiningKind::MAXIMUMF, scores),
-         factor = computeShares(earlier, largest);
+         factor = b.getLanes(
+             computeShares(b.splat(earlier, registerLanes), largest), 0, 1);
     b.store(largest, f32, maxima + row * 4);
     scale(ownSums, tileKeys, factor);
     scale(ownMixed, paddedFeatures, factor);
@@ -140,41 +140,41 @@ void FewRows::takeSoftmax(const Tile &tile, Term row) {
 }
 
 void FewRows::mixValues(Term firstKey) {
-  // As many features at once as leave the sums of four rows in registers.
-  int64_t stretch = registerLanes * registerLanes / 4;
+  // As many features at once as leave the sums of all rows in registers.
+  int64_t stretch = registerLanes * (registerLanes == 16 || height < 4 ? 4 : 2);
   for (int64_t first = 0; first < features; first += stretch) {
-    int64_t lanes = std::min(stretch, paddedFeatures - first);
-    auto locate = [&](int64_t row) {
-      return mixed + (row * paddedFeatures + first) * 4;
+    int64_t width = std::min(stretch, paddedFeatures - first) / registerLanes;
+    auto locate = [&](int64_t i) {
+      return mixed +
+             (i / width * paddedFeatures + first + i % width * registerLanes) *
+                 4;
     };
     Terms totals = b.loop(
         0, tileKeys,
         llvm::map_to_vector(
-            llvm::seq(height),
-            [&](int64_t row) { return b.load(f32, lanes, locate(row)); }),
+            llvm::seq(height * width),
+            [&](int64_t i) { return b.load(f32, registerLanes, locate(i)); }),
         [&](Term key, ArrayRef<Term> running) {
-          Term values = readPadded(op.getValue(), locateKey(firstKey + key),
-                                   first, lanes);
           Terms next(running);
-          for (auto [row, total] : llvm::enumerate(next))
-            total = b.multiplyAdd(
-                values, b.load(f32, 1, shares + (key + row * tileKeys) * 4),
-                total);
+          for (int64_t part : llvm::seq(width)) {
+            Term values = readOfKey(op.getValue(), firstKey + key,
+                                    first + part * registerLanes);
+            for (int64_t row : llvm::seq(height))
+              next[row * width + part] = b.multiplyAdd(
+                  values, b.load(f32, 1, shares + (key + row * tileKeys) * 4),
+                  next[row * width + part]);
+          }
           return next;
         });
-    for (int64_t row : llvm::seq(height))
-      b.store(totals[row], f32, locate(row));
+    for (int64_t i : llvm::seq(height * width))
+      b.store(totals[i], f32, locate(i));
   }
 }
 
 void FewRows::addTile(const Tile &tile) {
-  elements.prefetchInputs(b.index(tileKeys * depth), /*ofAnySize=*/true);
   multiplyKeys(tile.firstKey);
-  elements.prefetchInputs(Term());
   b.forEach(0, height, [&](Term row) { takeSoftmax(tile, row); });
-  elements.prefetchInputs(b.index(tileKeys * features), /*ofAnySize=*/true);
   mixValues(tile.firstKey);
-  elements.prefetchInputs(Term());
 }
 
 void FewRows::finish() {

@@ -56,13 +56,14 @@ private:
   void storeAsLines(Address lines, int64_t count,
                     function_ref<Term(Term, int64_t)> readRow);
   void copyTile(Value tensor, Term firstKey);
-  Terms multiply(Address lines, int64_t count,
-                 function_ref<Address(Term, int64_t)> locateFactor,
-                 ArrayRef<Term> start);
+  void multiply(Address target, Address lines, int64_t count,
+                function_ref<Address(Term, int64_t)> locateFactor,
+                bool decayed);
   void takeSoftmax(const Tile &tile, Term offset);
 
   /// These are lines, but for `copied`, which has the keys or values of a tile.
-  Address queries, scores, biases, maxima, sums, decays, mixed, copied;
+  Address queries, products, scores, biases, maxima, sums, decays, mixed,
+      copied;
 };
 } // namespace
 
@@ -108,6 +109,8 @@ void ManyRows::start() {
     return b.allocateOnStack(lines * height * 4);
   };
   queries = allocate(pad(depth));
+  // Masking in place would become `vmaskmov`, which is slow on AMD's cores.
+  products = allocate(tileKeys);
   scores = allocate(tileKeys);
   biases = allocate(tileKeys);
   maxima = allocate(1);
@@ -127,35 +130,44 @@ void ManyRows::start() {
 
 void ManyRows::copyTile(Value tensor, Term firstKey) {
   int64_t pitch = pad(getTensorType(tensor).getShape().back());
-  elements.prefetchInputs(b.index(tileKeys * pitch), /*ofAnySize=*/true);
   b.forEach(0, tileKeys, [&](Term key) {
     for (int64_t first = 0; first < pitch; first += registerLanes)
-      b.store(
-          readPadded(tensor, locateKey(firstKey + key), first, registerLanes),
-          f32, copied + (key * pitch + first) * 4);
+      b.store(readOfKey(tensor, firstKey + key, first), f32,
+              copied + (key * pitch + first) * 4);
   });
-  elements.prefetchInputs(Term());
 }
 
-/// Adds to each of `start` all `count` lines, each times its own factor.
-ManyRows::Terms
-ManyRows::multiply(Address lines, int64_t count,
-                   function_ref<Address(Term, int64_t)> locateFactor,
-                   ArrayRef<Term> start) {
-  int64_t unrolled = std::gcd<int64_t>(count, 4);
-  return b.loop(
-      0, count / unrolled, start, [&](Term step, ArrayRef<Term> running) {
+/// Sets a few lines at `target`, each to the sum of `count` lines times its own
+/// factors. With `decayed`, it adds that to what remains of them.
+void ManyRows::multiply(Address target, Address lines, int64_t count,
+                        function_ref<Address(Term, int64_t)> locateFactor,
+                        bool decayed) {
+  // Registers stay apart, since LLVM takes a vector of three lane by lane.
+  int64_t width = height / registerLanes,
+          unrolled = std::gcd<int64_t>(count, 4);
+  auto load = [&](Address first, int64_t number) {
+    return b.load(f32, registerLanes, first + number * registerLanes * 4);
+  };
+  Terms totals;
+  for (int64_t i : llvm::seq(linesAtOnce * width))
+    totals.push_back(decayed ? load(target, i) * load(decays, i % width)
+                             : b.zeros(f32, registerLanes));
+  totals = b.loop(
+      0, count / unrolled, totals, [&](Term step, ArrayRef<Term> running) {
         Terms next(running);
         for (int64_t within : llvm::seq(unrolled)) {
-          Term number = step * unrolled + within,
-               line = b.load(f32, height, getLine(lines, number));
-          for (int64_t i : llvm::seq(linesAtOnce))
+          Term number = step * unrolled + within;
+          for (int64_t i : llvm::seq(linesAtOnce * width)) {
+            Term factor = b.load(f32, 1, locateFactor(number, i / width));
             next[i] = pinFloats(
-                b, b.multiplyAdd(line, b.load(f32, 1, locateFactor(number, i)),
-                                 next[i]));
+                b, b.multiplyAdd(load(getLine(lines, number), i % width),
+                                 factor, next[i]));
+          }
         }
         return next;
       });
+  for (int64_t i : llvm::seq(linesAtOnce * width))
+    b.store(totals[i], f32, target + i * registerLanes * 4);
 }
 
 /// Turns products into shares, for the register at `offset` in each line.
@@ -172,7 +184,7 @@ void ManyRows::takeSoftmax(const Tile &tile, Term offset) {
            0, tileKeys,
            {earlier, b.load(b.getI32Type(), registerLanes, tile.bits + offset)},
            [&](Term key, ArrayRef<Term> state) -> Terms {
-             Term own = computeScores(tile, load(getLine(scores, key)),
+             Term own = computeScores(tile, load(getLine(products, key)),
                                       op.getBias() ? load(getLine(biases, key))
                                                    : Term(),
                                       (state[1] & 1).equals(0) ^ 1);
@@ -199,14 +211,12 @@ void ManyRows::addTile(const Tile &tile) {
   copyTile(op.getKey(), tile.firstKey);
   b.forEach(0, tileKeys / linesAtOnce, [&](Term group) {
     Term first = group * linesAtOnce;
-    Terms products = multiply(
-        queries, depth,
+    multiply(
+        getLine(products, first), queries, depth,
         [&](Term index, int64_t key) {
           return copied + ((first + key) * pad(depth) + index) * 4;
         },
-        Terms(linesAtOnce, b.zeros(f32, height)));
-    for (auto [key, product] : llvm::enumerate(products))
-      b.store(product, f32, getLine(scores, first + key));
+        /*decayed=*/false);
   });
 
   if (op.getBias())
@@ -220,17 +230,12 @@ void ManyRows::addTile(const Tile &tile) {
   copyTile(op.getValue(), tile.firstKey);
   b.forEach(0, llvm::divideCeilSigned(features, linesAtOnce), [&](Term group) {
     Term first = group * linesAtOnce;
-    Terms totals = multiply(
-        scores, tileKeys,
+    multiply(
+        getLine(mixed, first), scores, tileKeys,
         [&](Term key, int64_t feature) {
           return copied + (key * pad(features) + first + feature) * 4;
         },
-        llvm::map_to_vector(llvm::seq(linesAtOnce), [&](int64_t feature) {
-          return b.load(f32, height, getLine(mixed, first + feature)) *
-                 b.load(f32, height, decays);
-        }));
-    for (auto [feature, total] : llvm::enumerate(totals))
-      b.store(total, f32, getLine(mixed, first + feature));
+        /*decayed=*/true);
   });
 }
 

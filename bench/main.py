@@ -5,16 +5,20 @@ import importlib
 import re
 from pathlib import Path
 
+from chart import write_chart
 from timing import print_heading, print_row, write_json
 
 # Each is a module with a function `run`, imported on demand since their peers differ.
-SUITES = ["calls", "footprint", "matmul", "ops", "startup", "train"]
+SUITES = ["calls", "footprint", "llm", "matmul", "ops", "startup", "train"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows as JSON")
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="draw the rows with the first one's peer as SVG"
+    )
     parser.add_argument(
         "--only", type=re.compile, default="", metavar="REGEX", help="the cases to run"
     )
@@ -29,6 +33,8 @@ def main() -> None:
         parser.error("--only matches no case")
     if args.json:
         write_json(rows, args.json)
+    if args.chart:
+        write_chart([row for row in rows if row.peer_name == rows[0].peer_name], args.chart)
 
 
 if __name__ == "__main__":

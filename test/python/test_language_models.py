@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import quant_peft
 from checkpoint import export_checkpoint, weight_files
-from conftest import list_kernels
+from conftest import WIKITEXT, list_kernels
 from gpt2 import GPT2
 from llama import Llama
 from quant_peft._trees import flatten
@@ -22,6 +22,7 @@ from quant_peft.language import (
     Checkpoint,
     CompileOptions,
     Decoder,
+    LanguageModel,
     compile_checkpoint,
     load_checkpoint,
     open_checkpoint,
@@ -303,6 +304,28 @@ def test_pretrained_models_match_transformers(tmp_path, name, route):
     folder = open_checkpoint(name).folder
     decoder = load_flax_example(folder, tmp_path) if route == "flax" else load_float(folder)
     assert_matches_transformers(decoder, folder)
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not WIKITEXT.is_dir(), reason="WikiText-2 is not beside the checkout")
+def test_int8_activations_and_an_f16_cache_keep_the_perplexity():
+    text = (WIKITEXT / "wikitext2-test.txt").read_text()[:50_000]
+
+    def measure(**options):
+        name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        model = LanguageModel(name, CompileOptions(table="q4_0", **options))
+        decoder, losses = model.make_decoder(512), []
+        for window in np.reshape(model.encode(text)[: 16 * 512], (16, 512)).tolist():
+            decoder.position = 0
+            logits = decoder.feed(window[:256])
+            for token in window[256:]:
+                losses.append(np.logaddexp.reduce(logits, dtype=np.float64) - logits[token])
+                logits = decoder.feed([token])
+        return np.exp(np.mean(losses))
+
+    rounded, exact = measure(activations="int8", cache_type="f16"), measure(activations="float")
+    print(f"perplexity {rounded:.3f}, and {exact:.3f} with float activations")
+    assert rounded == pytest.approx(exact, rel=0.01)
 
 
 @pytest.mark.full

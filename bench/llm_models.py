@@ -1,0 +1,105 @@
+"""Llamas with random weights, as a Hugging Face folder and as a GGUF file in Q4_0 throughout."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save_file
+
+Config = dict[str, Any]
+
+
+def _describe(
+    vocabulary: int, width: int, inner: int, layers: int, heads: tuple[int, int]
+) -> Config:
+    return {
+        "model_type": "llama",
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads[0],
+        "num_key_value_heads": heads[1],
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e5,
+        "tie_word_embeddings": True,
+    }
+
+
+CONFIGS = {
+    "135m": _describe(49152, 576, 1536, 30, (9, 3)),
+    "1b": _describe(128256, 2048, 8192, 16, (32, 8)),
+}
+"""The shapes of SmolLM2-135M and Llama-3.2-1B."""
+
+
+def _list_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
+    width, inner = config["hidden_size"], config["intermediate_size"]
+    shared = width // config["num_attention_heads"] * config["num_key_value_heads"]
+    block = {
+        "input_layernorm": (width,),
+        "self_attn.q_proj": (width, width),
+        "self_attn.k_proj": (shared, width),
+        "self_attn.v_proj": (shared, width),
+        "self_attn.o_proj": (width, width),
+        "post_attention_layernorm": (width,),
+        "mlp.gate_proj": (inner, width),
+        "mlp.up_proj": (inner, width),
+        "mlp.down_proj": (width, inner),
+    }
+    yield "model.embed_tokens", (config["vocab_size"], width)
+    for layer in range(config["num_hidden_layers"]):
+        yield from ((f"model.layers.{layer}.{name}", shape) for name, shape in block.items())
+    yield "model.norm", (width,)
+
+
+def _draw(random: np.random.Generator, shape: tuple[int, ...]) -> NDArray[Any]:
+    values = random.random(shape, np.float32) - 0.5
+    return (values + 1 if len(shape) == 1 else values * shape[1] ** -0.5).astype(ml_dtypes.bfloat16)
+
+
+def _start_gguf(config: Config, path: Path) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")
+    return writer
+
+
+def write_model(config: Config, folder: Path) -> None:
+    """The GGUF file is `folder`/model.gguf."""
+    random, q4_0 = np.random.default_rng(0), gguf.GGMLQuantizationType.Q4_0
+    writer = _start_gguf(config, folder / "model.gguf")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    half = config["hidden_size"] // config["num_attention_heads"] // 2
+    weights = {}
+    for name, shape in _list_shapes(config):
+        weights[f"{name}.weight"] = _draw(random, shape)
+        values = weights[f"{name}.weight"].astype(np.float32)
+        if name.endswith(("q_proj", "k_proj")):
+            # llama.cpp rotates neighbouring features, and transformers those half a head apart.
+            values = values.reshape(-1, 2, half, shape[1]).swapaxes(1, 2).reshape(shape)
+        stored = f"{names.get_name(name)}.weight"
+        if values.ndim == 1:
+            writer.add_tensor(stored, values)
+        else:
+            writer.add_tensor(stored, gguf.quantize(values, q4_0), raw_dtype=q4_0)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    save_file(weights, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401 (gives NumPy the bfloat16 that safetensors asks for)
 import numpy as np
 import quantization_cases
 import random_cases

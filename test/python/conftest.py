@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import subprocess
@@ -28,6 +29,12 @@ os.environ.setdefault("QUANT_PEFT_CUDA_DRIVER", str(EMULATOR))
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", help="compile the tests of the CPU for this chip instead")
+
+
+def pytest_collection_finish():
+    # The frameworks' millions of objects would slow each collection of garbage.
+    gc.collect()
+    gc.freeze()
 
 
 def run_tool(name, *arguments):

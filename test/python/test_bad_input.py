@@ -218,7 +218,7 @@ def flip(position):
         (lambda data: data[:-1], "its weights section does not fit"),
         (lambda data: data + b"\0", "bytes follow"),
         (lambda data: data[:8] + b"\0" + data[9:], "format version 0"),
-        (lambda data: data[:8] + b"\4" + data[9:], "format version 4"),
+        (lambda data: data[:8] + b"\x63" + data[9:], "format version 99"),
         (flip(100), "checksum of its manifest"),
         (flip(2000), "checksum of its code"),
         (flip(-5), "checksum of its weights"),

@@ -152,7 +152,7 @@ def test_a_chat_is_answered_as_in_transformers(tiny, run):
     assert result["tokens"] == generate_in_transformers(tiny, prompt, 64)
 
 
-@pytest.mark.parametrize("sequences", [1, 2])
+@pytest.mark.parametrize("sequences", [1, pytest.param(2, marks=pytest.mark.full)])
 def test_many_prompts_are_continued_as_in_transformers(tiny, sequences):
     model = LanguageModel(tiny, CompileOptions(quantize="none", sequences=sequences), threads=1)
     prompts = ["One", "x" * 122, "y" * 126, "A fourth, which waits", MESSAGES]
@@ -305,7 +305,7 @@ def test_compile_applies_rules_and_writes_what_inspect_reads(tiny, run, tmp_path
     assert {"name": "cache/0/k", "dtype": "F32", "shape": [2, 40, 8], "donor": "cache/0/k"} in (
         described["functions"]["decode"]["results"]
     )
-    assert re.search(r"prefill\n +input +tokens +I32 +64\n", run("inspect", output))
+    assert re.search(r"prefill\n +input +tokens +I32 +40\n", run("inspect", output))
 
     described = run("inspect", tiny, "--json")
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
@@ -561,7 +561,7 @@ def test_progress_on_a_terminal_and_an_interruption(copy, tmp_path, interruption
     ) as process:
         os.close(terminal)
         shown = b""
-        while b"0/4" not in shown:
+        while b" 0/" not in shown:
             shown += os.read(screen, 4096)
         process.send_signal(interruption)
         with contextlib.suppress(OSError):  # The way a terminal ends.

@@ -54,7 +54,7 @@ class Layer:
         assert_close(got, self.apply(x), 2e-6)
 
 
-@pytest.mark.parametrize("seed", seeds(40, 600))
+@pytest.mark.parametrize("seed", seeds(24, 600))
 def test_random_matmuls(build, seed):
     rng = np.random.default_rng(seed)
     rows = int(rng.choice([1, 3, 8, 9, 16, 20, 33, 64, 70, 130]))

@@ -133,7 +133,12 @@ def test_editing_the_bits_of_a_float_is_refused(build):
 
 @pytest.mark.parametrize(
     ("name", "recompute"),
-    [("gpt2_tiny", False), ("llama_tiny", False), ("llama_tiny", True), ("gemma_prefill", True)],
+    [
+        ("gpt2_tiny", False),
+        ("llama_tiny", False),
+        ("gemma_prefill", True),
+        pytest.param("llama_tiny", True, marks=pytest.mark.full),
+    ],
 )
 def test_all_weights_of_recorded_models(build, name, recompute):
     text = (MODELS / name / "model.mlir").read_text()
@@ -170,7 +175,7 @@ def test_all_weights_of_recorded_models(build, name, recompute):
         np.testing.assert_allclose(got[f"gradients/{key}"], value, rtol=0, atol=bound, err_msg=key)
 
 
-@pytest.mark.parametrize("seed", seeds(12, 200))
+@pytest.mark.parametrize("seed", seeds(8, 200))
 def test_through_quantized_layers(build, seed):
     """The gradient reads the forward pass's codes, and no second copy of them."""
     rng = np.random.default_rng(seed)

@@ -184,7 +184,7 @@ def test_architectures_match_transformers(tmp_path, kind, settings, saving):
     assert_matches_transformers(load_float(tmp_path), tmp_path)
 
 
-@pytest.mark.parametrize("cache_type", ["f32", "f16"])
+@pytest.mark.parametrize("cache_type", [pytest.param("f32", marks=pytest.mark.full), "f16"])
 def test_a_prompt_may_have_any_length(tmp_path, cache_type):
     save_random(tmp_path, configure("llama"))
     tokens = np.random.default_rng(1).integers(0, 99, 100).tolist()
@@ -201,8 +201,9 @@ def test_a_prompt_may_have_any_length(tmp_path, cache_type):
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        ("gemma3_text", WINDOWS),
-        *(pytest.param(k, {}, marks=pytest.mark.full) for k in ("gpt2", "llama")),
+        ("llama", {}),
+        pytest.param("gemma3_text", WINDOWS, marks=pytest.mark.full),
+        pytest.param("gpt2", {}, marks=pytest.mark.full),
     ],
 )
 def test_sequences_decode_together_at_their_own_positions(tmp_path, kind, settings):

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -65,6 +66,7 @@ def test_a_wheel(tmp_path):
     run(tmp_path, tmp_path / "env/bin/python", "-c", EXTRAS)
 
 
-def test_a_git_url(tmp_path):
+def test_a_git_url(tmp_path, monkeypatch):
     """It installs the last commit."""
+    monkeypatch.setenv("CCACHE_BASEDIR", tempfile.gettempdir())  # Where pip clones it.
     check_install(tmp_path, f"git+{ROOT.as_uri()}")

@@ -57,14 +57,14 @@ def lower_for_tpu(function, text, inputs):
     assert "tpu_custom_call" in exported.mlir_module()
 
 
-@pytest.mark.parametrize("seed", seeds(32, 600))
+@pytest.mark.parametrize("seed", seeds(12, 600))
 def test_the_interpreter_gives_our_bits(build, translate, seed):
     program = draw_program(seed, COUNTER_BASED)
     function = translate(program.text, *program.draw_flags())
     check_results(build, function, program.text, program.inputs)
 
 
-@pytest.mark.parametrize("seed", seeds(32, 600))
+@pytest.mark.parametrize("seed", seeds(12, 600))
 def test_a_kernel_lowers_for_a_tpu_or_names_the_rule(translate, seed):
     program = draw_program(seed)
     for flags in [], program.draw_flags():

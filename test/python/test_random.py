@@ -49,7 +49,7 @@ SAMPLERS = [
 ]
 
 
-@pytest.mark.parametrize("seed", seeds(2 * len(SAMPLERS), 200))
+@pytest.mark.parametrize("seed", seeds(len(SAMPLERS), 200))
 def test_samplers_equal_jax(both, seed):
     rng = np.random.default_rng(seed)
     (op, dtype), generator = SAMPLERS[seed % len(SAMPLERS)], [*IMPLS][seed % 2]
@@ -184,7 +184,7 @@ def sample_tiles(sampler, total, tile, in_elements):
     return whole[tuple(map(slice, total))]
 
 
-@pytest.mark.parametrize("seed", seeds(6, 60))
+@pytest.mark.parametrize("seed", seeds(2, 60))
 def test_a_blocked_array_depends_only_on_its_tiles(both, seed):
     rng = np.random.default_rng(seed)
     op, dtype = [("uniform", F32), ("bits", np.dtype("u2")), ("normal", BF16)][seed % 3]

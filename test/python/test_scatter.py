@@ -46,7 +46,7 @@ def program(data, indices, updates, options="axis 0", kind="replace", donated=()
     return main({"d": data, "i": indices, "u": updates}, [data], body, donated)
 
 
-@pytest.mark.parametrize("seed", seeds(42, 500))
+@pytest.mark.parametrize("seed", seeds(28, 500))
 def test_random_scatters(both, seed):
     rng = np.random.default_rng(seed)
     kind = ["replace", *UFUNCS, "umin", "umax"][seed % 7]

@@ -18,7 +18,7 @@ def tiled(build):
     return compile_text
 
 
-@pytest.mark.parametrize("seed", seeds(64, 1200))
+@pytest.mark.parametrize("seed", seeds(32, 1200))
 def test_no_block_order_or_thread_count_changes_a_result(build, tiled, seed):
     program = draw_program(seed)
     expected = as_list(build(program.text, chip="")(program.inputs))

@@ -14,6 +14,13 @@ from numpy.typing import NDArray
 
 from timing import THREADS
 
+FEATURES = {
+    "avx2": "AVX2",
+    "avx512f": "AVX512",
+    "avx512_vnni": "AVX512_VNNI",
+    "i8mm": "MATMUL_INT8",
+}
+"""As Linux and llama.cpp name them."""
 Feed = Callable[[Sequence[int], bool], NDArray[np.float32]]
 """Takes tokens, and whether they start a sequence. Returns the logits after the last."""
 
@@ -50,6 +57,10 @@ def load_peer(path: Path, context: int, flash_attention: bool) -> Feed:
     keep_log = llama.llama_log_callback(lambda _, text, __: log.append(text))
     llama.llama_log_set(keep_log, None)
     llama.llama_backend_init()
+    flags, built = Path("/proc/cpuinfo").read_text().split(), llama.llama_print_system_info()
+    for flag, name in FEATURES.items():
+        if flag in flags and f"{name} = 1" not in built.decode():
+            raise RuntimeError(f"this llama.cpp was built for a CPU without {name}")
     loading = llama.llama_model_default_params()
     # A mapped file would count towards its memory beside the repacked copy.
     loading.load_mode = llama.LLAMA_LOAD_MODE_NONE

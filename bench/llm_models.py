@@ -59,8 +59,8 @@ def _list_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
     yield "model.norm", (width,)
 
 
-def _draw(random: np.random.Generator, shape: tuple[int, ...]) -> NDArray[Any]:
-    values = random.random(shape, np.float32) - 0.5
+def _draw(random: np.random.Generator, shape: tuple[int, ...], gain: float) -> NDArray[Any]:
+    values = (random.random(shape, np.float32) - 0.5) * gain
     return (values + 1 if len(shape) == 1 else values * shape[1] ** -0.5).astype(ml_dtypes.bfloat16)
 
 
@@ -87,7 +87,9 @@ def write_model(config: Config, folder: Path) -> None:
     half = config["hidden_size"] // config["num_attention_heads"] // 2
     weights = {}
     for name, shape in _list_shapes(config):
-        weights[f"{name}.weight"] = _draw(random, shape)
+        # Larger scores make attention uneven, so that the check of the logits depends on it.
+        gain = 3 if name.endswith(("q_proj", "k_proj")) else 1
+        weights[f"{name}.weight"] = _draw(random, shape, gain)
         values = weights[f"{name}.weight"].astype(np.float32)
         if name.endswith(("q_proj", "k_proj")):
             # llama.cpp rotates neighbouring features, and transformers those half a head apart.

@@ -63,7 +63,11 @@ void quant_peft::buildRaisePipeline(OpPassManager &passes,
   passes.addPass(createRaisePass());
   if (options.target != TargetKind::Tiled && !options.plain) {
     passes.addNestedPass<func::FuncOp>(createCSEPass());
-    passes.addPass(createRaiseAttentionPass());
+    // Outside these limits, a CPU is faster with its matmuls.
+    RaiseAttentionPassOptions limits;
+    if (options.target == TargetKind::Cpu)
+      limits = {/*minKeys=*/16, exec::AttentionOp::maxHeadSize};
+    passes.addPass(createRaiseAttentionPass(limits));
   }
   passes.addPass(createVerifyStagePass({"raise"}));
 }

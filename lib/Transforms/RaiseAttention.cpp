@@ -309,7 +309,8 @@ static Value buildMask(TensorBuilder &b, const Scores &scores,
 
 /// `product` has the shares as its input. Returns null if it is no attention.
 static Value raiseAt(TensorBuilder &b, Value result,
-                     const MatchedContraction &product) {
+                     const MatchedContraction &product,
+                     const RaiseAttentionPassOptions &limits) {
   std::optional<Scores> scores = matchScores(product.input, Stage::Softmax);
   if (!scores)
     return {};
@@ -353,8 +354,15 @@ static Value raiseAt(TensorBuilder &b, Value result,
       !std::isnormal(cap))
     return {};
 
+  auto count = [&](const Labels &labels) {
+    return ShapedType::getNumElements(scores->getShape(labels));
+  };
+  if (count({keyLabel}) < limits.minKeys ||
+      std::max(count(depth), count(features)) > limits.maxHeadSize)
+    return {};
+
   SmallVector<int64_t> shape = scores->getShape(rows);
-  shape.push_back(ShapedType::getNumElements(scores->getShape(features)));
+  shape.push_back(count(features));
   Value queries = arrange(b, *scores, query, rows, depth),
         allKeys = arrange(b, *scores, key, keys, depth),
         values = arrange(b, *scores, value, keys, features),
@@ -377,7 +385,10 @@ static Value raiseAt(TensorBuilder &b, Value result,
 namespace {
 struct RaiseAttention
     : quant_peft::impl::RaiseAttentionPassBase<RaiseAttention> {
+  using Base::Base;
+
   void runOnOperation() override {
+    RaiseAttentionPassOptions limits{minKeys, maxHeadSize};
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       for (auto op : function.getOps<linalg::LinalgOp>()) {
         std::optional<MatchedContraction> product =
@@ -386,10 +397,10 @@ struct RaiseAttention
         if (!product)
           continue;
         TensorBuilder b(op.getLoc(), op);
-        Value raised = raiseAt(b, op->getResult(0), *product);
+        Value raised = raiseAt(b, op->getResult(0), *product, limits);
         if (!raised) {
           product->swapOperands();
-          raised = raiseAt(b, op->getResult(0), *product);
+          raised = raiseAt(b, op->getResult(0), *product, limits);
         }
         if (raised) {
           op->getResult(0).replaceAllUsesWith(raised);

@@ -5,6 +5,12 @@
 // GEMMA-COUNT-2: quant_peft.attention {{.*}} mask {{.*}} hidden_score -2.38197633E+38 : (tensor<2x2x16xf32>, tensor<2x16x16xf32>, tensor<2x16x16xf32>, tensor<2x2x16xi1>)
 
 // RUN: quant-peft-opt %s --quant-peft-raise-attention | FileCheck %s
+// RUN: quant-peft-opt %s --quant-peft-raise-attention=min-keys=10 | FileCheck %s --check-prefix=LIMIT
+// RUN: quant-peft-opt %s --quant-peft-raise-attention=max-head-size=7 | FileCheck %s --check-prefix=LIMIT
+
+// LIMIT-LABEL: @capped
+// LIMIT-NOT: quant_peft.attention
+// LIMIT: return
 
 !scores = tensor<4x9xf32>
 

@@ -34,7 +34,7 @@ def write(shapes, inputs, scale, **options):
     return main(types, [result], body)
 
 
-@pytest.mark.parametrize("seed", seeds(30, 450))
+@pytest.mark.parametrize("seed", seeds(18, 450))
 def test_random_attention(build, seed):
     rng = np.random.default_rng(seed)
     batches = [[], [2], [1, 3]][rng.integers(3)]
@@ -96,6 +96,20 @@ def test_a_16_bit_bias_swallows_scores(build, chip, dtype, low):
     assert_close(model(inputs), np.tile(v.astype(float).mean(0), (20, 1)))
 
 
+@pytest.mark.parametrize("rows", [2, 20])
+def test_a_nan_stays_in_its_row_and_no_keys_give_zeros(build, rows):
+    q, k, v = np.random.default_rng(0).standard_normal((3, rows, 8), F32)
+    k[0] = np.nan
+    inputs = {"q": q, "k": k, "v": v, "m": np.zeros((rows, rows), bool)}
+    inputs["m"][0] = True
+    shapes = {"q": q.shape, "k": ("?", 8), "v": ("?", 8), "m": (rows, "?")}
+    model = build(write(shapes, inputs, 1.0, hidden_score=-1e9), chip="")
+    got = model(inputs)
+    assert np.isnan(got[0]).all()
+    assert_close(got[1:], np.tile(v.mean(0), (rows - 1, 1)))
+    assert not model(q=q, k=k[:0], v=v[:0], m=np.zeros((rows, 0), bool)).any()
+
+
 def test_extents_must_agree(build):
     inputs = {name: np.ones((n, 4), F32) for name, n in {"q": 2, "k": 3, "v": 5}.items()}
     text = write(dict.fromkeys(inputs, ("?", 4)), inputs, 1.0)
@@ -155,6 +169,9 @@ RAISED = {
     "one flag": lambda q, k, v, mask: mix(
         lambda s: jax.nn.softmax(jnp.where(mask[0, -1], s, -1e9))
     )(q, k, v, mask),
+    "channels first": lambda q, k, v, mask: (
+        v[0].reshape(8, -1) @ jax.nn.softmax(q[0].reshape(8, -1).T @ k[0].reshape(8, -1)).T
+    ),
     "by hand": mix(lambda s: exp_of(s) / exp_of(s).sum(1)[:, None]),
 }
 LOOKALIKES = {

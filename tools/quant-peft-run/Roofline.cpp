@@ -9,8 +9,10 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <thread>
 #include <vector>
 
@@ -38,16 +40,21 @@ static void touchLines(const uint64_t *words, size_t count) {
   asm volatile("" : : "r"(sum));
 }
 
-static double measureMemory(int threads) {
+static Result<double> measureMemory(int threads) {
   // More than the last cache of any current CPU can give one program.
-  std::vector<uint64_t> words(size_t{1} << 26, 1);
-  size_t share = words.size() / threads;
-  return static_cast<double>(words.size() * sizeof(uint64_t)) /
-         timeFastest([&] {
+  constexpr size_t count = size_t{1} << 26;
+  using Words = std::array<uint64_t, count>;
+  std::unique_ptr<Words> words(new (std::nothrow) Words);
+  if (!words)
+    return fail("measuring the memory's rate needs ", sizeof(Words) >> 20,
+                " MiB");
+  words->fill(1);
+  size_t share = count / threads;
+  return sizeof(Words) / timeFastest([&] {
            std::vector<std::jthread> readers;
            readers.reserve(threads);
            for (int thread = 0; thread < threads; ++thread)
-             readers.emplace_back(touchLines, words.data() + thread * share,
+             readers.emplace_back(touchLines, words->data() + thread * share,
                                   share);
          });
 }
@@ -68,11 +75,14 @@ static double measureClock() {
          });
 }
 
-Roofline Roofline::measure(int threads) {
+Result<Roofline> Roofline::measure(int threads) {
   cpu_set_t cpus;
   int usable = sched_getaffinity(0, sizeof(cpus), &cpus) ? 1 : CPU_COUNT(&cpus);
   threads = threads ? std::min(threads, usable) : usable;
-  return {measureMemory(threads), measureClock(), threads};
+  Result<double> rate = measureMemory(threads);
+  if (!rate)
+    return rate.getFailure();
+  return Roofline{*rate, measureClock(), threads};
 }
 
 double Roofline::getSeconds(double bytes, double cycles) const {

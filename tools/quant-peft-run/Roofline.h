@@ -7,6 +7,8 @@
 #ifndef QUANT_PEFT_TOOLS_QUANT_PEFT_RUN_ROOFLINE_H
 #define QUANT_PEFT_TOOLS_QUANT_PEFT_RUN_ROOFLINE_H
 
+#include "quant-peft/Support/Result.h"
+
 namespace qpf {
 
 struct Roofline {
@@ -14,7 +16,7 @@ struct Roofline {
   int threads;
 
   /// Takes about half a second. With `threads` 0, uses every usable CPU.
-  static Roofline measure(int threads);
+  static Result<Roofline> measure(int threads);
 
   /// The least time for so many bytes from memory, and cycles of one core.
   double getSeconds(double bytes, double cycles) const;

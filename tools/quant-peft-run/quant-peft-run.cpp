@@ -287,10 +287,12 @@ static Status callFunction(const qpf_module *module, const Options &options) {
   if (qpf_context_profile(context.get(), Profile::record, &profile))
     return fail(qpf_last_error());
   QPF_TRY(benchmark(call));
-  Roofline roofline = Roofline::measure(options.threads);
-  profile.printTable(roofline);
+  Result<Roofline> roofline = Roofline::measure(options.threads);
+  if (!roofline)
+    return roofline.getFailure();
+  profile.printTable(*roofline);
   if (options.trace)
-    QPF_TRY(profile.writeTrace(options.trace, roofline));
+    QPF_TRY(profile.writeTrace(options.trace, *roofline));
   return ok();
 }
 

@@ -104,6 +104,12 @@ def RaiseAttentionPass : Pass<"quant-peft-raise-attention", "ModuleOp"> {
     that after the bias.
   }];
   let dependentDialects = builderDialects;
+  let options = [
+    Option<"minKeys", "min-keys", "int64_t", "0",
+           "Leave attention over fewer keys alone">,
+    Option<"maxHeadSize", "max-head-size", "int64_t", "INT64_MAX",
+           "Leave attention with longer keys or values alone">,
+  ];
   let statistics = [Statistic<"numRaised", "raised", "Attention ops made">];
 }
 

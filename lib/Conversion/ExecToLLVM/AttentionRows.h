@@ -71,6 +71,10 @@ protected:
   Term computeScores(const Tile &tile, Term products, Term bias, Term counts);
   /// `exp(scores - largest)`, and 0 where both are minus infinity.
   Term computeShares(Term scores, Term largest);
+  /// For a row's sum of shares. With no keys at all, the result is 0.
+  Term getDivisor(Term sum) {
+    return numKeys.equals(0).select(sum.like(1), sum);
+  }
 
   CpuBuilder &b;
   CpuEmitter &elements;

@@ -36,7 +36,7 @@ private:
   void start() override;
   void addTile(const Tile &tile) override;
   Term findLowestMaximum() override {
-    return b.reduceLanes(vector::CombiningKind::MINIMUMF,
+    return b.reduceLanes(vector::CombiningKind::MINNUMF,
                          b.load(f32, height, maxima));
   }
   void finish() override;
@@ -179,8 +179,9 @@ void FewRows::addTile(const Tile &tile) {
 
 void FewRows::finish() {
   b.forEach(0, height, [&](Term row) {
-    Term sum = b.reduceLanes(vector::CombiningKind::ADD,
-                             b.load(f32, tileKeys, sums + row * tileKeys * 4));
+    Term sum = getDivisor(
+        b.reduceLanes(vector::CombiningKind::ADD,
+                      b.load(f32, tileKeys, sums + row * tileKeys * 4)));
     for (int64_t first = 0; first < features; first += registerLanes)
       storeFeatures(row, first,
                     b.load(f32, registerLanes,

@@ -244,7 +244,7 @@ void ManyRows::finish() {
   Address rows = b.allocateOnStack(registerLanes * pitch * 4);
   b.forEach(0, height / registerLanes, [&](Term group) {
     Term offset = group * registerLanes * 4,
-         sum = b.load(f32, registerLanes, sums + offset);
+         sum = getDivisor(b.load(f32, registerLanes, sums + offset));
     b.forEach(0, pitch / registerLanes, [&](Term square) {
       Term first = square * registerLanes;
       Terms parts = transpose(

@@ -100,6 +100,15 @@ static bool isAnchor(Operation *op) {
                           exec::DrawOp>(op);
 }
 
+/// Whether neighbours along the last axis would be read from far apart.
+static bool isTransposed(Value tensor) {
+  unsigned rank = getTensorType(tensor).getRank();
+  std::optional<unsigned> innermost = findInnermostLoop(
+      {tensor, AffineMap::getMultiDimIdentityMap(rank, tensor.getContext())});
+  return innermost && *innermost != rank - 1 &&
+         getTensorType(tensor).getShape().back() != 1;
+}
+
 void FusionAnalysis::addRead(Value value, const Read &read) {
   if (!isTensor(value))
     return;
@@ -167,6 +176,8 @@ void FusionAnalysis::passToOperands(Operation *op, Read read) {
     bool skips = isa<tensor::ExtractSliceOp, exec::AttentionOp>(op) ||
                  (scatter && &operand == &scatter.getUpdatesMutable());
     if (isa<exec::MatmulOp, exec::UnpackOp>(op) ||
+        (repeats && operand.getOperandNumber() <= 2 &&
+         isTransposed(operand.get())) ||
         (update && &operand == &update.getDestMutable()))
       stored.insert(operand.get());
     else

@@ -251,7 +251,7 @@ class LanguageModel:
         """Finishes a generation for each prompt, as many at once as the option `sequences` says."""
         if isinstance(prompts, str):
             raise TypeError("prompts must be a list; `generate` takes a single one")
-        if not prompts:
+        if not (prompts := list(prompts)):
             return []
         context, starts = self._plan(prompts, sampling, tokens, stop)
         if self._options.sequences > 1:

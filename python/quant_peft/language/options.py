@@ -61,8 +61,8 @@ class CompileOptions:
         options = self.resolve()
         if options.cache_type not in ("f32", "f16"):
             raise ValueError(f"the cache holds f32 or f16, not '{options.cache_type}'")
-        if options.sequences < 1:
-            raise ValueError(f"sequences must be positive, not {options.sequences}")
+        if not isinstance(options.sequences, int) or options.sequences < 1:
+            raise ValueError(f"sequences must be a positive integer, not {options.sequences!r}")
         for rule in options.rules:
             if "=" not in rule:
                 raise ValueError(f"the rule '{rule}' is not of the form PATTERN=SCHEME")

@@ -37,6 +37,7 @@ def choose_window(checkpoint: Checkpoint, recipe: Recipe) -> int:
 def resolve_options(options: CompileOptions | None) -> CompileOptions:
     """Activations stay in float unless they are asked not to."""
     options = options or CompileOptions()
+    options = dataclasses.replace(options, cache_type="f32", sequences=1)  # There is no cache.
     return dataclasses.replace(options, activations=options.activations or "float").resolve()
 
 

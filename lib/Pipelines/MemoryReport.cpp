@@ -9,6 +9,7 @@
 #include "quant-peft/Dialect/Tiled/Tiled.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;

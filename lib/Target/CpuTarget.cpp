@@ -9,6 +9,7 @@
 #include "quant-peft/Runtime/Format.h"
 
 #include "mlir/IR/Diagnostics.h"
+#include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/MC/MCSubtargetInfo.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Support/TargetSelect.h"
@@ -109,7 +110,7 @@ FailureOr<CpuTarget> CpuTarget::get(StringRef name, Location location) {
 }
 
 int64_t CpuTarget::getProductsPerCycle(bool ofBytes) const {
-  int64_t floats = 2 * (hasFeature("avx512f") ? 16 : hasFeature("avx") ? 8 : 4);
+  int64_t floats = hasFeature("avx512f") ? 32 : hasFeature("avx") ? 16 : 8;
   if (!ofBytes)
     return floats;
   return hasFeature("avx512f") && !hasFeature("avx512vnni")

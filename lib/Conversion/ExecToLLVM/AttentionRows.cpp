@@ -7,6 +7,7 @@
 #include "AttentionRows.h"
 #include "KernelGenerator.h"
 
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 

@@ -15,7 +15,6 @@
 
 using namespace mlir;
 using namespace mlir::quant_peft;
-using exec::DepthAttr;
 using exec::PanelsAttr;
 using Terms = CpuBuilder::Terms;
 

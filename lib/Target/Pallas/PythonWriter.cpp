@@ -6,6 +6,7 @@
 
 #include "PythonWriter.h"
 
+#include "llvm/ADT/APFloat.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/ConvertUTF.h"
 #include "llvm/Support/JSON.h"
@@ -133,7 +134,9 @@ PythonWriter PythonWriter::startFunction() const {
 
 void PythonWriter::line(const Twine &code) {
   std::string spelled = code.str();
-  text += spelled.empty() ? "\n" : std::string(4 * depth, ' ') + spelled + "\n";
+  text += spelled.empty()
+              ? "\n"
+              : std::string(size_t{4} * depth, ' ') + spelled + "\n";
 }
 
 std::string PythonWriter::bind(const Twine &expression, StringRef hint) {

@@ -3,8 +3,8 @@
 import ctypes
 import sys
 import threading
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -43,6 +43,9 @@ class Caller:
         self._slots = [*self._tensors[0], *self._tensors[1]]
         self._native = function._model._context, ctypes.pointer(function._native), *self._tensors
         self._lock = threading.Lock()
+        self._call_native = _capi.library().qpf_call
+        self._host_sharding: object = None
+        """Of the last JAX array seen on one CPU device: to ask for the device is slow."""
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """The results belong to the framework of the first input that is not NumPy's."""
@@ -68,7 +71,7 @@ class Caller:
         with self._lock:
             for slot, address in zip(self._slots, addresses, strict=True):
                 slot.data = address
-            if _capi.library().qpf_call(*self._native):
+            if self._call_native(*self._native):
                 raise _capi.last_error()
 
     def _narrow(self, number: int, value: Any) -> Any:
@@ -106,6 +109,13 @@ class Caller:
         sides = self.function.inputs, self.function.results
         return [[(p.shape, getattr(sys.modules["torch"], p.dtype.name)) for p in s] for s in sides]
 
+    @cached_property
+    def _torch_allocators(self) -> list[Callable[[], Any]]:
+        torch = sys.modules["torch"]
+        empty = partial(torch.empty, device=torch.device("cpu"))
+        # PyTorch parses separate extents twice as fast as a tuple.
+        return [partial(empty, *shape or [()], dtype=dtype) for shape, dtype in self.torch_types[1]]
+
     def check_torch(self, inputs: Sequence[Any]) -> None:
         """Refuses what `call_torch` would, for tensors that have no data."""
         if len(inputs) != len(self._names):
@@ -130,9 +140,7 @@ class Caller:
             else:
                 kept.append(self._take_array(number, value))
                 addresses.append(kept[-1].ctypes.data)
-        results = [
-            torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in self.torch_types[1]
-        ]
+        results = [allocate() for allocate in self._torch_allocators]
         self._run(addresses + [result.data_ptr() for result in results])
         return results if device.type == "cpu" else [result.to(device) for result in results]
 
@@ -151,8 +159,11 @@ class Caller:
                 raise self._refuse(number, value)
             elif isinstance(value, jax.core.Tracer):
                 is_traced = True
-            else:
-                is_local &= getattr(value.device, "platform", None) == "cpu"
+            elif value.sharding is not self._host_sharding:
+                if getattr(value.device, "platform", None) == "cpu":
+                    self._host_sharding = value.sharding
+                else:
+                    is_local = False
             arrays.append(value)
         if is_traced:
             return self._xla.stage(*arrays)

@@ -205,8 +205,13 @@ def test_bad_model(tmp_path, content, saying):
     assert_refused(tmp_path, "compile", tmp_path / "model.mlir", saying=saying)
 
 
-def flip(position):
-    return lambda data: data[:position] + bytes([data[position] ^ 2]) + data[position:][1:]
+def flip(data, position):
+    return data[:position] + bytes([data[position] ^ 2]) + data[position:][1:]
+
+
+def find_code(data):
+    """The manifest before it names the CPU's features, so its length varies."""
+    return data.index(b"\x7fELF")
 
 
 @pytest.mark.parametrize(
@@ -214,14 +219,14 @@ def flip(position):
     [
         (lambda data: b"", "not a .qpf file"),
         (lambda data: data[:40], "truncated within its header"),
-        (lambda data: data[:1000], "its code section does not fit"),
+        (lambda data: data[: find_code(data) + 100], "its code section does not fit"),
         (lambda data: data[:-1], "its weights section does not fit"),
         (lambda data: data + b"\0", "bytes follow"),
         (lambda data: data[:8] + b"\0" + data[9:], "format version 0"),
         (lambda data: data[:8] + b"\x63" + data[9:], "format version 99"),
-        (flip(100), "checksum of its manifest"),
-        (flip(2000), "checksum of its code"),
-        (flip(-5), "checksum of its weights"),
+        (lambda data: flip(data, 100), "checksum of its manifest"),
+        (lambda data: flip(data, find_code(data) + 100), "checksum of its code"),
+        (lambda data: flip(data, -5), "checksum of its weights"),
     ],
 )
 def test_bad_qpf(tmp_path, compiled, damage, saying):

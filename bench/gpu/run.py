@@ -60,6 +60,7 @@ def supervise(bundle: Bundle, parts: list[str], args: argparse.Namespace) -> dic
     deadline, context = time.time() + args.seconds, multiprocessing.get_context("spawn")
     outcomes: dict[str, str] = {}
     rows: list[Row] = []
+    os.environ["PYTHONUNBUFFERED"] = "1"  # A worker is killed with no chance to flush.
     while True:
         pipe, other_end = context.Pipe(duplex=False)
         seen, name = set(outcomes), "the start of a part"

@@ -68,8 +68,11 @@ void CpuBuilder::fenceStreams() {
                                   ValueRange());
 }
 
-void CpuBuilder::prefetch(Address address) {
-  LLVM::Prefetch::create(*this, address, /*rw=*/0, /*hint=*/3, /*cache=*/1);
+void CpuBuilder::prefetch(Address first, int64_t bytes) {
+  constexpr int64_t cacheLine = 64;
+  for (int64_t line = 0; line < bytes; line += cacheLine)
+    LLVM::Prefetch::create(*this, first + line, /*rw=*/0, /*hint=*/3,
+                           /*cache=*/1);
 }
 
 /// After this, the high half of the bits of an f32 is the nearest bf16.

@@ -33,7 +33,8 @@ public:
   /// stores reach other threads only after fenceStreams().
   void stream(Term value, Type element, Address to, Term bypass);
   void fenceStreams();
-  void prefetch(Address address);
+  /// Each cache line of `bytes` from `first` on, which need not be valid.
+  void prefetch(Address first, int64_t bytes = 1);
 };
 
 } // namespace mlir::quant_peft

@@ -52,9 +52,7 @@ void CpuEmitter::prepareLoad(Value argument, Address first) {
        exec::getByteSize(type) < b.target.getTuning().minStreamedBytes))
     return;
   int64_t size = exec::getElementBytes(type.getElementType());
-  for (int64_t line = 0; line < indices.lanes * size;
-       line += qpf::format::bufferAlignment)
-    b.prefetch(first + (prefetchDistance * size + line));
+  b.prefetch(first + prefetchDistance * size, indices.lanes * size);
 }
 
 void CpuEmitter::streamResult(Term runLength) {

@@ -48,9 +48,7 @@ void PanelReader::forEachSlot(Address chunk,
 }
 
 void PanelReader::prefetchAhead(Address weights, int64_t bytes) {
-  constexpr int64_t cacheLine = 64;
-  for (int64_t line = 0; line < bytes; line += cacheLine)
-    b.prefetch(weights + (b.target.getTuning().prefetchBytes + line));
+  b.prefetch(weights + b.target.getTuning().prefetchBytes, bytes);
 }
 
 int64_t PanelReader::countChunks() const {

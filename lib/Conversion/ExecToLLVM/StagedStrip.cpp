@@ -56,7 +56,8 @@ void StagedStrip::expand(Address panel, Term stage, Term column) {
 /// is, and nothing has to be shuffled.
 void StagedStrip::expandTransposed(Address batch, Term firstPanel, Term stage) {
   constexpr int64_t chunksPerPanel = width / chunkSlots;
-  int64_t stripBytes = numPanels * width * stored.getBytesPerSlot();
+  int64_t stageBytes = llvm::divideCeilSigned(chunksPerStage, chunksPerPanel) *
+                       stored.getPanelBytes();
   b.forEach(0, countChunks(stage), [&](Term chunk) {
     Term first = (stage * chunksPerStage + chunk) * chunkSlots;
     Address panel = batch + first / width * stored.getPanelBytes();
@@ -64,7 +65,8 @@ void StagedStrip::expandTransposed(Address batch, Term firstPanel, Term stage) {
       PanelReader::Chunk source = reader.locateChunk(
           panel,
           (firstPanel * chunksPerPanel + piece).min(reader.countChunks() - 1));
-      b.prefetch(source.slots + stripBytes);
+      b.prefetch(source.slots + stageBytes,
+                 chunkSlots * stored.getBytesPerSlot());
       for (int64_t slot : llvm::seq(chunkSlots)) {
         Term weights = reader.readColumn(source, first % width + slot);
         // The scale of a column of padding may stand for infinity.
@@ -93,6 +95,8 @@ StagedStrip::Terms StagedStrip::multiply(Address tile, Term stage,
   return b.loop(
       0, countChunks(stage), sums, [&](Term chunk, ArrayRef<Term> running) {
         Address records = tile + (stage * chunksPerStage + chunk) * tileBytes;
+        // A stage of a tile is too short for the hardware's prefetcher.
+        b.prefetch(records + std::ssize(sums) * tiles.getRowBytes(), tileBytes);
         Terms next(running);
         for (int64_t slot : llvm::seq(chunkSlots)) {
           Term weights =

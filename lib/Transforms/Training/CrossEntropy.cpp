@@ -14,9 +14,9 @@
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-/// Fewer rows would spend too much of their time on unpacking the head.
+/// Each chunk unpacks the whole head twice, so small ones are slow.
 static constexpr int64_t minRows = 48;
-static constexpr int64_t logitsPerChunk = 1 << 21;
+static constexpr int64_t logitsPerChunk = 6 << 20;
 
 static int64_t getWidth(Value tensor) {
   ArrayRef<int64_t> shape = getTensorType(tensor).getShape();

@@ -4,19 +4,37 @@
 //
 //===----------------------------------------------------------------------===//
 //
-// A work item is a row. Whatever produces the activations is fused in.
+// A work item is a row. Whatever produces the activations is fused in. If that
+// transposes them, an item is the rows that share the input's cache lines.
 //
 //===----------------------------------------------------------------------===//
 
 #include "IntegerDot.h"
 #include "KernelGenerator.h"
 
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
 using exec::DepthAttr;
 using exec::TilesAttr;
+
+/// Whether an op of the kernel reads across an operand as it writes along its
+/// result.
+static bool hasTranspose(Block &kernel) {
+  return llvm::any_of(
+      kernel.getOps<linalg::LinalgOp>(), [](linalg::LinalgOp op) {
+        ArrayRef<AffineExpr> written =
+            op.getIndexingMapsArray().back().getResults();
+        return !written.empty() &&
+               llvm::any_of(op.getIndexingMapsArray(), [&](AffineMap map) {
+                 return map.getNumResults() > 1 &&
+                        llvm::is_contained(map.getResults().drop_back(),
+                                           written.back());
+               });
+      });
+}
 
 namespace {
 class TileRowsGenerator : public KernelGenerator {
@@ -25,20 +43,22 @@ public:
                     exec::TileRowsOp op, Address output)
       : b(builder), elements(elements), input(op.getInput()),
         tiles(op.getTiles()), rows(b, elements, op, tiles.getBatches()),
-        output(output) {}
+        output(output), rowsPerItem(hasTranspose(*op->getBlock()) ? 16 : 1) {}
 
-  Term countItems() override { return rows.total; }
+  Term countItems() override { return rows.total.divideCeil(rowsPerItem); }
   int64_t getGrain() override {
     constexpr int64_t costPerValue = 8;
     return std::max<int64_t>(1, b.target.getTuning().minTaskCost /
-                                    costPerValue / tiles.getDepth().getSize());
+                                    costPerValue / rowsPerItem /
+                                    tiles.getDepth().getSize());
   }
-  void emitItem(Term row) override;
+  void emitItem(Term item) override;
 
 private:
   Term computeRecord(ArrayRef<LaneIndex> row, const LaneIndex &first,
                      int64_t count);
   void storeQuantized(Term values, Address record);
+  Address locateRecord(Term row, Term record);
 
   CpuBuilder &b;
   CpuEmitter &elements;
@@ -46,6 +66,7 @@ private:
   TilesAttr tiles;
   MatmulRows rows;
   Address output;
+  int64_t rowsPerItem;
 };
 } // namespace
 
@@ -94,29 +115,35 @@ void TileRowsGenerator::storeQuantized(Term values, Address record) {
           record + TilesAttr::correctionOffset);
 }
 
-void TileRowsGenerator::emitItem(Term row) {
-  IndexAlgebra &indices = elements.indices;
-  Position position = rows.locate(row);
+Address TileRowsGenerator::locateRecord(Term row, Term record) {
   Term inBatch = tiles.getBatches() == 1 ? row : row % rows.perBatch;
   Term inTile = inBatch % tiles.getHeight();
   Term height = (rows.perBatch - (inBatch - inTile)).min(tiles.getHeight());
-  Address start = output + (row - inTile) * tiles.getRowBytes() +
-                  inTile * tiles.getRecordBytes();
+  return output + (row - inTile) * tiles.getRowBytes() +
+         (record * height + inTile) * tiles.getRecordBytes();
+}
 
+void TileRowsGenerator::emitItem(Term item) {
+  IndexAlgebra &indices = elements.indices;
+  Term firstRow = item * rowsPerItem,
+       rowCount = rowsPerItem == 1 ? b.index(1)
+                                   : (rows.total - firstRow).min(rowsPerItem);
   DepthAttr depth = tiles.getDepth().mergeGroups();
   int64_t perRecord = tiles.getSlotsPerRecord();
   auto emitGroup = [&](Term group, int64_t size) {
     auto emitRecord = [&](Term record, int64_t count) {
       LaneIndex first = indices.uniform(group) * depth.getGroup() +
                         indices.uniform(record) * perRecord;
-      Term values = computeRecord(position, first, count);
-      Address target =
-          start + (group * (depth.getSlotsPerGroup() / perRecord) + record) *
-                      height * tiles.getRecordBytes();
-      if (tiles.isQuantized())
-        storeQuantized(values, target);
-      else
-        b.store(values, b.getF32Type(), target);
+      b.forEach(0, rowCount, [&](Term offset) {
+        Term row = firstRow + offset;
+        Term values = computeRecord(rows.locate(row), first, count);
+        Address target = locateRecord(
+            row, group * (depth.getSlotsPerGroup() / perRecord) + record);
+        if (tiles.isQuantized())
+          storeQuantized(values, target);
+        else
+          b.store(values, b.getF32Type(), target);
+      });
     };
     b.forEach(0, size / perRecord,
               [&](Term record) { emitRecord(record, perRecord); });

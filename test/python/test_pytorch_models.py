@@ -225,6 +225,7 @@ def test_graph_from_torch_compile(tmp_path):
         return Compiled(tmp_path, exported)
 
     x = draw(3, 4)
+    torch.compiler.reset()  # Or the shapes of earlier tests make these dynamic.
     assert_close(torch.compile(model, backend=backend)(x), model(x))
     assert 'loc("0.0/aten.linear.default")' in texts[0]
     assert_close(Compiled(tmp_path, export(torch.fx.symbolic_trace(model), (x,)))(x), model(x))

@@ -2,17 +2,25 @@
 
 import json
 import os
+import re
 import subprocess
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from quant_peft._dlpack import to_numpy
 from quant_peft._paths import find_built
+from quant_peft._trees import flatten
 from quant_peft.errors import CompileError
+from quant_peft.exporter import save_weights
 
 File = str | os.PathLike[str]
+OnProgress = Callable[[int, int, str], object]
+"""Takes the steps that are done, their total, and what they are."""
+
+_PROGRESS = re.compile(r"progress: (\d+)/(\d+) ?(.*)\n?")
 
 
 def _as_list(items: File | Sequence[File]) -> list[str]:
@@ -41,46 +49,96 @@ def _spell_options(options: Mapping[str, Any]) -> str:
     )
 
 
+def _run(command: Sequence[str], on_progress: OnProgress | None) -> tuple[str, str]:
+    """What the compiler printed: its table, and its warnings."""
+    diagnostics = []
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as table,
+        subprocess.Popen(
+            command, stdout=table, stderr=subprocess.PIPE, text=True, errors="replace"
+        ) as process,
+    ):
+        try:
+            for line in process.stderr or ():
+                if not (step := _PROGRESS.fullmatch(line)):
+                    diagnostics.append(line)
+                elif on_progress:
+                    on_progress(int(step[1]), int(step[2]), step[3])
+            status = process.wait()
+        except BaseException:
+            process.kill()
+            raise
+        if status:
+            raise CompileError("".join(diagnostics).strip() or f"the compiler exited with {status}")
+        table.seek(0)
+        return table.read(), "".join(diagnostics).strip()
+
+
 def compile_files(
     models: File | Sequence[File],
-    output: File,
+    output: File | None,
     *,
     weights: File | Sequence[File] = (),
     quantize: str | None = None,
     simulate: str | None = None,
     rules: Sequence[str] = (),
+    rules_file: File | None = None,
     activations: str = "float",
+    method: str = "rtn",
+    calibration: File | Sequence[File] | Mapping[str, Any] = (),
+    budget: float | None = None,
+    candidates: Sequence[str] = (),
+    damage: bool = False,
+    logits: bool = False,
+    save_codes: File | None = None,
+    save_rules: File | None = None,
     lora: Mapping[str, Any] | None = None,
     grad: Mapping[str, Any] | None = None,
     train: Mapping[str, Any] | None = None,
     flags: Sequence[str] = (),
     verbose: bool = False,
+    on_progress: OnProgress | None = None,
 ) -> dict[str, Any]:
     """Compiles `.mlir` files into the `.qpf` file `output`, and returns the report on its layers.
 
     The options are those of quant-peft-compile; `flags` passes any others. `lora`, `grad` and
-    `train` hold their passes' options, such as `{"rank": 4, "layers": ["q_proj"]}`. `verbose`
-    prints the table of layers.
+    `train` hold their passes' options, such as `{"rank": 4, "layers": ["q_proj"]}`. `calibration`
+    is safetensors files, or the arrays themselves by name, with a first axis of samples. With
+    `save_codes` or `save_rules`, `output` may be None. `verbose` prints the table of layers.
     """
-    command = [str(find_built("bin/quant-peft-compile")), f"-o={os.fspath(output)}", *flags]
-    command += [f"--weights={path}" for path in _as_list(weights)]
-    command += [f"--rule={rule}" for rule in _as_list(rules)]
-    command += [f"--activations={activations}"]
-    if quantize is not None:
-        command.append(f"--quantize={quantize}")
-    if simulate is not None:
-        command.append(f"--simulate={simulate}")
+    values = {
+        "o": output,
+        "quantize": quantize,
+        "simulate": simulate,
+        "rules": rules_file,
+        "activations": activations,
+        "method": None if method == "rtn" else method,
+        "budget": budget,
+        "save-codes": save_codes,
+        "save-rules": save_rules,
+    }
+    lists = {"weights": weights, "rule": rules, "candidate": candidates}
+    switches = {"damage": damage, "logits": logits, "progress": on_progress is not None}
+    command = [str(find_built("bin/quant-peft-compile")), *flags]
+    for name, value in values.items():
+        if value is not None:
+            text = os.fspath(value) if isinstance(value, os.PathLike) else value
+            command.append(f"--{name}={text}")
+    command += [f"--{name}={item}" for name, items in lists.items() for item in _as_list(items)]
+    command += [f"--{name}" for name, is_set in switches.items() if is_set]
     for name, options in ("lora", lora), ("grad", grad), ("train", train):
         if options is not None:
             command.append(f"--{name}={_spell_options(options)}")
     with tempfile.TemporaryDirectory() as scratch:
+        if isinstance(calibration, Mapping):
+            samples, calibration = calibration, Path(scratch) / "calibration.safetensors"
+            save_weights({name: to_numpy(x) for name, x in flatten(samples)}, calibration)
+        command += [f"--calibration={path}" for path in _as_list(calibration)]
         report = Path(scratch) / "report.json"
         command += [f"--report={report}", *map(os.path.abspath, _as_list(models))]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            raise CompileError(done.stderr.strip() or f"the compiler exited with {done.returncode}")
-        if done.stderr:
-            warnings.warn(done.stderr.strip(), stacklevel=2)
+        table, diagnostics = _run(command, on_progress)
+        if diagnostics:
+            warnings.warn(diagnostics, stacklevel=2)
         if verbose:
-            print(done.stdout, end="")
+            print(table, end="")
         return json.loads(report.read_text(encoding="utf-8"))

@@ -1,19 +1,26 @@
 """Compiles a model of JAX, Flax or PyTorch."""
 
+import os
 import re
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from quant_peft import _capi
+from quant_peft._dlpack import to_numpy
 from quant_peft._extras import require
 from quant_peft._program import Program
+from quant_peft._signature import Signature
 from quant_peft._trees import flatten
 from quant_peft.compiled import Compiled
-from quant_peft.compiler import compile_files
+from quant_peft.compiler import File, OnProgress, compile_files
+from quant_peft.errors import Error
 
 
 def _seems_pytorch(function: Any, examples: Any, error: Exception) -> bool:
@@ -29,13 +36,14 @@ def _seems_pytorch(function: Any, examples: Any, error: Exception) -> bool:
     )
 
 
+def _split_call(inputs: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    if isinstance(inputs, Mapping):
+        return (), inputs
+    return inputs if type(inputs) in (tuple, list) else (inputs,), {}
+
+
 def _trace(model: Any, example_inputs: Any, variables: Any) -> Program:
-    args: Sequence[Any] = ()
-    kwargs: Mapping[str, Any] = {}
-    if isinstance(example_inputs, Mapping):
-        kwargs = example_inputs
-    else:
-        args = example_inputs if type(example_inputs) in (tuple, list) else (example_inputs,)
+    args, kwargs = _split_call(example_inputs)
     if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
         if variables is not None:
             raise TypeError("a PyTorch module holds its weights, and takes no variables")
@@ -63,6 +71,58 @@ def _trace(model: Any, example_inputs: Any, variables: Any) -> Program:
         ) from error
 
 
+def _name_inputs(model: Any, signature: Signature) -> Sequence[str]:
+    """As the compiled function has them."""
+    if signature.framework != "torch":
+        return signature.inputs
+    from quant_peft.pytorch.names import name_inputs
+
+    return name_inputs(signature.inputs, model.state_dict())
+
+
+def _conform(value: Any, example: Any, is_narrowed: bool) -> NDArray[Any]:
+    """`value` as the compiled function takes it."""
+    expected = example if hasattr(example, "shape") else np.asarray(example)
+    dtype = str(expected.dtype).removeprefix("torch.")
+    # JAX takes Python's numbers, like 64-bit arrays, as 32 bits unless it is told otherwise.
+    if expected is not example:
+        dtype = sys.modules["jax"].dtypes.canonicalize_dtype(dtype).name
+    elif is_narrowed:
+        dtype = dtype.replace("64", "32")
+    array = to_numpy(value)
+    narrow = array.dtype.name.replace("64", "32")
+    if narrow == dtype and (is_narrowed or expected is not example):
+        array, wide = array.astype(dtype), array
+        if array.dtype.kind != "f" and (array != wide).any():
+            raise Error(f"has values that {dtype} cannot hold")
+    if (array.dtype.name, array.shape) != (dtype, tuple(expected.shape)):
+        found = f"{array.dtype}{list(array.shape)}"
+        raise Error(f"is {found}, and its example {dtype}{list(expected.shape)}")
+    # An iterator may fill one buffer again and again.
+    return array.copy()
+
+
+def _stack_samples(
+    samples: Iterable[Any], example_inputs: Any, signature: Signature
+) -> list[NDArray[Any]]:
+    """Each input of the compiled function, with a first axis of samples."""
+    if isinstance(samples, Mapping | str | os.PathLike):
+        raise TypeError("calibration must be a list of samples, each like example_inputs")
+    examples = signature.order(*_split_call(example_inputs))
+    columns: list[list[NDArray[Any]]] = [[] for _ in examples]
+    for number, sample in enumerate(samples):
+        place = f"calibration sample {number}:"
+        try:
+            for index, value in enumerate(signature.order(*_split_call(sample))):
+                place = f"calibration sample {number}: '{signature.inputs[index]}'"
+                columns[index].append(_conform(value, examples[index], index in signature.narrowed))
+        except Error as error:
+            raise Error(f"{place} {error}") from None
+    if not any(columns):
+        raise Error("the calibration has no sample")
+    return [np.stack(column) for column in columns]
+
+
 def compile(
     model: Callable[..., Any],
     example_inputs: Any,
@@ -72,18 +132,32 @@ def compile(
     variables: Any = None,
     simulate: str | None = None,
     rules: Sequence[str] = (),
+    rules_file: File | None = None,
     activations: str = "float",
+    method: str = "rtn",
+    calibration: Iterable[Any] | None = None,
+    budget: float | None = None,
+    candidates: Sequence[str] = (),
+    damage: bool = False,
+    logits: bool = False,
+    save_rules: File | None = None,
     flags: Sequence[str] = (),
     threads: int = 0,
     verbose: bool = False,
+    on_progress: OnProgress | None = None,
 ) -> Compiled:
     """Compiles a JAX function, a Flax linen or NNX module, or a `torch.nn.Module`.
 
     `example_inputs` is one argument, a tuple or list of them, or a mapping of keyword arguments.
     Their shapes and types are fixed. `variables` are a linen module's, or the first argument of a
-    function. The other options are those of `compile_files` and `load`.
+    function. `calibration` gives samples of real inputs, each like `example_inputs`. The other
+    options are those of `compile_files` and `load`.
     """
     program = _trace(model, example_inputs, variables)
+    samples = {}
+    if calibration is not None:
+        stacked = _stack_samples(calibration, example_inputs, program.signature)
+        samples = dict(zip(_name_inputs(model, program.signature), stacked, strict=True))
     with tempfile.TemporaryDirectory() as scratch:
         text, weights, output = (Path(scratch, f"model.{end}") for end in ("mlir", "st", "qpf"))
         text.write_text(program.text, encoding="utf-8")
@@ -95,9 +169,18 @@ def compile(
             quantize=quantize,
             simulate=simulate,
             rules=rules,
+            rules_file=rules_file,
             activations=activations,
+            method=method,
+            calibration=samples or (),
+            budget=budget,
+            candidates=candidates,
+            damage=damage,
+            logits=logits,
+            save_rules=save_rules,
             flags=[f"--target={target}", *flags],
             verbose=verbose,
+            on_progress=on_progress,
         )
         # The mapping outlives the file's name.
         handles = _capi.Handles(output, threads)

@@ -1,10 +1,14 @@
 """The arguments that the subcommands share."""
 
 import argparse
+import dataclasses
 from collections.abc import Mapping
 from typing import NoReturn
 
 from quant_peft.language import CompileOptions
+from quant_peft.language.options import METHODS
+
+DEFAULT_ACTIVATIONS = "int8 on a CPU, float on a GPU"
 
 
 class Parser(argparse.ArgumentParser):
@@ -60,13 +64,9 @@ def add_schemes(group: argparse._ActionsContainer) -> None:
     )
 
 
-def add_compile_options(
-    parser: argparse.ArgumentParser,
-    context: str,
-    default_activations: str = "int8 on a CPU, float on a GPU",
-) -> None:
-    """`context` is the help of that flag."""
-    group = parser.add_argument_group("compiling")
+def add_quantization_options(parser: argparse.ArgumentParser) -> None:
+    """All that decides the codes."""
+    defaults, group = CompileOptions(), parser.add_argument_group("quantizing")
     add_schemes(group)
     group.add_argument(
         "--rule",
@@ -75,11 +75,56 @@ def add_compile_options(
         metavar="PATTERN=SCHEME",
         help="the scheme of some layers; repeatable",
     )
+    group.add_argument("--rules", dest="rules_file", metavar="FILE", help="a rule on each line")
+    # Fine-tuning has a --method of its own.
+    is_taken = parser.get_default("method") is not None
+    group.add_argument(
+        *["--rounding"] if is_taken else ["--method", "--rounding"],
+        dest="rounding",
+        choices=METHODS,
+        default=defaults.method,
+        help="to the nearest code, with a search for the best scale, or with error feedback, "
+        "which needs --calibration (default: %(default)s)",
+    )
+    group.add_argument(
+        "--budget",
+        type=float,
+        metavar="BITS",
+        help="choose each layer's scheme for this mean size, and write the choice as a file of "
+        "rules; needs --calibration",
+    )
+    group.add_argument(
+        "--calibration", metavar="FILE", help="text like that which the model is going to see"
+    )
+    add_numbers(group, defaults, {"calibration_tokens": "how much of that text to use"})
+
+
+def read_quantization_options(args: argparse.Namespace) -> CompileOptions:
+    names = "calibration", "calibration_tokens", "budget", "rules_file"
+    others = {name: getattr(args, name) for name in names}
+    return CompileOptions(args.quantize, args.table, args.rule, method=args.rounding, **others)
+
+
+def add_target(group: argparse._ActionsContainer, default_activations: str) -> None:
     group.add_argument(
         "--activations",
         choices=["float", "int8", "f16", "bf16"],
         help=f"the arithmetic of quantized layers (default: {default_activations})",
     )
+    target = group.add_mutually_exclusive_group()
+    target.add_argument("--gpu", choices=["sm_80", "sm_90a"], help="compile for such a GPU")
+    target.add_argument("--cpu", metavar="NAME", help="such as x86-64-v3 (default: host)")
+
+
+def add_compile_options(
+    parser: argparse.ArgumentParser,
+    context: str,
+    default_activations: str = DEFAULT_ACTIVATIONS,
+) -> None:
+    """`context` is the help of that flag."""
+    add_quantization_options(parser)
+    group = parser.add_argument_group("compiling")
+    add_target(group, default_activations)
     group.add_argument(
         "--cache-type",
         choices=["f32", "f16"],
@@ -87,12 +132,9 @@ def add_compile_options(
         help="of the keys and values that generating stores (default: %(default)s)",
     )
     group.add_argument("--context", type=int, metavar="N", help=context)
-    target = group.add_mutually_exclusive_group()
-    target.add_argument("--gpu", choices=["sm_80", "sm_90a"], help="compile for such a GPU")
-    target.add_argument("--cpu", metavar="NAME", help="such as x86-64-v3 (default: host)")
 
 
 def read_compile_options(args: argparse.Namespace) -> CompileOptions:
-    return CompileOptions(
-        args.quantize, args.table, args.rule, args.activations, args.gpu, args.cpu, args.cache_type
-    )
+    names = "activations", "gpu", "cpu", "cache_type"
+    given = {name: getattr(args, name) for name in names if name in args}
+    return dataclasses.replace(read_quantization_options(args), **given)

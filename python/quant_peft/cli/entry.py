@@ -1,10 +1,12 @@
 """Runs a subcommand, and turns its failure into one line and exit status 1."""
 
+import contextlib
 import importlib.metadata
+import logging
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from quant_peft.cli import (
@@ -17,6 +19,7 @@ from quant_peft.cli import (
 from quant_peft.cli.arguments import Parser
 from quant_peft.cli.interruption import interruptible
 from quant_peft.errors import CompileError, Error
+from quant_peft.language.progress import LOG
 
 _COMMANDS = {
     "compile": compile_command,
@@ -60,12 +63,24 @@ def _show_warning(message: Warning | str, *_: Any) -> None:
     print(f"warning: {str(message).removeprefix('warning: ')}", file=sys.stderr)
 
 
+@contextlib.contextmanager
+def _showing_notes() -> Iterator[None]:
+    handler, level = logging.StreamHandler(sys.stderr), LOG.level
+    LOG.addHandler(handler)
+    LOG.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        LOG.setLevel(level)
+        LOG.removeHandler(handler)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     # The libraries' notes are meant for people who call them from Python.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     try:
-        with interruptible(), warnings.catch_warnings():
+        with interruptible(), _showing_notes(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             warnings.filterwarnings("default", module=r"quant_peft\.")
             warnings.showwarning = _show_warning  # type: ignore[assignment]

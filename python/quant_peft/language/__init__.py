@@ -12,6 +12,7 @@ from quant_peft.language.factors import Factors
 from quant_peft.language.generation import Generation, LanguageModel
 from quant_peft.language.hub import open_checkpoint
 from quant_peft.language.options import CompileOptions
+from quant_peft.language.quantization import choose_rules, quantize_checkpoint
 from quant_peft.language.sampling import Sampling
 
 __all__ = [
@@ -25,7 +26,9 @@ __all__ = [
     "Generation",
     "LanguageModel",
     "Sampling",
+    "choose_rules",
     "compile_checkpoint",
     "load_checkpoint",
     "open_checkpoint",
+    "quantize_checkpoint",
 ]

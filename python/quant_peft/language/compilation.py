@@ -16,6 +16,7 @@ from quant_peft.language.fingerprint import fingerprint
 from quant_peft.language.layers import write_rank_rules
 from quant_peft.language.options import CompileOptions
 from quant_peft.language.progress import progress_bar
+from quant_peft.language.quantization import find_weights, is_quantized, settle_options
 from quant_peft.runtime import Model, load
 
 CONTEXT_STEP = 128
@@ -40,6 +41,7 @@ def _export_and_compile(
     if context < 1:
         raise ValueError(f"the context must be positive, not {context}")
     options.check()
+    weights = find_weights(checkpoint, options)
     names = [*WINDOWS, BATCH_FUNCTION] if options.sequences > 1 else [*WINDOWS]
     files = [output.with_name(f"{name}.mlir") for name in names]
     with progress_bar(f"Compiling {checkpoint.name}", len(files) + 2, "step") as advance:
@@ -57,16 +59,24 @@ def _export_and_compile(
                 text = exporter.export_step(min(WINDOWS[file.stem], context), options.cache_type)
             file.write_text(text, encoding="utf-8")
             advance(1)
-        arguments = options.to_arguments(exporter.table_layers)
+        arguments = options.to_arguments(exporter.table_layers, is_quantized(checkpoint))
         if adapter:
             arguments["lora"] = {"layers": write_rank_rules(adapter.list_ranks())}
-        report = compile_files(files, output, weights=checkpoint.weight_files, **arguments)
+        report = compile_files(files, output, weights=weights, **arguments)
     return {
         "checkpoint": str(checkpoint.folder),
         "context": context,
         "options": dataclasses.asdict(options.resolve()),
         "report": report,
     }
+
+
+def _find_or_compile(
+    checkpoint: Checkpoint, options: CompileOptions, context: int, adapter: Adapter | None = None
+) -> cache.CacheEntry:
+    write = functools.partial(_export_and_compile, checkpoint, options, context, adapter)
+    ranks = adapter.list_ranks() if adapter else []
+    return cache.find_or_fill(fingerprint(checkpoint, options, context, *ranks), write)
 
 
 def compile_checkpoint(
@@ -76,16 +86,15 @@ def compile_checkpoint(
 
     With an `adapter` they take any that has the same layers and ranks.
     """
-    write = functools.partial(_export_and_compile, checkpoint, options, context, adapter)
-    ranks = adapter.list_ranks() if adapter else []
-    return cache.find_or_fill(fingerprint(checkpoint, options, context, *ranks), write)
+    return _find_or_compile(checkpoint, settle_options(checkpoint, options), context, adapter)
 
 
 def load_checkpoint(
     checkpoint: Checkpoint, options: CompileOptions, context: int, threads: int = 0
 ) -> Model:
     """Loads the result of `compile_checkpoint`."""
+    options = settle_options(checkpoint, options)
     # The runtime checks the file itself, which saves reading it twice.
     with contextlib.suppress(Error):
         return load(cache.entry_path(fingerprint(checkpoint, options, context)), threads)
-    return load(compile_checkpoint(checkpoint, options, context).path, threads)
+    return load(_find_or_compile(checkpoint, options, context).path, threads)

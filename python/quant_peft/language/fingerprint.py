@@ -1,5 +1,6 @@
 """The key of a compiled model: a digest of everything that went into it."""
 
+import dataclasses
 import hashlib
 import importlib.metadata
 import os
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import quant_peft
 from quant_peft._paths import find_built
+from quant_peft.compiler import File
 from quant_peft.language.checkpoint import Checkpoint
 from quant_peft.language.options import CompileOptions
 
@@ -19,6 +21,11 @@ def _stamp(path: Path) -> tuple[str, int, int, int]:
     """Stands in for the contents of a large file. Unlike mtime, ctime cannot be set back."""
     status = path.stat()
     return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def digest_file(path: File) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _digest_sources() -> str:
@@ -40,20 +47,39 @@ def _describe_cuda() -> list[object]:
     return [home, found and _stamp(Path(found))]
 
 
+def describe_by_content(options: CompileOptions) -> CompileOptions:
+    """With what the files hold in place of their names. It only serves to compare."""
+    return dataclasses.replace(
+        options.resolve(),
+        rules=tuple(options.list_rules()),
+        rules_file=None,
+        calibration=None if options.calibration is None else digest_file(options.calibration),
+    )
+
+
+def fingerprint_weights(checkpoint: Checkpoint, *more: object) -> str:
+    """For what only the weights, the compiler and `more` decide."""
+    inputs = [
+        [_stamp(path) for path in checkpoint.weight_files],
+        _stamp(find_built("bin/quant-peft-compile")),
+        more,
+    ]
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+
+
 def fingerprint(
     checkpoint: Checkpoint, options: CompileOptions, context: int, *more: object
 ) -> str:
-    options = options.resolve()
-    inputs = [
+    return fingerprint_weights(
+        checkpoint,
         checkpoint.config,
-        [_stamp(path) for path in checkpoint.weight_files],
-        options,
+        describe_by_content(options),
+        # Calibration sees the text through it.
+        options.calibration and checkpoint.read_text("tokenizer.json"),
         context,
         more,
-        _stamp(find_built("bin/quant-peft-compile")),
         _digest_sources(),
         [importlib.metadata.version(name) for name in ("torch", "transformers")],
         platform.machine(),
         _describe_cuda() if options.gpu else _describe_host(),
-    ]
-    return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
+    )

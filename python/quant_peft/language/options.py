@@ -1,5 +1,7 @@
 """How a language model is compiled."""
 
+import math
+import os
 import tempfile
 import warnings
 from collections.abc import Sequence
@@ -7,8 +9,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from quant_peft.compiler import compile_files
+from quant_peft.compiler import File, compile_files
+from quant_peft.language.rules import read_rules
 
+METHODS = "rtn", "mse", "gptq"
 _EMPTY_MODEL = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
 
 
@@ -29,32 +33,74 @@ class CompileOptions:
     """Of stored keys and values. With f16, a long context is read in half the time."""
     sequences: int = 1
     """How many can be decoded at once, for one reading of the weights."""
+    method: str = "rtn"
+    """How codes are chosen: `rtn`, `mse`, or `gptq`, which needs `calibration`."""
+    calibration: File | None = None
+    """A file of text like that which the model is going to see."""
+    calibration_tokens: int = 32768
+    budget: float | None = None
+    """Bits per weight, for the layers that neither a rule nor `table` covers. It takes the place
+    of `quantize`, and needs `calibration`."""
+    rules_file: File | None = None
+    """A rule on each line. They come after `rules`, and before `table`."""
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.method == "gptq" or self.budget is not None
 
     def resolve(self) -> "CompileOptions":
         """Spells out defaults, so that options which mean the same are equal."""
         activations = self.activations or ("float" if self.gpu else "int8")
         rules = (self.rules,) if isinstance(self.rules, str) else tuple(self.rules)
+        is_float = self.quantize == "none" and not rules and self.rules_file is None
         return replace(
             self,
             table="none" if self.quantize == "none" else self.table,
             rules=rules,
-            activations=activations if rules or self.quantize != "none" else "float",
+            activations="float" if is_float else activations,
             cpu=self.cpu or (None if self.gpu else "host"),
+            calibration=None if self.calibration is None else os.fspath(self.calibration),
+            budget=None if self.budget is None else float(self.budget),
+            rules_file=None if self.rules_file is None else os.fspath(self.rules_file),
         )
 
-    def to_arguments(self, table_layers: Sequence[str] = ()) -> dict[str, Any]:
-        """For `compile_files`. `table_layers` are the names of the lookup and the head."""
+    def list_rules(self) -> list[str]:
+        """`rules`, and then those of `rules_file`."""
+        from_file = [] if self.rules_file is None else read_rules(Path(self.rules_file))
+        return [*self.resolve().rules, *from_file]
+
+    def to_arguments(
+        self, table_layers: Sequence[str] = (), is_quantized: bool = False
+    ) -> dict[str, Any]:
+        """For `compile_files`. `table_layers` are the names of the lookup and the head.
+
+        What a checkpoint that `is_quantized` has left in float stays so, but for the rules.
+        """
         options = self.resolve()
-        rules = list(options.rules)
-        if table_layers and options.quantize != "none":
+        rules, scheme = options.list_rules(), "none" if is_quantized else options.quantize
+        if table_layers and scheme != "none":
             rules.append(f"{'|'.join(table_layers)}={options.table}")
         flags = ["--target=cuda", f"--gpu={options.gpu}"] if options.gpu else []
         return {
-            "quantize": options.quantize,
+            "quantize": scheme,
             "rules": rules,
             "activations": options.activations,
             "flags": [*flags, f"--cpu={options.cpu}"] if options.cpu else flags,
         }
+
+    def _check_method(self) -> None:
+        if self.method not in METHODS:
+            raise ValueError(f"the method must be rtn, mse or gptq, not {self.method!r}")
+        if not isinstance(self.calibration_tokens, int) or self.calibration_tokens < 1:
+            count = self.calibration_tokens
+            raise ValueError(f"calibration_tokens must be a positive integer, not {count!r}")
+        if self.budget is not None and not 0 < self.budget < math.inf:
+            raise ValueError(f"the budget must be a positive number of bits, not {self.budget}")
+        if self.budget is not None and self.quantize != CompileOptions.quantize:
+            raise ValueError(f"a budget chooses the schemes, so leave out '{self.quantize}'")
+        if self.needs_calibration and self.calibration is None:
+            user = "the method gptq" if self.budget is None else "a budget"
+            raise ValueError(f"{user} needs calibration text; name a file with --calibration")
 
     def check(self) -> None:
         """Lets the compiler refuse a misspelt option now, and not after a slow export."""
@@ -63,10 +109,12 @@ class CompileOptions:
             raise ValueError(f"the cache holds f32 or f16, not '{options.cache_type}'")
         if not isinstance(options.sequences, int) or options.sequences < 1:
             raise ValueError(f"sequences must be a positive integer, not {options.sequences!r}")
-        for rule in options.rules:
+        options._check_method()
+        rules = options.list_rules()
+        for rule in rules:
             if "=" not in rule:
                 raise ValueError(f"the rule '{rule}' is not of the form PATTERN=SCHEME")
-        schemes = {options.quantize, options.table, *(r.rpartition("=")[2] for r in options.rules)}
+        schemes = {options.quantize, options.table, *(r.rpartition("=")[2] for r in rules)}
         with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             model = Path(scratch) / "empty.mlir"

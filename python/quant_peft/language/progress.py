@@ -1,9 +1,17 @@
 """Progress bars, for a person at a terminal."""
 
 import contextlib
+import logging
 import sys
+import time
 from collections.abc import Iterator
 from typing import Protocol
+
+from quant_peft.compiler import OnProgress
+
+LOG = logging.getLogger("quant_peft")
+"""The command prints its notes on standard error."""
+_LOG_SECONDS = 30
 
 
 class Advance(Protocol):
@@ -32,3 +40,29 @@ def progress_bar(
             bar.update(count)
 
         yield advance
+
+
+@contextlib.contextmanager
+def following(title: str) -> Iterator[OnProgress]:
+    """For work that may take minutes, in phases whose lengths are known only as they start.
+
+    Without a terminal, the log gets a line now and then.
+    """
+    bars, logged_at = contextlib.ExitStack(), time.monotonic()
+    advance: Advance | None = None
+    position = 0, 0
+
+    def follow(done: int, total: int, what: str) -> None:
+        nonlocal advance, logged_at, position
+        if advance is None or total != position[1] or done < position[0]:
+            bars.close()
+            advance = bars.enter_context(progress_bar(title, total, "step", done=done))
+            position = done, total
+        advance(done - position[0], what)
+        position = done, total
+        if not shows_progress() and time.monotonic() - logged_at >= _LOG_SECONDS:
+            LOG.info("%s: %d/%d %s", title, done, total, what)
+            logged_at = time.monotonic()
+
+    with bars:
+        yield follow

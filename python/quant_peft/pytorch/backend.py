@@ -10,6 +10,7 @@ import torch
 
 from quant_peft._dlpack import to_numpy
 from quant_peft.compiled import Compiled
+from quant_peft.errors import Error
 from quant_peft.frontend import compile
 from quant_peft.pytorch.effects import find_effects
 from quant_peft.pytorch.frozen import Frozen
@@ -117,6 +118,11 @@ def backend(
 
     PyTorch reuses a graph for other shapes, numbers and parameters, so each gets its own variant.
     """
+    if options and options.get("calibration") is not None:
+        raise Error(
+            "torch.compile cuts a model into graphs, whose inputs are not the model's; to "
+            "calibrate, use quant_peft.compile(module, ...).as_torch_module()"
+        )
     floats = _unwrap_floats(graph)
     _replace_data(graph)
     graph.recompile()

@@ -12,11 +12,12 @@ import numpy as np
 from quant_peft.compiler import compile_files
 from quant_peft.errors import Error
 from quant_peft.language import Checkpoint, CompileOptions, cache
+from quant_peft.language.exporting import export_pass
 from quant_peft.language.fingerprint import fingerprint
 from quant_peft.language.layers import Layer, index_adapters
 from quant_peft.language.progress import progress_bar
+from quant_peft.language.quantization import find_weights, is_quantized, settle_options
 from quant_peft.language.tensor_files import write_hollow
-from quant_peft.training.exporting import export_pass
 from quant_peft.training.recipe import Recipe
 
 DEFAULT_CONTEXT = 256
@@ -42,10 +43,14 @@ def resolve_options(options: CompileOptions | None) -> CompileOptions:
 
 
 def write_arguments(
-    options: CompileOptions, recipe: Recipe, layers: Sequence[Layer], table_layers: Sequence[str]
+    options: CompileOptions,
+    recipe: Recipe,
+    layers: Sequence[Layer],
+    table_layers: Sequence[str],
+    is_quantized: bool = False,
 ) -> dict[str, Any]:
     """For `compile_files`, but for the weights."""
-    arguments = options.to_arguments(table_layers) | recipe.to_arguments(layers)
+    arguments = options.to_arguments(table_layers, is_quantized) | recipe.to_arguments(layers)
     if recipe.method == "qat":
         arguments["simulate"] = arguments.pop("quantize")
     if recipe.restart:
@@ -61,10 +66,25 @@ def _check_adapters(program: TrainingProgram, recipe: Recipe) -> None:
             raise Error(f"a restart cannot merge into '{name}', which is tied to '{others[0]}'")
 
 
+def _check_rounding(checkpoint: Checkpoint, options: CompileOptions, recipe: Recipe) -> None:
+    if recipe.method == "qat" and options.activations != "float":
+        raise ValueError(f"qat needs float activations, not {options.activations}")
+    if recipe.method == "qat" or recipe.restart:
+        cause = f"{'ReLoRA' if recipe.restart else 'qat'} keeps rounding the weights that it trains"
+        if is_quantized(checkpoint):
+            raise Error(f"{checkpoint.name} is quantized already, and {cause}; use the float model")
+        if options.method != "rtn":
+            raise ValueError(f"{cause} to the nearest code, so it cannot use {options.method}")
+
+
 def _compile(
-    checkpoint: Checkpoint, source: Path, arguments: Mapping[str, Any], output: Path
+    checkpoint: Checkpoint,
+    options: CompileOptions,
+    source: Path,
+    arguments: Mapping[str, Any],
+    output: Path,
 ) -> dict[str, Any]:
-    weights = checkpoint.weight_files
+    weights = find_weights(checkpoint, options)
     if "--external-weights" in arguments["flags"]:
         weights = [output.with_name("hollow.safetensors")]
         shapes = {name: tensor.shape for name, tensor in checkpoint.list_tensors().items()}
@@ -79,14 +99,15 @@ def compile_training(
     options, recipe = resolve_options(options), recipe or Recipe()
     context = choose_window(checkpoint, recipe)
     options.check()
-    if recipe.method == "qat" and options.activations != "float":
-        raise ValueError(f"qat needs float activations, not {options.activations}")
+    _check_rounding(checkpoint, options, recipe)
+    options = settle_options(checkpoint, options)
     with progress_bar(f"Compiling {checkpoint.name}", 2, "step") as advance:
         exported = export_pass(checkpoint, context, in_f32=bool(recipe.restart))
         advance(1)
         layers = [Layer(**fields) for fields in exported.details["layers"]]
-        arguments = write_arguments(options, recipe, layers, exported.details["table_layers"])
-        write = functools.partial(_compile, checkpoint, exported.path, arguments)
+        tables = exported.details["table_layers"]
+        arguments = write_arguments(options, recipe, layers, tables, is_quantized(checkpoint))
+        write = functools.partial(_compile, checkpoint, options, exported.path, arguments)
         entry = cache.find_or_fill(fingerprint(checkpoint, options, context, arguments), write)
     program = TrainingProgram(entry.path, entry.details["report"], {x.name: x for x in layers})
     _check_adapters(program, recipe)

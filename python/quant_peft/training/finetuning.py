@@ -7,9 +7,11 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from quant_peft.language import Checkpoint, CompileOptions, open_checkpoint
 from quant_peft.language.adapter import Layout
+from quant_peft.language.fingerprint import describe_by_content
 from quant_peft.language.progress import progress_bar
 from quant_peft.runtime import load
 from quant_peft.training.compilation import choose_window, compile_training, resolve_options
@@ -78,6 +80,16 @@ def _digest_model(base: Checkpoint) -> str:
     return digest.hexdigest()
 
 
+def _describe_options(options: CompileOptions) -> dict[str, Any]:
+    """With None for what a run without a method leaves out, as older checkpoints do."""
+    fields = dataclasses.asdict(describe_by_content(options))
+    method = fields.pop("method")  # The recipe has one too.
+    fields["rounding"] = None if method == "rtn" else method
+    if not options.needs_calibration:
+        fields["calibration"] = fields["calibration_tokens"] = None
+    return fields
+
+
 def _train(loop: _Loop, steps: int, save_every: int, on_step: Callable[[Record], object]) -> None:
     trainer = loop.method.trainer
     if loop.history:
@@ -135,7 +147,7 @@ def finetune(
 
     settings = {"model": _digest_model(base), "context": context, "data": digest_windows(windows)}
     settings |= {"held_out": digest_windows(unseen), "layout": layout, **dataclasses.asdict(recipe)}
-    folder = RunFolder(Path(output), settings | dataclasses.asdict(options))
+    folder = RunFolder(Path(output), settings | _describe_options(options))
     with folder.locked():
         history = folder.read_history()
         resumed_at = history[-1].step if history else None

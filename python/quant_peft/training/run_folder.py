@@ -18,7 +18,7 @@ from quant_peft.training.history import Record
 from quant_peft.training.trainer import DivergenceError
 
 _METADATA_KEY = "quant_peft.run"
-_DIGESTS = "model", "data", "held_out"
+_DIGESTS = "model", "data", "held_out", "calibration"
 
 
 def _checked(name: str, tensor: Deferred) -> Deferred:

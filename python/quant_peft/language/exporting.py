@@ -1,4 +1,4 @@
-"""Exports a model for training. Another process does it, so that this one needs no PyTorch."""
+"""Exports a pass over a window. Another process does it, so that this one needs no PyTorch."""
 
 import dataclasses
 import functools
@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from quant_peft.errors import Error
-from quant_peft.language import Checkpoint, CompileOptions, cache
+from quant_peft.language import cache
+from quant_peft.language.checkpoint import Checkpoint
 from quant_peft.language.fingerprint import fingerprint
+from quant_peft.language.options import CompileOptions
 
-_CHILD = "from quant_peft.training.exporting import serve; serve()"
+_CHILD = "from quant_peft.language.exporting import serve; serve()"
 
 
 def _export(folder: str, name: str, context: int, in_f32: bool, output: str) -> dict[str, Any]:

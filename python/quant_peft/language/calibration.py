@@ -1,0 +1,44 @@
+"""The windows of text on which a model's layers are observed."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from quant_peft.errors import Error
+from quant_peft.language.checkpoint import Checkpoint
+from quant_peft.language.corpus import Corpus, Tokens
+
+WINDOW = 512
+SENSITIVITY_TOKENS = 4096
+"""The most for a budget or for damage, which take a backward pass for each window."""
+
+
+def choose_window(checkpoint: Checkpoint) -> int:
+    return min(WINDOW, checkpoint.max_context or WINDOW)
+
+
+def spread_windows(corpus: Corpus, length: int, window: int, count: int) -> Tokens:
+    """At even distances over the first `length` tokens, since the topic changes along a text."""
+    starts = np.linspace(0, length - window, count).astype(int).tolist()
+    return np.stack(list(corpus.cut((start, start + window) for start in starts)))
+
+
+def read_calibration(checkpoint: Checkpoint, path: Path, tokens: int) -> Tokens:
+    """So many tokens, rounded up to whole windows, as [sample, position]."""
+    corpus, window = Corpus(checkpoint, path), choose_window(checkpoint)
+    length, wanted = corpus.count(), -(-tokens // window)
+    if length < window:
+        raise Error(
+            f"{path} has {length} tokens, and calibration needs at least a window of {window}; "
+            f"give it about {tokens} tokens of the kind of text that the model is going to see"
+        )
+    count = min(wanted, length // window)
+    if count < wanted:
+        warnings.warn(
+            f"{path} has only {length} tokens, so calibration uses {count * window} and not "
+            f"{wanted * window}; with little text, the result suits that text and may be worse on "
+            "any other",
+            stacklevel=2,
+        )
+    return spread_windows(corpus, length, window, count)

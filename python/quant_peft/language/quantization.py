@@ -1,0 +1,122 @@
+"""Runs a method or a budget once for a checkpoint. Each export of it then takes the result."""
+
+import dataclasses
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+from quant_peft.compiler import compile_files
+from quant_peft.errors import Error
+from quant_peft.language import cache
+from quant_peft.language.calibration import SENSITIVITY_TOKENS, choose_window, read_calibration
+from quant_peft.language.checkpoint import Checkpoint
+from quant_peft.language.exporting import export_pass
+from quant_peft.language.fingerprint import digest_file, fingerprint_weights
+from quant_peft.language.options import CompileOptions
+from quant_peft.language.progress import LOG, following, progress_bar
+from quant_peft.language.tensor_files import write_text
+
+
+def is_quantized(checkpoint: Checkpoint) -> bool:
+    return getattr(checkpoint, "is_quantized", False)
+
+
+def _run_once(
+    checkpoint: Checkpoint, options: CompileOptions, title: str, tokens: int | None
+) -> cache.CacheEntry:
+    """Saves the rules if `options` has a budget, and else the codes. `tokens` are to calibrate on.
+
+    This is slow, so the key leaves out the context, the target and the sources of this package.
+    """
+    options.check()
+    text = Path(options.calibration) if tokens and options.calibration else None
+    seen = text and (digest_file(text), checkpoint.read_text("tokenizer.json"), tokens)
+    with progress_bar(f"Exporting {checkpoint.name}", 1, "step"):
+        exported = export_pass(checkpoint, choose_window(checkpoint))
+    given = options.to_arguments(exported.details["table_layers"], is_quantized(checkpoint))
+    arguments: dict[str, Any] = {"rules": given["rules"]}
+    if options.budget is None:
+        arguments |= {"quantize": given["quantize"], "method": options.method}
+        result, suffix = "save_codes", ".safetensors"
+    else:
+        arguments |= {"budget": options.budget, "logits": True}
+        result, suffix = "save_rules", ".rules"
+
+    def write(output: Path) -> dict[str, Any]:
+        started, more = time.perf_counter(), dict[str, Any]({result: output})
+        if text and tokens:
+            more["calibration"] = {"tokens": read_calibration(checkpoint, text, tokens)}
+        with following(title) as follow:
+            more |= {"weights": checkpoint.weight_files, "on_progress": follow}
+            report = compile_files(exported.path, None, **arguments, **more)
+        return {"report": report, "seconds": time.perf_counter() - started}
+
+    key = fingerprint_weights(checkpoint, digest_file(exported.path), arguments, seen)
+    return cache.find_or_fill(key, write, suffix)
+
+
+def choose_rules(checkpoint: Checkpoint, options: CompileOptions) -> Path:
+    """The file of rules that meets the budget of `options`, in the cache."""
+    if options.budget is None:
+        raise ValueError("the options have no budget")
+    if is_quantized(checkpoint):
+        raise Error(f"{checkpoint.name} is quantized already, and a budget needs float weights")
+    tokens = min(options.calibration_tokens, SENSITIVITY_TOKENS)
+    return _run_once(checkpoint, options.resolve(), "Measuring the layers", tokens).path
+
+
+def _spend_budget(checkpoint: Checkpoint, options: CompileOptions) -> CompileOptions:
+    chosen = choose_rules(checkpoint, options)
+    # The cache would take an edit of its own file for damage, and undo it.
+    editable = chosen.parent.parent / "rules" / f"{options.budget:g}-bits-{chosen.stem[:8]}.rules"
+    if not editable.exists():
+        editable.parent.mkdir(exist_ok=True)
+        write_text(editable, chosen.read_text(encoding="utf-8"))
+    LOG.info("The budget's choice is in %s; edit it, and give it to --rules instead", editable)
+    return dataclasses.replace(options, budget=None, rules=options.list_rules(), rules_file=chosen)
+
+
+def _keep_stored_schemes(checkpoint: Checkpoint, options: CompileOptions) -> CompileOptions:
+    if options.method != "rtn":
+        cause = f"the method {options.method} needs float weights"
+        raise Error(f"{checkpoint.name} is quantized already, and {cause}")
+    defaults = CompileOptions()
+    for name in "quantize", "table":
+        if (scheme := getattr(options, name)) not in (getattr(defaults, name), "none"):
+            cause = f"'{scheme}' is not applied; only a rule quantizes what is left in float"
+            warnings.warn(f"{checkpoint.name} is quantized already, so {cause}", stacklevel=2)
+    return dataclasses.replace(options, quantize=defaults.quantize, table=defaults.table)
+
+
+def settle_options(checkpoint: Checkpoint, options: CompileOptions) -> CompileOptions:
+    """The same options, with rules in place of a budget, and with nothing that has no effect."""
+    if options.calibration is not None and not options.needs_calibration:
+        cause = "only the method gptq and a budget use it"
+        warnings.warn(f"the calibration text is not read: {cause}", stacklevel=2)
+    if options.budget is not None:
+        options = _spend_budget(checkpoint, options)
+    if is_quantized(checkpoint):
+        options = _keep_stored_schemes(checkpoint, options)
+    if options.method != "gptq":
+        unused = {"calibration": None, "calibration_tokens": CompileOptions.calibration_tokens}
+        options = dataclasses.replace(options, **unused)
+    return options.resolve()
+
+
+def find_codes(checkpoint: Checkpoint, options: CompileOptions) -> cache.CacheEntry:
+    """For settled options. The details are the compiler's `report`, and the `seconds` it took."""
+    tokens = options.calibration_tokens if options.method == "gptq" else None
+    return _run_once(checkpoint, options, f"Quantizing with {options.method}", tokens)
+
+
+def quantize_checkpoint(checkpoint: Checkpoint, options: CompileOptions) -> Path:
+    """The file of codes and scales for `options`, which is made unless it is in the cache."""
+    return find_codes(checkpoint, settle_options(checkpoint, options)).path
+
+
+def find_weights(checkpoint: Checkpoint, options: CompileOptions) -> list[Path]:
+    """The compiler's `weights` for settled options. To round to the nearest it needs no codes."""
+    if options.method == "rtn":
+        return checkpoint.weight_files
+    return [*checkpoint.weight_files, find_codes(checkpoint, options).path]

@@ -8,6 +8,8 @@ _MODULES = {
     "jax": ("jax",),
     "torch": ("torch",),
     "hub": ("huggingface_hub", "jinja2", "tokenizers", "torch", "tqdm", "transformers"),
+    "gguf": ("gguf", "tokenizers"),
+    "compressed-tensors": ("compressed_tensors",),
 }
 
 

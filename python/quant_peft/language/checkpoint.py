@@ -1,5 +1,6 @@
 """The files of a model in the Hugging Face layout, read without transformers."""
 
+import functools
 import json
 import os
 from dataclasses import dataclass
@@ -9,6 +10,12 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from quant_peft.errors import Error
+from quant_peft.language.tensor_files import read_metadata
+
+CODES_KEY = "quant_peft:"
+"""With a weight's name, the metadata that gives the scheme of its codes."""
+DEQUANTIZED_KEY = "dequantized"
+"""The metadata of a file whose floats were quantized once."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,8 @@ class Checkpoint:
             return [self.folder / "model.safetensors"]
         index = "model.safetensors.index.json"
         shards = self.read_json(index).get("weight_map")
+        if not shards and len(named := list(self.folder.glob("gptq_model*.safetensors"))) == 1:
+            return named  # AutoGPTQ puts the bits and the group size into the name.
         if not shards or not isinstance(shards, dict):
             raise Error(
                 f"{self.name} has no model.safetensors, nor a {index} that lists shards; "
@@ -72,8 +81,21 @@ class Checkpoint:
                 raise Error(f"{index} lists '{name}', which is not a file in {self.name}")
         return [self.folder / name for name in names]
 
+    @functools.cached_property
+    def _metadata(self) -> dict[str, str]:
+        return {key: text for at in self.weight_files for key, text in read_metadata(at).items()}
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether it holds codes, or floats that were codes, which should not be rounded again."""
+        return any(key.startswith(CODES_KEY) or key == DEQUANTIZED_KEY for key in self._metadata)
+
+    def require_float(self, purpose: str) -> None:
+        if self.is_quantized:
+            raise Error(f"{self.name} is quantized already, and {purpose} needs its float weights")
+
     def list_tensors(self) -> dict[str, StoredTensor]:
-        """Reads only the headers of the weight files."""
+        """Reads only the headers of the weight files. Codes count as the floats they stand for."""
         tensors = {}
         for path in self.weight_files:
             try:
@@ -83,6 +105,12 @@ class Checkpoint:
                         tensors[name] = StoredTensor(tensor.get_dtype(), tuple(tensor.get_shape()))
             except SafetensorError as error:
                 raise Error(f"{path} is not a whole safetensors file: {error}") from error
+        for key in self._metadata:
+            name = key.removeprefix(CODES_KEY)
+            if name != key and (codes := tensors.pop(f"{name}:codes", None)):
+                tensors.setdefault(name, StoredTensor("F32", codes.shape))
+                for part in "scale", "order":
+                    tensors.pop(f"{name}:{part}", None)
         return tensors
 
     def _find_setting(self, *keys: str) -> Any:

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import struct
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,10 @@ class Deferred:
 Tensors = Mapping[str, NDArray[Any] | Deferred]
 
 
+def read_tensor(tensor: NDArray[Any] | Deferred) -> NDArray[Any]:
+    return tensor.read() if isinstance(tensor, Deferred) else tensor
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Gives a file that becomes `path` once it is on the disk. Until then an older one stays."""
@@ -50,6 +55,15 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Gives the name for a file or a folder, which becomes `path` if all goes well."""
+    with tempfile.TemporaryDirectory(".partial", f"{path.name}.", path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        yield draft
+        draft.replace(path)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -80,8 +94,7 @@ def write_tensors(path: Path, tensors: Tensors, metadata: Mapping[str, str] | No
     with replacing(path) as file:
         file.write(_make_header(tensors, metadata or {})[0])
         for name in _order(tensors):
-            tensor = tensors[name]
-            array = tensor.read() if isinstance(tensor, Deferred) else tensor
+            array = read_tensor(tensors[name])
             file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 

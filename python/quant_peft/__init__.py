@@ -12,6 +12,7 @@ from quant_peft.frontend import compile
 from quant_peft.runtime import BoundCall, Function, Model, Parameter, load
 
 if TYPE_CHECKING:
+    from quant_peft.formats import export_model, import_weights
     from quant_peft.training import Adapter, Recipe, Trainer, finetune, merge
 
 __all__ = [
@@ -30,7 +31,9 @@ __all__ = [
     "compile",
     "compile_files",
     "export",
+    "export_model",
     "finetune",
+    "import_weights",
     "load",
     "merge",
     "save_weights",
@@ -38,7 +41,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Training is imported on first use, so that running a model starts quickly."""
+    """Training and formats are imported on first use, so that running a model starts quickly."""
     if name not in __all__:
         raise AttributeError(f"module 'quant_peft' has no attribute '{name}'")
-    return getattr(importlib.import_module("quant_peft.training"), name)
+    package = "formats" if name in ("export_model", "import_weights") else "training"
+    return getattr(importlib.import_module(f"quant_peft.{package}"), name)

@@ -11,10 +11,12 @@ from quant_peft.cli.output import fold_indices, format_shape, format_size, print
 from quant_peft.cli.qpf_file import describe_qpf
 from quant_peft.language import Checkpoint, open_checkpoint
 from quant_peft.language.cache import list_entries
+from quant_peft.language.checkpoint import ORIGIN_FILE
+from quant_peft.language.hub import is_gguf
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model(parser, "a name on the hub, a folder, or a .qpf file")
+    add_model(parser, "a name on the hub, a folder, a GGUF file or a .qpf file")
 
 
 def _describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -22,7 +24,7 @@ def _describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
 
     elements: Counter[str] = Counter()
     for tensor in checkpoint.list_tensors().values():
-        elements[tensor.dtype] += math.prod(tensor.shape)
+        elements[tensor.scheme or tensor.dtype] += math.prod(tensor.shape)
     compiled = [
         {
             "path": str(entry.path),
@@ -32,8 +34,10 @@ def _describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
         }
         for entry in list_entries(checkpoint.folder)
     ]
+    origin = checkpoint.read_json(ORIGIN_FILE)
     return {
         "checkpoint": str(checkpoint.folder),
+        "imported_from": {key: origin.get(key) for key in ("format", "path")} if origin else None,
         "model_type": checkpoint.config.get("model_type"),
         "elements": elements,
         "weight_files": [path.name for path in checkpoint.weight_files],
@@ -48,8 +52,10 @@ def _describe_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
 def _print_checkpoint(facts: dict[str, Any]) -> None:
     elements = ", ".join(f"{count:,} {dtype}" for dtype, count in facts["elements"].items())
     files = len(facts["weight_files"])
+    origin = facts["imported_from"]
     print_table(
         [
+            *([("Imported from", f"{origin['path']} ({origin['format']})")] if origin else []),
             ("Folder", facts["checkpoint"]),
             ("Type", facts["model_type"]),
             ("Weights", f"{elements}; {format_size(facts['weight_bytes'])}"),
@@ -102,7 +108,7 @@ def _print_qpf(facts: dict[str, Any]) -> None:
 def run(args: argparse.Namespace) -> None:
     model = read_model(args)
     path = Path(model)
-    if path.is_file() or (path.suffix == ".qpf" and not path.is_dir()):
+    if (path.is_file() and not is_gguf(path)) or (path.suffix == ".qpf" and not path.is_dir()):
         facts, show = describe_qpf(path), _print_qpf
     else:
         facts, show = _describe_checkpoint(open_checkpoint(model, args.revision)), _print_checkpoint

@@ -45,7 +45,7 @@ def find_template(checkpoint: Checkpoint) -> str | None:
     return found if found and isinstance(found, str) else None
 
 
-def _find_special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+def find_special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
     tokens = {
         key: token.get("content") if isinstance(token, dict) else token
         for key, token in checkpoint.read_json("tokenizer_config.json").items()
@@ -71,7 +71,7 @@ class ChatTemplate:
             "documents": None,
             "raise_exception": _raise_exception,
             "strftime_now": lambda pattern: (now or datetime.now()).strftime(pattern),
-            **_find_special_tokens(checkpoint),
+            **find_special_tokens(checkpoint),
         }
 
     def render(self, messages: Sequence[Mapping[str, Any]], *, opens_answer: bool) -> str:

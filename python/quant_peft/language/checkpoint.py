@@ -16,6 +16,16 @@ CODES_KEY = "quant_peft:"
 """With a weight's name, the metadata that gives the scheme of its codes."""
 DEQUANTIZED_KEY = "dequantized"
 """The metadata of a file whose floats were quantized once."""
+ORIGIN_FILE = "origin.json"
+"""Says what a checkpoint in the cache was converted from."""
+SIDE_FILES = [
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+]
+QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+"""Where older checkpoints have their quantization_config, and the method that each implies."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,8 @@ class StoredTensor:
     dtype: str
     """As safetensors spells it, such as BF16."""
     shape: tuple[int, ...]
+    scheme: str | None = None
+    """If it is stored as codes."""
 
 
 def read_text(path: Path) -> str | None:
@@ -62,6 +74,22 @@ class Checkpoint:
 
     def read_json(self, file: str) -> dict[str, Any]:
         return read_json(self.folder / file)
+
+    def read_side_files(self) -> dict[str, str]:
+        """The text of the tokenizer and the like."""
+        return {name: text for name in SIDE_FILES if (text := self.read_text(name)) is not None}
+
+    @property
+    def quantization_config(self) -> dict[str, Any]:
+        """Empty unless the weights are packed in another tool's format."""
+        config = self.config.get("quantization_config") or {}
+        if not isinstance(config, dict):
+            raise Error(f"the quantization_config of {self.name} is not a JSON object")
+        for file, method in QUANTIZATION_FILES.items():
+            apart = self.read_json(file) if config.get("quant_method", method) == method else {}
+            if apart and any(name.endswith(".qweight") for name in self.list_tensors()):
+                return {"quant_method": method} | apart | config
+        return config
 
     def _find_weight_files(self) -> list[Path]:
         if (self.folder / "model.safetensors").exists():
@@ -105,10 +133,14 @@ class Checkpoint:
                         tensors[name] = StoredTensor(tensor.get_dtype(), tuple(tensor.get_shape()))
             except SafetensorError as error:
                 raise Error(f"{path} is not a whole safetensors file: {error}") from error
-        for key in self._metadata:
+        for key, entry in self._metadata.items():
             name = key.removeprefix(CODES_KEY)
             if name != key and (codes := tensors.pop(f"{name}:codes", None)):
-                tensors.setdefault(name, StoredTensor("F32", codes.shape))
+                try:
+                    scheme = json.loads(entry)["scheme"]
+                except (ValueError, KeyError, TypeError) as error:
+                    raise Error(f"the codes of '{name}' in {self.name} have no scheme") from error
+                tensors.setdefault(name, StoredTensor("F32", codes.shape, scheme))
                 for part in "scale", "order":
                     tensors.pop(f"{name}:{part}", None)
         return tensors

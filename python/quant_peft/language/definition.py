@@ -27,7 +27,7 @@ def read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
             problem += "; code from a model's repository (auto_map) is never run"
         raise Error(f"{checkpoint.name} {problem}")
     if checkpoint.config.get("quantization_config"):
-        raise Error(f"{checkpoint.name} is quantized already; use its float checkpoint")
+        raise Error(f"{checkpoint.name} is quantized already; open it with open_checkpoint")
     config = AutoConfig.from_pretrained(
         checkpoint.folder, trust_remote_code=False, local_files_only=True
     )

@@ -57,6 +57,16 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
         os.close(folder)
 
 
+def check_output(path: Path, is_folder: bool = False) -> None:
+    """For use before the slow part. A folder must be new or empty."""
+    if is_folder and path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise Error(f"{path} exists, and is not an empty folder")
+    if not is_folder and path.exists() and not path.is_file():
+        raise Error(f"cannot write {path}: it is not a regular file")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise Error(f"cannot write {path}: {path.parent} is not a writable folder")
+
+
 @contextlib.contextmanager
 def drafting(path: Path) -> Iterator[Path]:
     """Gives the name for a file or a folder, which becomes `path` if all goes well."""

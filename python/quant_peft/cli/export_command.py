@@ -1,0 +1,50 @@
+"""Quantizes a language model, and writes it for llama.cpp or for transformers."""
+
+import argparse
+import dataclasses
+import warnings
+from pathlib import Path
+
+from quant_peft.cli.arguments import (
+    add_model,
+    add_quantization_options,
+    read_model,
+    read_quantization_options,
+)
+from quant_peft.cli.output import format_size, print_json, print_table
+from quant_peft.formats.exporting import TABLES, export_model
+
+_BY_FORMAT = ", ".join(f"{scheme} for {name}" for name, scheme in TABLES.items())
+"""Stands for no --table, and is what the help shows as its default."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser, "a name on the hub, a folder, or a GGUF file")
+    parser.add_argument(
+        "-o", "--output", required=True, type=Path, metavar="OUT", help="a file, or a new folder"
+    )
+    parser.add_argument("--format", choices=TABLES, help="(default: gguf, if OUT ends in .gguf)")
+    parser.add_argument(
+        "--allow-inexact",
+        action="store_true",
+        help="write it even if the format cannot hold the quantized model exactly",
+    )
+    add_quantization_options(parser)
+    parser.set_defaults(table=_BY_FORMAT)
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.format is None and args.output.suffix != ".gguf":
+        raise ValueError(f"give a --format for {args.output}: {' or '.join(TABLES)}")
+    options = dataclasses.asdict(read_quantization_options(args))
+    if args.table is _BY_FORMAT:
+        del options["table"]
+    options |= {"allow_inexact": args.allow_inexact, "revision": args.revision}
+    done = export_model(read_model(args), args.output, args.format or "gguf", **options)
+    for reason in done.inexact:
+        warnings.warn(f"the export is not exact: {reason}", stacklevel=1)
+    if args.json:
+        print_json({**dataclasses.asdict(done), "path": str(done.path)})
+        return
+    print_table([("Type", "Weights"), *((kind, f"{n:,}") for kind, n in done.elements.items())])
+    print(f"Wrote {done.path}, {format_size(done.bytes)}")

@@ -1,0 +1,130 @@
+"""Converts a GGUF file or a quantized folder, once, to a checkpoint in the cache."""
+
+import fcntl
+import functools
+import hashlib
+import json
+import re
+import shutil
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from quant_peft._extras import require
+from quant_peft.errors import Error
+from quant_peft.formats.awq import import_awq
+from quant_peft.formats.codes import write_weights
+from quant_peft.formats.compressed_import import import_compressed
+from quant_peft.formats.gptq import import_gptq
+from quant_peft.formats.model import Converted
+from quant_peft.language.cache import entry_path
+from quant_peft.language.checkpoint import (
+    DEQUANTIZED_KEY,
+    ORIGIN_FILE,
+    QUANTIZATION_FILES,
+    SIDE_FILES,
+    Checkpoint,
+)
+from quant_peft.language.tensor_files import write_text
+
+_IMPORTERS = {"gptq": import_gptq, "awq": import_awq, "compressed-tensors": import_compressed}
+
+
+def list_parts(path: Path) -> list[Path]:
+    """All files of a GGUF model that is split, from the name of any of them."""
+    if not (part := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)):
+        return [path]
+    names = (f"{part[1]}-{n:05}-of-{part[2]}.gguf" for n in range(1, max(int(part[2]), 1) + 1))
+    return [path.with_name(name) for name in names]
+
+
+def read_gguf_model(path: Path, name: str) -> Converted:
+    require("gguf", "reading a GGUF file")
+    from quant_peft.formats.gguf_import import import_gguf
+
+    return import_gguf(list_parts(path), name)
+
+
+def read_quantized_folder(checkpoint: Checkpoint) -> Converted:
+    config = checkpoint.quantization_config
+    if (method := str(config.get("quant_method")).lower()) in _IMPORTERS:
+        return _IMPORTERS[method](checkpoint, config)
+    floats = "F64", "F32", "F16", "BF16"
+    others = [name for name, each in checkpoint.list_tensors().items() if each.dtype not in floats]
+    subject = f"'{others[0]}' in {checkpoint.name}" if others else checkpoint.name
+    known = ", ".join(_IMPORTERS)
+    raise Error(f"{subject} is quantized already, with '{method}'; the methods read are {known}")
+
+
+def write_converted(path: Path, model: Converted) -> None:
+    metadata = {DEQUANTIZED_KEY: json.dumps(model.dequantized)} if model.dequantized else {}
+    write_weights(path, model.weights, metadata)
+
+
+def _make_key(files: Sequence[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in files:
+        status = path.stat()
+        stamp = str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        digest.update(repr(stamp).encode())
+    for path in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:32]
+
+
+def _stamp_files(folder: Path) -> dict[str, list[int]]:
+    """A checksum would read the whole model each time that it is opened."""
+    files = {path.name: path.stat() for path in folder.iterdir() if path.name != ORIGIN_FILE}
+    return {name: [status.st_size, status.st_mtime_ns] for name, status in files.items()}
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        return json.loads((folder / ORIGIN_FILE).read_bytes())["files"] == _stamp_files(folder)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _fill(folder: Path, model: Converted, source: Path) -> None:
+    """The origin comes last, so a folder that has one is whole."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        write_converted(folder / "model.safetensors", model)
+        for name, text in {**model.side_files, "config.json": json.dumps(model.config)}.items():
+            write_text(folder / name, text)
+        origin = {"format": model.format, "path": str(source.resolve()), "notices": model.notices}
+        origin_text = json.dumps({**origin, "files": _stamp_files(folder)})
+        write_text(folder / ORIGIN_FILE, origin_text)
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _open_converted(
+    source: Path, name: str, files: Sequence[Path], read: Callable[[], Converted]
+) -> Checkpoint:
+    folder = entry_path(_make_key(files), ".imported")
+    if not _is_whole(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with folder.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not _is_whole(folder):
+                _fill(folder, read(), source)
+    checkpoint = Checkpoint(folder, name)
+    for notice in checkpoint.read_json(ORIGIN_FILE)["notices"]:
+        warnings.warn(f"{name}: {notice}", stacklevel=1)
+    return checkpoint
+
+
+def open_gguf(path: Path, name: str) -> Checkpoint:
+    return _open_converted(
+        path, name, list_parts(path), functools.partial(read_gguf_model, path, name)
+    )
+
+
+def open_quantized_folder(packed: Checkpoint) -> Checkpoint:
+    others = (packed.folder / name for name in ("config.json", *QUANTIZATION_FILES, *SIDE_FILES))
+    files = [*packed.weight_files, *filter(Path.exists, others)]
+    read = functools.partial(read_quantized_folder, packed)
+    return _open_converted(packed.folder, packed.name, files, read)

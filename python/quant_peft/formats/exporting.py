@@ -1,0 +1,93 @@
+"""Quantizes a language model, and writes it in another tool's format."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from quant_peft._extras import require
+from quant_peft.formats.codes import Weight, read_weights
+from quant_peft.formats.losses import InexactExportError, Losses
+from quant_peft.formats.source import Source, describe_source
+from quant_peft.language.checkpoint import Checkpoint
+from quant_peft.language.hub import open_checkpoint
+from quant_peft.language.options import CompileOptions
+from quant_peft.language.quantization import find_codes, settle_options
+from quant_peft.language.tensor_files import check_output, drafting
+
+TABLES = {"gguf": "q8_0", "compressed-tensors": "none"}
+"""The formats, each with the default scheme of the vocabulary table."""
+
+
+@dataclass(frozen=True)
+class Exported:
+    path: Path
+    bytes: int
+    elements: dict[str, int]
+    """By the format's type."""
+    inexact: list[str]
+    """How it differs from the quantized model."""
+
+
+class _Export(Protocol):
+    def plan(self, weights: Mapping[str, Weight]) -> dict[str, int]: ...
+
+    def write(self, path: Path) -> None: ...
+
+
+def _start_export(format: str, source: Source, losses: Losses) -> _Export:
+    if format == "gguf":
+        from quant_peft.formats.gguf_export import GgufExport
+
+        return GgufExport(source, losses)
+    from quant_peft.formats.compressed_export import CompressedExport
+
+    return CompressedExport(source, losses)
+
+
+def _quantize(checkpoint: Checkpoint, options: CompileOptions) -> dict[str, Weight]:
+    options = settle_options(checkpoint, options)
+    if (checkpoint.is_quantized or options.quantize == "none") and not options.list_rules():
+        return read_weights(checkpoint.weight_files)
+    return read_weights([*checkpoint.weight_files, find_codes(checkpoint, options).path])
+
+
+def export_model(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    format: str,
+    *,
+    allow_inexact: bool = False,
+    revision: str | None = None,
+    **options: Any,
+) -> Exported:
+    """Writes a `gguf` file, or a new `compressed-tensors` folder.
+
+    `options` are fields of `CompileOptions`, such as `quantize`, `table` and `method`. A model
+    that is quantized already keeps its codes. Unless `allow_inexact` is set, one that the format
+    cannot hold exactly raises `InexactExportError`.
+    """
+    if format not in TABLES:
+        raise ValueError(f"the format must be {' or '.join(TABLES)}, not {format!r}")
+    require(format, f"writing {format}")
+    path, is_folder = Path(output), format != "gguf"
+    check_output(path, is_folder)
+    checkpoint = open_checkpoint(model, revision)
+    if not checkpoint.is_quantized:
+        options.setdefault("table", TABLES[format])
+    chosen, losses = CompileOptions(**options), Losses()
+    chosen.check()
+
+    def check_exact() -> None:
+        if (reasons := losses.describe()) and not allow_inexact:
+            raise InexactExportError(reasons)
+
+    export = _start_export(format, describe_source(checkpoint), losses)
+    check_exact()
+    elements = export.plan(_quantize(checkpoint, chosen))
+    check_exact()
+    with drafting(path.resolve()) as draft:
+        export.write(draft)
+    size = sum(each.stat().st_size for each in (path.iterdir() if is_folder else [path]))
+    return Exported(path, size, elements, losses.describe())

@@ -1,0 +1,174 @@
+"""Writes a model as a GGUF file that llama.cpp runs."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from quant_peft.errors import Error
+from quant_peft.formats.codes import Coded, Weight, check_finite, read_values, transpose
+from quant_peft.formats.gguf_blocks import BLOCK, pack_blocks
+from quant_peft.formats.gguf_config import describe_config, list_differences, read_config
+from quant_peft.formats.gguf_file import Settings
+from quant_peft.formats.gguf_rope import FACTORS, compute_factors
+from quant_peft.formats.gguf_tensors import HEAD, Slot, list_slots
+from quant_peft.formats.gguf_tokenizer_export import describe_tokenizer
+from quant_peft.formats.losses import Losses
+from quant_peft.formats.schemes import spell_type
+from quant_peft.formats.source import Source
+from quant_peft.formats.steps import compute_steps, explain_rounding, find_obstacle
+from quant_peft.language.progress import progress_bar
+from quant_peft.language.tensor_files import read_tensor
+
+_BIASES = {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_up.bias"}
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    type: Type
+    shape: tuple[int, ...]
+    read: Callable[[], NDArray[Any]]
+
+
+def _narrow(values: NDArray[Any], dtype: type, place: str) -> NDArray[Any]:
+    with np.errstate(over="ignore"):
+        narrow: NDArray[Any] = values.astype(dtype)
+    check_finite(narrow, f"in {spell_type(narrow.dtype)}, {place}")
+    return narrow
+
+
+def _find_block_obstacle(weight: Coded) -> str | None:
+    scheme, width = weight.scheme, weight.shape[1]
+    if width % BLOCK:
+        return f"rows of {width} are no whole blocks of {BLOCK}"
+    if scheme.group and scheme.group < width and scheme.group % BLOCK:
+        return f"groups of {scheme.group} are no whole blocks of {BLOCK}"
+    if scheme.kind == "asym" and scheme.bits == 8 and weight.read_parameters()[1].any():
+        return "8-bit codes have zero points, which Q8_0 lacks"
+    return find_obstacle(weight)
+
+
+def _plan_blocks(weight: Coded, slot: Slot, losses: Losses) -> _Tensor:
+    step, offset = compute_steps(weight, BLOCK)
+    if weight.scheme.kind == "offset" or offset.any():
+        # The stored offset keeps the sign of a zero.
+        is_stored = weight.scheme.kind == "offset"
+        least = weight.read_parameters()[1] if is_stored else offset - 8 * step
+        kind, wanted = Type.Q4_1, np.stack([step, least], axis=-1)
+    else:
+        kind, wanted = Type.Q4_0 if weight.scheme.bits == 4 else Type.Q8_0, step[..., None]
+    parameters = _narrow(wanted, np.float16, f"the scale of '{slot.name}'")
+    if (parameters != wanted).any():
+        losses.add(explain_rounding(weight, f"the f16 of {kind.name}"), slot.name)
+    rows = slot.order_rows()
+    return _Tensor(
+        kind, slot.shape, lambda: pack_blocks(read_tensor(weight.codes), parameters, kind)[rows]
+    )
+
+
+def _plan_tensor(weight: Weight, slot: Slot, losses: Losses) -> _Tensor:
+    if not isinstance(weight, Coded):
+        # llama.cpp adds and multiplies elementwise in f32 only.
+        is_narrow = len(slot.shape) == 2 and weight.dtype.itemsize == 2
+        dtype = weight.dtype if is_narrow else np.dtype(np.float32)
+        if weight.dtype.itemsize > 4:
+            losses.add("f64 is rounded to f32", slot.name)
+    elif obstacle := _find_block_obstacle(weight):
+        dtype = np.dtype(np.float16)
+        losses.add(f"{obstacle}, so the values are written as F16", slot.name)
+    else:
+        return _plan_blocks(weight, slot, losses)
+
+    def read() -> NDArray[Any]:
+        values = _narrow(read_values(weight), dtype.type, f"'{slot.name}'")[slot.order_rows()]
+        return values + slot.shift if slot.shift else values
+
+    return _Tensor(Type[spell_type(dtype).upper()], slot.shape, read)
+
+
+def _add_setting(writer: gguf.GGUFWriter, key: str, value: Any) -> None:
+    adders: dict[type, Callable[[str, Any], None]] = {
+        bool: writer.add_bool,
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        str: writer.add_string,
+        list: writer.add_array,
+    }
+    adders[type(value)](key, value)
+
+
+class GgufExport:
+    def __init__(self, source: Source, losses: Losses) -> None:
+        """Refuses what no choice of codes can mend."""
+        config, name = source.config, source.checkpoint.name
+        self._source, self._losses = source, losses
+        self._settings = describe_config(config, name)
+        self._tensors: dict[str, _Tensor] = {}
+
+        optional = [tensor for key, tensor in _BIASES.items() if config.get(key)]
+        if not any(layer.is_head and layer.tied_to for layer in source.layers):
+            optional.append(HEAD)
+        written = read_config(Settings(self._settings, name), optional, config["vocab_size"], None)
+        if written["model_type"].startswith("gemma") and HEAD in optional:
+            raise Error(f"the head of {name} is stored apart, and llama.cpp ties that of a Gemma")
+        if (rope := config.get("rope_parameters") or {}).get("rope_type") == "llama3":
+            factors = compute_factors(rope, written["head_dim"])
+            self._tensors[FACTORS] = _Tensor(Type.F32, factors.shape, lambda: factors)
+            written["rope_parameters"] = rope
+        for difference in list_differences(config, written):
+            losses.add(difference)
+
+        self._slots = dict(list_slots(written))
+        kept = {source.stored[slot.name] for slot in self._slots.values()}
+        if others := sorted(set(source.stored.values()) - kept):
+            raise Error(f"'{others[0]}' in {name} has no place in llama.cpp's model")
+        self._settings |= describe_tokenizer(source.checkpoint, config["vocab_size"])
+
+    def plan(self, weights: Mapping[str, Weight]) -> dict[str, int]:
+        """Notes the losses, and returns the number of elements of each type."""
+        for key, slot in self._slots.items():
+            weight = weights[self._source.stored[slot.name]]
+            weight = transpose(weight) if slot.is_transposed else weight
+            self._tensors[key] = _plan_tensor(weight, slot, self._losses)
+        return {kind.name: count for kind, count in self._count_elements().most_common()}
+
+    def _count_elements(self) -> Counter[Type]:
+        counts: Counter[Type] = Counter()
+        for tensor in self._tensors.values():
+            counts[tensor.type] += math.prod(tensor.shape)
+        return counts
+
+    def _start(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_name(Path(self._source.checkpoint.name).name.removesuffix(".gguf"))
+        usual = self._tensors["blk.0.ffn_up.weight"].type
+        writer.add_file_type(
+            gguf.LlamaFileType["ALL_F32" if usual == Type.F32 else f"MOSTLY_{usual.name}"]
+        )
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        for key, value in self._settings.items():
+            if key != "general.architecture":
+                _add_setting(writer, key, value)
+        for key, tensor in self._tensors.items():
+            shape = gguf.quant_shape_to_byte_shape(tensor.shape, tensor.type)
+            writer.add_tensor_info(key, shape, np.dtype(np.uint8), math.prod(shape), tensor.type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+
+    def write(self, path: Path) -> None:
+        writer = gguf.GGUFWriter(path, self._settings["general.architecture"])
+        try:
+            self._start(writer)
+            with progress_bar("Writing", len(self._tensors), "tensor") as advance:
+                for tensor in self._tensors.values():
+                    writer.write_tensor_data(np.ascontiguousarray(tensor.read()).view(np.uint8))
+                    advance(1)
+        finally:
+            writer.close()

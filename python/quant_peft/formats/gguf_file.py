@@ -1,0 +1,159 @@
+"""Reads the settings of a GGUF file, and finds its tensors.
+
+The gguf package's reader takes many seconds over a vocabulary, and names no tensor in its errors.
+"""
+
+import math
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+from numpy.typing import NDArray
+
+from quant_peft.errors import Error
+
+_NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
+"""struct's letter for each GGUFValueType."""
+REQUIRED: Any = object()
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    type: GGMLQuantizationType
+    shape: tuple[int, ...]
+    """In NumPy's order, which is the reverse of the file's."""
+    rows: NDArray[np.uint8]
+    """The bytes, with those of the last axis in a row."""
+
+
+class Settings:
+    """A file's key-value pairs. `name` is what messages call it."""
+
+    def __init__(self, values: dict[str, Any], name: str) -> None:
+        self.values, self.name = values, name
+        self.unread = set(values)
+
+    def get(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
+        self.unread.discard(key)
+        if key not in self.values:
+            if default is REQUIRED:
+                raise Error(f"{self.name} lacks the setting '{key}'")
+            return default
+        value = self.values[key]
+        if type(value) is not kind:
+            found = type(value).__name__
+            raise Error(f"'{key}' in {self.name} has the type {found}, not {kind.__name__}")
+        return value
+
+    def get_size(self, key: str, default: Any = REQUIRED) -> int:
+        if (size := self.get(key, int, default)) < 1:
+            raise Error(f"'{key}' in {self.name} is {size}, and must be positive")
+        return size
+
+    def get_list(self, key: str, kind: type, default: Any = REQUIRED) -> Any:
+        items = self.get(key, list, default)
+        if items and type(items[0]) is not kind:
+            raise Error(f"'{key}' in {self.name} is no list of {kind.__name__}")
+        return items
+
+
+class _Cursor:
+    def __init__(self, content: mmap.mmap, path: Path) -> None:
+        self._content, self._path = content, path
+        self.position = 0
+
+    def take(self, size: int) -> bytes:
+        start, self.position = self.position, self.position + size
+        if self.position > len(self._content):
+            raise Error(f"{self._path} is truncated: it ends within its header")
+        return self._content[start : self.position]
+
+    def read_numbers(self, letter: str, count: int) -> list[Any]:
+        data = self.take(struct.calcsize(f"<{letter}") * count)
+        return list(struct.unpack(f"<{count}{letter}", data))
+
+    def read_number(self, letter: str) -> Any:
+        return self.read_numbers(letter, 1)[0]
+
+    def read_string(self) -> str:
+        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+
+    def read_value(self, key: str) -> Any:
+        kind, count = self.read_number("I"), None
+        if kind == GGUFValueType.ARRAY:
+            kind, count = self.read_number("I"), self.read_number("Q")
+        if kind == GGUFValueType.STRING:
+            return (
+                self.read_string() if count is None else [self.read_string() for _ in range(count)]
+            )
+        if kind not in _NUMBERS:
+            raise Error(f"'{key}' in {self._path} has values of the unknown type {kind}")
+        if count is not None:
+            return self.read_numbers(_NUMBERS[kind], count)
+        value = self.read_number(_NUMBERS[kind])
+        # The shortest decimal gives back the 1e-05 of the config that the file was made from.
+        return float(str(np.float32(value))) if kind == GGUFValueType.FLOAT32 else value
+
+
+def _find_tensor(
+    data: NDArray[np.uint8], place: str, shape: tuple[int, ...], number: int, offset: int
+) -> GgufTensor:
+    if number not in GGML_QUANT_SIZES:
+        raise Error(f"{place} has the unknown quantization type {number}")
+    kind = GGMLQuantizationType(number)
+    block, block_bytes = GGML_QUANT_SIZES[kind]
+    if not shape or 0 in shape or shape[-1] % block:
+        raise Error(f"{place} has the shape {list(shape)}, and {kind.name} has blocks of {block}")
+    row_bytes = shape[-1] // block * block_bytes
+    end = offset + math.prod(shape[:-1]) * row_bytes
+    if end > len(data):
+        raise Error(f"{place} is truncated: {end - len(data):,} bytes are missing")
+    return GgufTensor(kind, shape, data[offset:end].reshape(-1, row_bytes))
+
+
+def _read_part(path: Path) -> tuple[Settings, dict[str, GgufTensor]]:
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise Error(f"{path} is not a GGUF file")
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    cursor = _Cursor(content, path)
+    _, version = cursor.read_numbers("I", 2)
+    if version not in (2, 3):
+        found = "is big-endian" if version and not version & 0xFFFF else f"has version {version}"
+        raise Error(f"{path} {found}; only little-endian GGUF of versions 2 and 3 is read")
+    tensor_count, setting_count = cursor.read_numbers("Q", 2)
+    keys = (cursor.read_string() for _ in range(setting_count))
+    settings = Settings({key: cursor.read_value(key) for key in keys}, str(path))
+    entries = {}
+    for _ in range(tensor_count):
+        if (name := cursor.read_string()) in entries:
+            raise Error(f"{path} holds '{name}' twice")
+        shape = tuple(reversed(cursor.read_numbers("Q", cursor.read_number("I"))))
+        entries[name] = shape, cursor.read_number("I"), cursor.read_number("Q")
+
+    alignment = settings.get("general.alignment", int, GGUF_DEFAULT_ALIGNMENT)
+    if alignment < 1 or alignment.bit_count() != 1:
+        raise Error(f"{path} has the alignment {alignment}, which is no power of two")
+    data = np.frombuffer(content, np.uint8)[cursor.position + -cursor.position % alignment :]
+    tensors = {}
+    for name, (shape, number, offset) in entries.items():
+        if offset % alignment:
+            raise Error(f"'{name}' in {path} starts at {offset}, against the alignment {alignment}")
+        tensors[name] = _find_tensor(data, f"'{name}' in {path}", shape, number, offset)
+    return settings, tensors
+
+
+def read_gguf(parts: list[Path]) -> tuple[Settings, dict[str, GgufTensor]]:
+    """A large model is split into several files, of which the first has the settings."""
+    settings, tensors = _read_part(parts[0])
+    if (count := settings.get("split.count", int, 1)) > len(parts):
+        raise Error(
+            f"{parts[0]} is one of {count} parts, but not named NAME-00001-of-{count:05}.gguf"
+        )
+    for path in parts[1:]:
+        tensors |= _read_part(path)[1]
+    return settings, tensors

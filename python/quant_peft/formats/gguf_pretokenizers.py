@@ -1,0 +1,76 @@
+"""The ways of splitting text that llama.cpp knows by name, as tokenizer.json spells them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+Step = dict[str, Any]
+
+
+def byte_level(use_regex: bool) -> Step:
+    return {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": True,
+        "use_regex": use_regex,
+    }
+
+
+def _split(pattern: str) -> list[Step]:
+    step = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    return [step, byte_level(use_regex=False)]
+
+
+@dataclass(frozen=True)
+class Pretokenizer:
+    names: tuple[str, ...]
+    """The first is the one to write."""
+    steps: list[Step]
+    ignores_merges: bool = False
+    """Whether a word that is a token is taken whole. llama.cpp then also adds a first token."""
+    composes: bool = False
+    """Whether its models bring text to NFC first, which llama.cpp leaves out."""
+
+
+_KNOWN = [
+    Pretokenizer(("gpt-2", "phi-2"), [byte_level(use_regex=True)]),
+    Pretokenizer(
+        ("smollm", "starcoder", "refact"),
+        [{"type": "Digits", "individual_digits": True}, byte_level(use_regex=True)],
+    ),
+    Pretokenizer(("llama-bpe", "llama3", "llama-v3"), _split(_WORDS + r"\p{N}{1,3}" + _REST), True),
+    Pretokenizer(("smaug-bpe", "dbrx"), _split(_WORDS + r"\p{N}{1,3}" + _REST)),
+    Pretokenizer(("qwen2", "deepseek-r1-qwen"), _split(_WORDS + r"\p{N}" + _REST), composes=True),
+    Pretokenizer(("tekken", "pixtral"), _split(_TEKKEN), True),
+]
+BY_NAME = {name: each for each in _KNOWN for name in each.names}
+NAMES = ", ".join(each.names[0] for each in _KNOWN)
+
+
+def list_steps(part: Mapping[str, Any] | None) -> list[Step]:
+    """Of a normalizer, a pre-tokenizer or a post-processor, without its nesting."""
+    if part is None or part["type"] != "Sequence":
+        return [dict(part)] if part else []
+    (children,) = (value for key, value in part.items() if key != "type")
+    return [step for child in children for step in list_steps(child)]
+
+
+def identify(tokenizer: Mapping[str, Any]) -> str | None:
+    """By all that the tokenizer does before it merges, and not by trying a text on it."""
+    steps = list_steps(tokenizer["pre_tokenizer"])
+    steps = [each | {"trim_offsets": True} if "trim_offsets" in each else each for each in steps]
+    normalizers = list_steps(tokenizer["normalizer"])
+    for known in _KNOWN:
+        is_plain = not normalizers or (known.composes and normalizers == [{"type": "NFC"}])
+        merges_alike = known.ignores_merges == tokenizer["model"]["ignore_merges"]
+        if steps == known.steps and is_plain and merges_alike:
+            return known.names[0]
+    return None

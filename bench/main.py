@@ -9,7 +9,7 @@ from chart import write_chart
 from timing import print_heading, print_row, write_json
 
 # Each is a module with a function `run`, imported on demand since their peers differ.
-SUITES = ["calls", "footprint", "llm", "matmul", "ops", "startup", "train"]
+SUITES = ["accuracy", "calls", "footprint", "llm", "matmul", "ops", "startup", "train"]
 
 
 def main() -> None:
@@ -22,11 +22,28 @@ def main() -> None:
     parser.add_argument(
         "--only", type=re.compile, default="", metavar="REGEX", help="the cases to run"
     )
+    group = parser.add_argument_group("accuracy")
+    group.add_argument("--model", help="(default: SmolLM2-135M, or else GPT-2)")
+    group.add_argument(
+        "--data",
+        type=Path,
+        default=Path(__file__).resolve().parents[2] / "shared/data",
+        metavar="DIR",
+        help="holds wikitext2-test.txt and wikitext2-valid-unk.txt (default: %(default)s)",
+    )
+    for flag, default, meaning in (
+        ("--tokens", 20000, "the fewest to score"),
+        ("--calibration-tokens", 32768, "for gptq and for the importance matrix"),
+    ):
+        group.add_argument(
+            flag, type=int, default=default, metavar="N", help=f"{meaning} (default: {default})"
+        )
     args = parser.parse_args()
 
     print_heading()
     rows = []
-    for row in importlib.import_module(args.suite).run(args.only):
+    suite = importlib.import_module(args.suite)
+    for row in suite.run(args.only, args) if args.suite == "accuracy" else suite.run(args.only):
         print_row(row)
         rows.append(row)
     if not rows:

@@ -1,7 +1,6 @@
 """Compiles a language model, and lists its layers."""
 
 import argparse
-import os
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -12,10 +11,16 @@ from quant_peft.cli.arguments import (
     read_compile_options,
     read_model,
 )
-from quant_peft.cli.output import fold_indices, format_shape, format_size, print_json, print_table
-from quant_peft.errors import Error
+from quant_peft.cli.output import (
+    fold_indices,
+    format_shape,
+    format_size,
+    print_json,
+    print_table,
+)
 from quant_peft.language import compile_checkpoint, open_checkpoint
 from quant_peft.language.compilation import CONTEXT_STEP, choose_context
+from quant_peft.language.tensor_files import check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,14 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", type=Path, metavar="OUT.qpf", help="also copy it from the cache to here"
     )
     add_compile_options(parser, f"the positions in the cache (default: {CONTEXT_STEP})")
-
-
-def _check_output(path: Path) -> None:
-    """Before the slow part."""
-    if path.exists() and not path.is_file():
-        raise Error(f"cannot write {path}: it is not a regular file")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise Error(f"cannot write {path}: {path.parent} is not a writable folder")
 
 
 def _print_layers(report: dict[str, Any]) -> None:
@@ -54,7 +51,7 @@ def _print_layers(report: dict[str, Any]) -> None:
 
 def run(args: argparse.Namespace) -> None:
     if args.output:
-        _check_output(args.output)
+        check_output(args.output)
     checkpoint = open_checkpoint(read_model(args), args.revision)
     context = choose_context(checkpoint) if args.context is None else args.context
     entry = compile_checkpoint(checkpoint, read_compile_options(args), context)

@@ -11,6 +11,7 @@ from typing import Any
 
 from quant_peft.cli import (
     compile_command,
+    eval_command,
     finetune_command,
     generate_command,
     inspect_command,
@@ -23,6 +24,7 @@ from quant_peft.language.progress import LOG
 
 _COMMANDS = {
     "compile": compile_command,
+    "eval": eval_command,
     "finetune": finetune_command,
     "generate": generate_command,
     "inspect": inspect_command,
@@ -39,7 +41,8 @@ def _find_version() -> str:
 
 def _make_parser() -> Parser:
     parser = Parser(
-        prog="quant-peft", description="Compiles, runs and fine-tunes low-bit language models."
+        prog="quant-peft",
+        description="Compiles, runs, measures and fine-tunes low-bit language models.",
     )
     parser.add_argument("--version", action="version", version=f"quant-peft {_find_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

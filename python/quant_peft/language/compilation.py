@@ -16,7 +16,7 @@ from quant_peft.language.fingerprint import fingerprint
 from quant_peft.language.layers import write_rank_rules
 from quant_peft.language.options import CompileOptions
 from quant_peft.language.progress import progress_bar
-from quant_peft.language.quantization import find_weights, is_quantized, settle_options
+from quant_peft.language.quantization import find_weights, settle_options
 from quant_peft.runtime import Model, load
 
 CONTEXT_STEP = 128
@@ -59,7 +59,7 @@ def _export_and_compile(
                 text = exporter.export_step(min(WINDOWS[file.stem], context), options.cache_type)
             file.write_text(text, encoding="utf-8")
             advance(1)
-        arguments = options.to_arguments(exporter.table_layers, is_quantized(checkpoint))
+        arguments = options.to_arguments(exporter.table_layers, checkpoint.is_quantized)
         if adapter:
             arguments["lora"] = {"layers": write_rank_rules(adapter.list_ranks())}
         report = compile_files(files, output, weights=weights, **arguments)

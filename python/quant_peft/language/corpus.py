@@ -1,7 +1,7 @@
 """The tokens of a text file of any length."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ _PIECE = 1 << 16
 """In characters. The tokenizer takes a hundred times the memory of its text."""
 _MARGIN = 256
 """So many characters on each side of a cut decide whether a token lies across it."""
-_WORD_END = re.compile(r"(?<=\S)(?=\s)")
+_WORD_EDGE = re.compile(r"(?<=\w)(?=\W)|(?<=\W)(?=\w)")
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
@@ -47,7 +47,7 @@ class Corpus:
     def _find_cut(self, text: str, start: int) -> int | None:
         """A place near the end, before which no token depends on the text that follows."""
         end = len(text) - _MARGIN
-        for match in _WORD_END.finditer(text, max(start + 1, end - 4 * _MARGIN), max(end, 0)):
+        for match in _WORD_EDGE.finditer(text, max(start + 1, end - 4 * _MARGIN), max(end, 0)):
             cut, left = match.start(), max(0, match.start() - _MARGIN)
             before = self._encode(text[left:cut])
             if self._encode(text[left : cut + _MARGIN])[: len(before)] == before:
@@ -79,7 +79,10 @@ class Corpus:
                 return limit
         return count
 
-    def cut(self, spans: Iterator[tuple[int, int]]) -> Iterator[Tokens]:
+    def read(self, start: int, end: int) -> Tokens:
+        return next(self.cut([(start, end)]))
+
+    def cut(self, spans: Iterable[tuple[int, int]]) -> Iterator[Tokens]:
         """The tokens from each start to its end. The starts must not decrease.
 
         Some models are lost without their opening token, so it replaces the first of each window.

@@ -45,6 +45,10 @@ class CompileOptions:
     """A rule on each line. They come after `rules`, and before `table`."""
 
     @property
+    def is_float(self) -> bool:
+        return self.quantize == "none" and not self.rules and self.rules_file is None
+
+    @property
     def needs_calibration(self) -> bool:
         return self.method == "gptq" or self.budget is not None
 
@@ -52,12 +56,11 @@ class CompileOptions:
         """Spells out defaults, so that options which mean the same are equal."""
         activations = self.activations or ("float" if self.gpu else "int8")
         rules = (self.rules,) if isinstance(self.rules, str) else tuple(self.rules)
-        is_float = self.quantize == "none" and not rules and self.rules_file is None
         return replace(
             self,
             table="none" if self.quantize == "none" else self.table,
             rules=rules,
-            activations="float" if is_float else activations,
+            activations="float" if self.is_float else activations,
             cpu=self.cpu or (None if self.gpu else "host"),
             calibration=None if self.calibration is None else os.fspath(self.calibration),
             budget=None if self.budget is None else float(self.budget),

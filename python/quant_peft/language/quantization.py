@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from quant_peft.compiler import compile_files
-from quant_peft.errors import Error
 from quant_peft.language import cache
 from quant_peft.language.calibration import SENSITIVITY_TOKENS, choose_window, read_calibration
 from quant_peft.language.checkpoint import Checkpoint
@@ -16,10 +15,6 @@ from quant_peft.language.fingerprint import digest_file, fingerprint_weights
 from quant_peft.language.options import CompileOptions
 from quant_peft.language.progress import LOG, following, progress_bar
 from quant_peft.language.tensor_files import write_text
-
-
-def is_quantized(checkpoint: Checkpoint) -> bool:
-    return getattr(checkpoint, "is_quantized", False)
 
 
 def _run_once(
@@ -34,7 +29,7 @@ def _run_once(
     seen = text and (digest_file(text), checkpoint.read_text("tokenizer.json"), tokens)
     with progress_bar(f"Exporting {checkpoint.name}", 1, "step"):
         exported = export_pass(checkpoint, choose_window(checkpoint))
-    given = options.to_arguments(exported.details["table_layers"], is_quantized(checkpoint))
+    given = options.to_arguments(exported.details["table_layers"], checkpoint.is_quantized)
     arguments: dict[str, Any] = {"rules": given["rules"]}
     if options.budget is None:
         arguments |= {"quantize": given["quantize"], "method": options.method}
@@ -60,8 +55,7 @@ def choose_rules(checkpoint: Checkpoint, options: CompileOptions) -> Path:
     """The file of rules that meets the budget of `options`, in the cache."""
     if options.budget is None:
         raise ValueError("the options have no budget")
-    if is_quantized(checkpoint):
-        raise Error(f"{checkpoint.name} is quantized already, and a budget needs float weights")
+    checkpoint.require_float("a budget")
     tokens = min(options.calibration_tokens, SENSITIVITY_TOKENS)
     return _run_once(checkpoint, options.resolve(), "Measuring the layers", tokens).path
 
@@ -79,8 +73,7 @@ def _spend_budget(checkpoint: Checkpoint, options: CompileOptions) -> CompileOpt
 
 def _keep_stored_schemes(checkpoint: Checkpoint, options: CompileOptions) -> CompileOptions:
     if options.method != "rtn":
-        cause = f"the method {options.method} needs float weights"
-        raise Error(f"{checkpoint.name} is quantized already, and {cause}")
+        checkpoint.require_float(f"the method {options.method}")
     defaults = CompileOptions()
     for name in "quantize", "table":
         if (scheme := getattr(options, name)) not in (getattr(defaults, name), "none"):
@@ -96,11 +89,11 @@ def settle_options(checkpoint: Checkpoint, options: CompileOptions) -> CompileOp
         warnings.warn(f"the calibration text is not read: {cause}", stacklevel=2)
     if options.budget is not None:
         options = _spend_budget(checkpoint, options)
-    if is_quantized(checkpoint):
+    if checkpoint.is_quantized:
         options = _keep_stored_schemes(checkpoint, options)
     if options.method != "gptq":
-        unused = {"calibration": None, "calibration_tokens": CompileOptions.calibration_tokens}
-        options = dataclasses.replace(options, **unused)
+        default = CompileOptions.calibration_tokens
+        options = dataclasses.replace(options, calibration=None, calibration_tokens=default)
     return options.resolve()
 
 

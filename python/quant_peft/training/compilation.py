@@ -16,7 +16,7 @@ from quant_peft.language.exporting import export_pass
 from quant_peft.language.fingerprint import fingerprint
 from quant_peft.language.layers import Layer, index_adapters
 from quant_peft.language.progress import progress_bar
-from quant_peft.language.quantization import find_weights, is_quantized, settle_options
+from quant_peft.language.quantization import find_weights, settle_options
 from quant_peft.language.tensor_files import write_hollow
 from quant_peft.training.recipe import Recipe
 
@@ -70,11 +70,11 @@ def _check_rounding(checkpoint: Checkpoint, options: CompileOptions, recipe: Rec
     if recipe.method == "qat" and options.activations != "float":
         raise ValueError(f"qat needs float activations, not {options.activations}")
     if recipe.method == "qat" or recipe.restart:
-        cause = f"{'ReLoRA' if recipe.restart else 'qat'} keeps rounding the weights that it trains"
-        if is_quantized(checkpoint):
-            raise Error(f"{checkpoint.name} is quantized already, and {cause}; use the float model")
+        name = "ReLoRA" if recipe.restart else "qat"
+        checkpoint.require_float(name)
         if options.method != "rtn":
-            raise ValueError(f"{cause} to the nearest code, so it cannot use {options.method}")
+            cause = "keeps rounding the weights that it trains to the nearest code"
+            raise ValueError(f"{name} {cause}, so it cannot use {options.method}")
 
 
 def _compile(
@@ -106,7 +106,7 @@ def compile_training(
         advance(1)
         layers = [Layer(**fields) for fields in exported.details["layers"]]
         tables = exported.details["table_layers"]
-        arguments = write_arguments(options, recipe, layers, tables, is_quantized(checkpoint))
+        arguments = write_arguments(options, recipe, layers, tables, checkpoint.is_quantized)
         write = functools.partial(_compile, checkpoint, options, exported.path, arguments)
         entry = cache.find_or_fill(fingerprint(checkpoint, options, context, arguments), write)
     program = TrainingProgram(entry.path, entry.details["report"], {x.name: x for x in layers})

@@ -16,7 +16,6 @@ from quant_peft.errors import Error
 from quant_peft.language import Adapter, Checkpoint, CompileOptions, open_checkpoint
 from quant_peft.language.layers import Layer
 from quant_peft.language.progress import progress_bar
-from quant_peft.language.quantization import is_quantized
 from quant_peft.language.tensor_files import Deferred, map_tensors
 from quant_peft.training.merge_kernel import merge_weight
 from quant_peft.training.model_folder import write_model
@@ -134,8 +133,7 @@ def merge(
     adapter = adapter if isinstance(adapter, Adapter) else Adapter.load(adapter)
     base, options = open_checkpoint(model, revision), CompileOptions(quantize, table).resolve()
     options.check()
-    if is_quantized(base):
-        raise Error(f"{base.name} is quantized already; merge into the float model instead")
+    base.require_float("merging")
     with _drafting(Path(output).resolve()) as draft:
         layers = _write_merged(draft, base, adapter, options, keep_type)
         if not force and any(layer.kept < threshold for layer in layers):

@@ -1,0 +1,239 @@
+"""What four bits cost: against llama.cpp's own quantization, and by scheme and method.
+
+Every figure is over the same tokens, the second halves of windows from the start of the test text,
+and every KL divergence is from the same float logits, which llama.cpp computes once.
+"""
+
+import argparse
+import dataclasses
+import logging
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from accuracy_peer import LEAST_LOG_PROBABILITY, SCORED, WINDOW, Peer, Verdict, list_types, remember
+from quant_peft import Error
+from quant_peft.evaluation.forward import Forward
+from quant_peft.evaluation.scores import Tally
+from quant_peft.formats import export_model
+from quant_peft.language import Checkpoint, CompileOptions, open_checkpoint
+from quant_peft.language.calibration import read_calibration
+from quant_peft.language.corpus import Corpus
+from quant_peft.language.fingerprint import describe_by_content, fingerprint_weights
+from quant_peft.language.progress import LOG, following
+from quant_peft.language.quantization import find_codes, settle_options
+from quant_peft.language.text import load_tokenizer
+from timing import THREADS, Row
+
+MODELS = (
+    "HuggingFaceTB/SmolLM2-135M",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "openai-community/gpt2",
+)
+TEST_TEXT, CALIBRATION_TEXT = "wikitext2-test.txt", "wikitext2-valid-unk.txt"
+GPTQ_SECONDS = 900
+SCHEMES: dict[str, dict[str, Any]] = {
+    "q4_0": {"quantize": "q4_0"},
+    "q4_1": {"quantize": "q4_1"},
+    "int4": {"quantize": "int4:channel"},
+    "asym128": {"quantize": "int4:group=128:asym:scale=f16"},
+    "nf4": {"quantize": "nf4:scale=f16"},
+    "budget4.5": {"budget": 4.5},
+    "q8_0": {"quantize": "q8_0"},
+}
+
+
+def _open_model(name: str | None) -> Checkpoint:
+    for candidate in () if name else MODELS[:-1]:
+        try:
+            return open_checkpoint(candidate)
+        except Error as error:
+            LOG.info("%s", error)
+    return open_checkpoint(name or MODELS[-1])
+
+
+def _describe(verdict: Verdict) -> str:
+    figures = verdict.perplexity, verdict.top1_agreement, verdict.bytes / 1e6
+    return "perplexity {:.3f}, top-1 {:.1%}, {:.2f} MB".format(*figures)
+
+
+def _agree(case: str, ours: float, peer: float, peer_name: str, tolerance: float) -> Row:
+    """For figures that should be equal, the ratio is the smaller over the larger."""
+    ratio, note = min(ours, peer) / max(ours, peer), f"ours differs by {ours / peer - 1:+.3%}"
+    return Row(case, "ppl", ours, peer, peer_name, ratio, round(1 / (1 + tolerance), 4), note)
+
+
+class Suite:
+    def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
+        self._text, self._calibration = args.data / TEST_TEXT, args.data / CALIBRATION_TEXT
+        for path in self._text, self._calibration:
+            if not path.is_file():
+                raise Error(f"{path} is missing; name the folder of WikiText-2 with --data")
+        self._calibration_tokens, self._scratch = args.calibration_tokens, scratch
+        self._checkpoint = _open_model(args.model)
+        per_window = SCORED.stop - SCORED.start
+        self._windows = max(2, -(-args.tokens // per_window))
+        self._verdicts: dict[tuple[str, str], Verdict] = {}
+        LOG.info("%s, scored on %d tokens", self._checkpoint.name, self._windows * per_window)
+
+    def _choose_fields(self, scheme: str, method: str) -> dict[str, Any]:
+        """Of `CompileOptions`. Like llama.cpp, we leave GPT-2's table of positions in float."""
+        rules = ["wpe=none"] if self._checkpoint.config["model_type"] == "gpt2" else []
+        fields = {**SCHEMES[scheme], "table": "q8_0", "rules": rules, "method": method}
+        if CompileOptions(**fields).needs_calibration:
+            fields |= {
+                "calibration": self._calibration,
+                "calibration_tokens": self._calibration_tokens,
+            }
+        return fields
+
+    def _export(self, name: str, **fields: Any) -> Path:
+        return export_model(self._checkpoint.folder, self._scratch / name, "gguf", **fields).path
+
+    @cached_property
+    def _peer(self) -> Peer:
+        return Peer(self._export("float.gguf", quantize="none"), self._text, self._windows)
+
+    @cached_property
+    def _our_file(self) -> Path:
+        return self._export("gptq.gguf", **self._choose_fields("q4_0", "gptq"))
+
+    @cached_property
+    def _plain_verdict(self) -> Verdict:
+        return self._peer.judge(self._peer.quantize(), "its Q4_0")
+
+    def _quantize_with_importance(self) -> Path:
+        """On the windows that gptq sees. One more makes up for tokens that merge at the seams."""
+        windows = read_calibration(self._checkpoint, self._calibration, self._calibration_tokens)
+        tokens = np.concatenate([*windows, windows[0]]).tolist()
+        text = load_tokenizer(self._checkpoint).decode(tokens, skip_special_tokens=False)
+        return self._peer.quantize(text, len(windows))
+
+    def compare(self, case: str, has_importance: bool, target: float) -> list[Row]:
+        theirs = self._quantize_with_importance() if has_importance else self._peer.quantize()
+        name = f"Q4_0{' with an importance matrix' * has_importance}"
+        peer = self._peer.judge(theirs, f"its {name}")
+        our_types, their_types = list_types(self._our_file), list_types(theirs)
+        changed = {
+            (our_types.get(key), kind) for key, kind in their_types.items() - our_types.items()
+        }
+        # With an importance matrix it widens some layers. It keeps that advantage.
+        widened = {(gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q4_1)}
+        if our_types.keys() != their_types.keys() or changed - (
+            widened if has_importance else set()
+        ):
+            raise RuntimeError(f"our tensors' types differ from llama.cpp's: {changed}")
+        ours = self._peer.judge(self._our_file, "our Q4_0")
+        figures = ours.kl_divergence, peer.kl_divergence, f"{self._peer.name}, {name}"
+        note = f"{_describe(peer)}; ours {_describe(ours)}"
+        return [Row(case, "nats", *figures, peer.kl_divergence / ours.kl_divergence, target, note)]
+
+    def _score(self, options: CompileOptions, title: str) -> Verdict:
+        """With our own runtime, and the KL divergence as llama.cpp defines it."""
+        forward = Forward(
+            self._checkpoint, settle_options(self._checkpoint, options), WINDOW, THREADS
+        )
+        starts = range(0, self._windows * WINDOW, WINDOW)
+        windows = Corpus(self._checkpoint, self._text).cut((at, at + WINDOW) for at in starts)
+        tally, divergences, agreements = Tally(), [], []
+        with following(f"Scoring {title}") as follow:
+            for tokens, (theirs, truth) in zip(windows, self._peer.read_reference(), strict=True):
+                if (tokens[1:] != theirs[1:]).any():
+                    raise RuntimeError("llama.cpp cuts the text into other tokens than we do")
+                logits = forward(tokens)[SCORED]
+                tally.add(tokens[1:][SCORED], logits)
+                for row, true in zip(logits, truth, strict=True):
+                    kept, shifted = true > LEAST_LOG_PROBABILITY, row - row.max()
+                    gaps = true[kept] - shifted[kept] + np.log(np.exp(shifted).sum())
+                    divergences.append(float((np.exp(true[kept]) * gaps).sum()))
+                    agreements.append(row.argmax() == true.argmax())
+                follow(len(agreements) // len(logits), self._windows, "windows")
+        means = float(np.mean(divergences)), float(np.mean(agreements))
+        return Verdict(tally.summarize().perplexity, *means, forward.report["packed_bytes"])
+
+    def _judge(self, options: CompileOptions, title: str) -> Verdict:
+        def write(output: Path) -> dict[str, Any]:
+            output.touch()
+            return dataclasses.asdict(self._score(options, title))
+
+        key = fingerprint_weights(self._checkpoint, describe_by_content(options), self._peer.key)
+        return Verdict(**remember(key, write).details)
+
+    def _judge_scheme(self, scheme: str, method: str) -> Verdict:
+        options = CompileOptions(**self._choose_fields(scheme, method))
+        self._verdicts[scheme, method] = self._judge(options, f"{scheme} with {method}")
+        return self._verdicts[scheme, method]
+
+    def check_export(self, case: str) -> list[Row]:
+        peer = self._peer.judge(self._our_file, "our Q4_0").perplexity
+        ours = self._judge_scheme("q4_0", "gptq").perplexity
+        return [_agree(case, ours, peer, f"{self._peer.name} on our file", 0.01)]
+
+    def check_float(self, case: str) -> list[Row]:
+        ours = self._judge(CompileOptions("none"), "the float model").perplexity
+        return [_agree(case, ours, self._peer.float_perplexity, self._peer.name, 0.001)]
+
+    def time_gptq(self, case: str) -> list[Row]:
+        options = CompileOptions(**self._choose_fields("q4_0", "gptq"))
+        entry = find_codes(self._checkpoint, settle_options(self._checkpoint, options))
+        seconds, note = entry.details["seconds"], f"when it made {entry.path}"
+        return [
+            Row(case, "s", seconds, GPTQ_SECONDS, "the limit", GPTQ_SECONDS / seconds, 1.0, note)
+        ]
+
+    def fill_table(self, case: str, scheme: str, method: str) -> list[Row]:
+        ours, peer = self._judge_scheme(scheme, method), self._plain_verdict
+        name, note = f"{self._peer.name}, Q4_0", f"ours {_describe(ours)}"
+        pairs = {
+            (f"{case}-kl", "nats"): (ours.kl_divergence, peer.kl_divergence),
+            (f"{case}-ppl", "ppl"): (ours.perplexity, peer.perplexity),
+        }
+        return [Row(*key, a, b, name, b / a, None, note) for key, (a, b) in pairs.items()]
+
+    def list_cases(self) -> dict[str, Callable[[str], list[Row]]]:
+        """The headlines first, and the table's slow methods last."""
+        cases: dict[str, Callable[[str], list[Row]]] = {
+            "kl-q4_0": partial(self.compare, has_importance=False, target=1.4),
+            "kl-q4_0-imatrix": partial(self.compare, has_importance=True, target=1.0),
+            "gptq-time": self.time_gptq,
+            "ppl-exported": self.check_export,
+            "ppl-float": self.check_float,
+        }
+        for method in "rtn", "mse", "gptq":
+            for scheme in SCHEMES:
+                if scheme != "q8_0" or method == "rtn":
+                    fill = partial(self.fill_table, scheme=scheme, method=method)
+                    cases[f"table-{scheme}-{method}"] = fill
+        return cases
+
+    def print_table(self) -> None:
+        if not self._verdicts:
+            return
+        print(f"\nPerplexity (KL divergence); in float, {self._peer.float_perplexity:.2f}\n")
+        print("| Scheme | MB | rtn | mse | gptq |\n|---|---|---|---|---|")
+        for scheme, fields in SCHEMES.items():
+            row = [self._verdicts.get((scheme, method)) for method in ("rtn", "mse", "gptq")]
+            if known := next(filter(None, row), None):
+                cells = (f"{x.perplexity:.2f} ({x.kl_divergence:.4f})" if x else "-" for x in row)
+                name = fields.get("quantize") or f"--budget {fields['budget']}"
+                print(f"| `{name}` | {known.bytes / 1e6:.1f} | {' | '.join(cells)} |")
+
+
+def run(only: re.Pattern[str], args: argparse.Namespace) -> Iterator[Row]:
+    LOG.addHandler(logging.StreamHandler())
+    LOG.setLevel(logging.INFO)
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            suite = Suite(args, Path(scratch))
+            for case, measure in suite.list_cases().items():
+                if only.search(case):
+                    yield from measure(case)
+            suite.print_table()
+        except Error as error:
+            raise SystemExit(f"error: {error}") from error

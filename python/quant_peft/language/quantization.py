@@ -68,7 +68,8 @@ def _spend_budget(checkpoint: Checkpoint, options: CompileOptions) -> CompileOpt
         editable.parent.mkdir(exist_ok=True)
         write_text(editable, chosen.read_text(encoding="utf-8"))
     LOG.info("The budget's choice is in %s; edit it, and give it to --rules instead", editable)
-    return dataclasses.replace(options, budget=None, rules=options.list_rules(), rules_file=chosen)
+    # The file starts with the rules that were given.
+    return dataclasses.replace(options, budget=None, rules=(), rules_file=chosen)
 
 
 def _keep_stored_schemes(checkpoint: Checkpoint, options: CompileOptions) -> CompileOptions:

@@ -12,8 +12,10 @@ from typing import Any
 from quant_peft.cli import (
     compile_command,
     eval_command,
+    export_command,
     finetune_command,
     generate_command,
+    import_command,
     inspect_command,
     merge_command,
 )
@@ -25,8 +27,10 @@ from quant_peft.language.progress import LOG
 _COMMANDS = {
     "compile": compile_command,
     "eval": eval_command,
+    "export": export_command,
     "finetune": finetune_command,
     "generate": generate_command,
+    "import": import_command,
     "inspect": inspect_command,
     "merge": merge_command,
 }

@@ -140,11 +140,8 @@ def read_weights(paths: Iterable[Path]) -> dict[str, Weight]:
                 codes, scale = (tensors.pop(f"{entry_name}:{part}") for part in ("codes", "scale"))
             except (ValueError, KeyError, AttributeError) as error:
                 raise Error(f"the codes of '{entry_name}' in {path} are damaged") from error
-            if name in coded:
-                schemes = f"{coded[name].scheme_name} and {scheme}"
-                raise Error(f"the layers that share '{name}' need one scheme, not {schemes}")
-            if "view" in entry:
-                raise Error(f"'{name}' is quantized in another shape than it is stored in")
+            if "view" in entry or name in coded:
+                raise Error(f"'{name}' is quantized in several ways, or not as it is stored")
             order = tensors.pop(f"{entry_name}:order", None)
             coded[name] = Coded(scheme, tuple(axes), codes, scale, order)
         weights |= tensors | coded

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -145,3 +146,6 @@ class CompressedExport:
         files = checkpoint.read_side_files() | {"config.json": json.dumps(config, indent=2) + "\n"}
         for name, text in files.items():
             write_text(path / name, text)
+        if any(name.endswith("_zero_point") for name in self._tensors):
+            how = "quantization_config=CompressedTensorsConfig(dequantize=True)"
+            warnings.warn(f"to load zero points, transformers may need {how}", stacklevel=1)

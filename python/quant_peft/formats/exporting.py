@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from quant_peft._extras import require
+from quant_peft.errors import Error
 from quant_peft.formats.codes import Weight, read_weights
 from quant_peft.formats.losses import InexactExportError, Losses
+from quant_peft.formats.schemes import parse_scheme
 from quant_peft.formats.source import Source, describe_source
 from quant_peft.language.checkpoint import Checkpoint
 from quant_peft.language.hub import open_checkpoint
@@ -50,7 +52,23 @@ def _quantize(checkpoint: Checkpoint, options: CompileOptions) -> dict[str, Weig
     options = settle_options(checkpoint, options)
     if (checkpoint.is_quantized or options.quantize == "none") and not options.list_rules():
         return read_weights(checkpoint.weight_files)
-    return read_weights([*checkpoint.weight_files, find_codes(checkpoint, options).path])
+    codes = find_codes(checkpoint, options)
+    schemes: dict[str, str] = {}
+    for layer in codes.details["report"]["layers"]:
+        name, scheme = layer["weight"], layer["scheme"]
+        if layer["kind"] != "other" and schemes.setdefault(name, scheme) != scheme:
+            both = f"{schemes[name]} and {scheme}"
+            raise Error(f"the layers that share '{name}' need one scheme, not {both}")
+    return read_weights([*checkpoint.weight_files, codes.path])
+
+
+def _foresee_losses(options: CompileOptions) -> list[str]:
+    """Those that follow from the schemes alone."""
+    options = options.resolve()
+    rules = (rule.rpartition("=")[2].strip() for rule in options.list_rules())
+    names = sorted({options.quantize, options.table, *rules} - {"none"})
+    lossy = (name for name in names if parse_scheme(name).kind in ("scale", "nf4"))
+    return [f"the values of {name} are not multiples of a stored step" for name in lossy]
 
 
 def export_model(
@@ -79,14 +97,16 @@ def export_model(
     chosen, losses = CompileOptions(**options), Losses()
     chosen.check()
 
-    def check_exact() -> None:
-        if (reasons := losses.describe()) and not allow_inexact:
+    def refuse_any(reasons: list[str]) -> None:
+        if reasons and not allow_inexact:
             raise InexactExportError(reasons)
 
+    if chosen.needs_calibration:  # It takes minutes, which a refusal should not waste.
+        refuse_any(_foresee_losses(chosen))
     export = _start_export(format, describe_source(checkpoint), losses)
-    check_exact()
+    refuse_any(losses.describe())
     elements = export.plan(_quantize(checkpoint, chosen))
-    check_exact()
+    refuse_any(losses.describe())
     with drafting(path.resolve()) as draft:
         export.write(draft)
     size = sum(each.stat().st_size for each in (path.iterdir() if is_folder else [path]))

@@ -129,7 +129,7 @@ class GgufExport:
         kept = {source.stored[slot.name] for slot in self._slots.values()}
         if others := sorted(set(source.stored.values()) - kept):
             raise Error(f"'{others[0]}' in {name} has no place in llama.cpp's model")
-        self._settings |= describe_tokenizer(source.checkpoint, config["vocab_size"])
+        self._settings |= describe_tokenizer(source.checkpoint, config["vocab_size"], losses)
 
     def plan(self, weights: Mapping[str, Weight]) -> dict[str, int]:
         """Notes the losses, and returns the number of elements of each type."""

@@ -65,9 +65,13 @@ def import_gguf(parts: list[Path], name: str) -> Converted:
     config = read_config(
         settings, tensors, tensors[TABLE].shape[0] if TABLE in tensors else 0, factors
     )
-    files, tokens = read_tokenizer(settings)
     roles = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
-    model = Converted("gguf", {}, config | roles | tokens, files)
+    model = Converted("gguf", {}, config | roles)
+    try:
+        model.side_files, tokens = read_tokenizer(settings)
+        model.config |= tokens
+    except Error as error:  # The weights can still be compiled, and called with tokens.
+        model.notices.append(f"the tokenizer is left out: {error}")
 
     dequantized = {}
     for key, slot in list_slots(config):

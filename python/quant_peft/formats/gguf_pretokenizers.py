@@ -37,7 +37,7 @@ class Pretokenizer:
     ignores_merges: bool = False
     """Whether a word that is a token is taken whole. llama.cpp then also adds a first token."""
     composes: bool = False
-    """Whether its models bring text to NFC first, which llama.cpp leaves out."""
+    """Whether its models bring text to NFC first, which older files do not say."""
 
 
 _KNOWN = [
@@ -67,10 +67,10 @@ def identify(tokenizer: Mapping[str, Any]) -> str | None:
     """By all that the tokenizer does before it merges, and not by trying a text on it."""
     steps = list_steps(tokenizer["pre_tokenizer"])
     steps = [each | {"trim_offsets": True} if "trim_offsets" in each else each for each in steps]
-    normalizers = list_steps(tokenizer["normalizer"])
+    if list_steps(tokenizer["normalizer"]) not in ([], [{"type": "NFC"}]):
+        return None
     for known in _KNOWN:
-        is_plain = not normalizers or (known.composes and normalizers == [{"type": "NFC"}])
         merges_alike = known.ignores_merges == tokenizer["model"]["ignore_merges"]
-        if steps == known.steps and is_plain and merges_alike:
+        if steps == known.steps and merges_alike:
             return known.names[0]
     return None

@@ -18,6 +18,7 @@ from quant_peft.formats.gguf_tokenizer_import import (
     ROLES,
     SPACE,
 )
+from quant_peft.formats.losses import Losses
 from quant_peft.language.chat import find_special_tokens, find_template
 from quant_peft.language.checkpoint import Checkpoint
 from quant_peft.language.text import load_tokenizer
@@ -43,7 +44,8 @@ def _describe_model(parts: Mapping[str, Any], tokens: Sequence[str], name: str) 
     if model["type"] != "BPE" or model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         raise Error(f"the tokenizer of {name} is no plain BPE, which alone is written to GGUF")
     if known := gguf_pretokenizers.identify(parts):
-        return {"model": "gpt2", "pre": known, "merges": list(map(" ".join, model["merges"]))}
+        values = {"model": "gpt2", "pre": known, "merges": list(map(" ".join, model["merges"]))}
+        return values | {"normalizer.nfc": bool(list_steps(parts["normalizer"]))}
     prefix = _find_space_prefix(parts)
     if prefix is None or not model["byte_fallback"]:
         raise Error(
@@ -80,6 +82,17 @@ def _list_tokens(parts: Mapping[str, Any], known: Mapping[int, str], count: int)
     return {"tokens": tokens, "token_type": types}
 
 
+def _check_merges(parts: Mapping[str, Any], values: Mapping[str, Any], losses: Losses) -> None:
+    """llama.cpp gets no list of merges for SentencePiece, but joins whatever makes a token."""
+    added = {each["content"] for each in parts["added_tokens"]}
+    pairs = zip(values["tokens"], values["token_type"], strict=True)
+    plain = {token for token, kind in pairs if kind == TokenType.NORMAL} - added
+    possible = {(token[:cut], token[cut:]) for token in plain for cut in range(1, len(token))}
+    lacking = possible - set(map(tuple, parts["model"]["merges"]))
+    if pair := min((pair for pair in lacking if plain.issuperset(pair)), default=None):
+        losses.add(f"llama.cpp would join tokens that the tokenizer keeps apart, such as {pair}")
+
+
 def _describe_roles(checkpoint: Checkpoint, tokenizer: Tokenizer, count: int) -> dict[str, Any]:
     named = find_special_tokens(checkpoint)
     roles = {}
@@ -102,7 +115,7 @@ def _describe_roles(checkpoint: Checkpoint, tokenizer: Tokenizer, count: int) ->
     return values | {"add_bos_token": bool(first), "add_eos_token": bool(last)}
 
 
-def describe_tokenizer(checkpoint: Checkpoint, count: int) -> dict[str, Any]:
+def describe_tokenizer(checkpoint: Checkpoint, count: int, losses: Losses) -> dict[str, Any]:
     """`count` is the number of rows in the model's table."""
     tokenizer = load_tokenizer(checkpoint)
     # The library spells out what the file leaves to defaults.
@@ -113,6 +126,8 @@ def describe_tokenizer(checkpoint: Checkpoint, count: int) -> dict[str, Any]:
         raise Error(f"the tokenizer of {checkpoint.name} has a token {last}, and its table {count}")
     values = _list_tokens(parts, known, count)
     values |= _describe_model(parts, values["tokens"], checkpoint.name)
+    if values["model"] == "llama":
+        _check_merges(parts, values, losses)
     values |= _describe_roles(checkpoint, tokenizer, count)
     settings = {PREFIX + key: value for key, value in values.items()}
     if template := find_template(checkpoint):

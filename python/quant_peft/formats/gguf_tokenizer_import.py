@@ -28,8 +28,9 @@ def _read_bytes_model(settings: Settings) -> dict[str, Any]:
         names = gguf_pretokenizers.NAMES
         raise Error(f"{settings.name} has the pre-tokenizer '{name}'; those read are {names}")
     merges = [merge.split(" ", 1) for merge in settings.get_list(f"{PREFIX}merges", str)]
+    composes = settings.get(f"{PREFIX}normalizer.nfc", bool, known.composes)
     return {
-        "normalizer": {"type": "NFC"} if known.composes else None,
+        "normalizer": {"type": "NFC"} if composes else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": known.steps},
         "decoder": gguf_pretokenizers.byte_level(use_regex=True),
         "model": {"merges": merges, "ignore_merges": known.ignores_merges},

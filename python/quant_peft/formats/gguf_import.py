@@ -66,7 +66,7 @@ def import_gguf(parts: list[Path], name: str) -> Converted:
         settings, tensors, tensors[TABLE].shape[0] if TABLE in tensors else 0, factors
     )
     roles = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
-    model = Converted("gguf", {}, config | roles)
+    model = Converted("gguf", {}, config | roles | {"dtype": "float32"})
     try:
         model.side_files, tokens = read_tokenizer(settings)
         model.config |= tokens

@@ -59,7 +59,7 @@ def describe_rope(rope: Mapping[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {"rope.freq_base": float(rope["rope_theta"])}
     if rope["rope_type"] in ("linear", "yarn"):
         values["rope.scaling.type"] = rope["rope_type"]
-        values["rope.scaling.factor"] = float(rope["factor"])
+        values["rope.scaling.factor"] = float(rope.get("factor") or 1)
     if rope["rope_type"] == "yarn":
         values["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
     return values

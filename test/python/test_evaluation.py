@@ -327,7 +327,7 @@ def test_names_stay_text_and_the_page_loads_nothing(report):
         "3",
         "2.0 MB",
         "2.03e-03",
-        "3 ms",
+        "3.00 ms",
     ]
 
 

@@ -39,6 +39,10 @@ class _Measure:
     combine: Callable[[list[float]], float] = sum
 
 
+def _format_time(seconds: float) -> str:
+    return f"{seconds * 1e3:,.2f} ms" if seconds >= 1e-5 else f"{seconds * 1e6:.2g} µs"
+
+
 _MEASURES = (
     _Measure("bytes", "Size", "Codes and scales. A shared weight counts once.", format_size),
     _Measure(
@@ -55,7 +59,7 @@ _MEASURES = (
         "An estimate of the KL divergence that rounding this layer adds, in nats per token.",
         lambda nats: f"{nats:.2e}" if nats else "0",
     ),
-    _Measure("seconds", "Time", "For one window.", lambda seconds: f"{seconds * 1e3:.3g} ms"),
+    _Measure("seconds", "Time", "For one window.", _format_time),
 )
 
 

@@ -117,7 +117,7 @@ class CompileOptions:
         for rule in rules:
             if "=" not in rule:
                 raise ValueError(f"the rule '{rule}' is not of the form PATTERN=SCHEME")
-        schemes = {options.quantize, options.table, *(r.rpartition("=")[2] for r in rules)}
+        schemes = {options.quantize, options.table, *(r.partition("=")[2] for r in rules)}
         with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             model = Path(scratch) / "empty.mlir"

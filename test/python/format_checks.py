@@ -35,6 +35,10 @@ def own_cache(tmp_path_factory):
         yield
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 def compute_logits(model):
     with torch.no_grad():
         return model(input_ids=torch.tensor(TOKENS).long()[None]).logits[0].float().numpy()
@@ -44,7 +48,7 @@ def run_compiled(checkpoint, scratch, tokens=TOKENS, **options):
     """The logits, and the scheme that each weight was compiled with."""
     source, output = export_pass(checkpoint, len(tokens)).path, scratch / "pass.qpf"
     report = quant_peft.compile_files(source, output, weights=checkpoint.weight_files, **options)
-    logits = quant_peft.load(output, 1)({"tokens": tokens})
+    logits = quant_peft.load(output, 1)({"tokens": tokens})["logits"]
     return logits, {each["weight"]: each["scheme"] for each in report["layers"]}
 
 

@@ -24,6 +24,7 @@ from format_checks import (
     read_through_compiler,
     run_compiled,
     save_packed,
+    slow,
 )
 from format_models import MODELS, TEXT, YARN, make_tokenizer, save_model, save_wide_model
 from quant_peft.cli import main
@@ -85,7 +86,7 @@ def test_a_float_file_is_what_llama_cpps_converter_writes(tmp_path, name):
     assert {key: settings.get(key) for key in wanted} == wanted
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", [slow("llama"), "gpt2"])
 def test_the_default_blocks_are_ggmls(tmp_path, run, name):
     save_model(tmp_path, name)
     answer = run("export", tmp_path, "-o", tmp_path / "m.gguf", "--json")
@@ -101,6 +102,7 @@ def test_the_default_blocks_are_ggmls(tmp_path, run, name):
             )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("options", "kind"),
     [
@@ -166,9 +168,9 @@ def test_other_gptq_is_not(tmp_path, capfd, refuse, case, reason, kind):
     ("scheme", "reason"),
     [
         ("int4:group=32", "divides by its scales"),
-        ("int4:group=16:step=f16", "groups of 16 are no whole blocks"),
-        ("int8:group=32:step=f32", "steps of .* are rounded to the f16 of Q8_0"),
-        ("nf4", "not evenly spaced"),
+        slow("int4:group=16:step=f16", "groups of 16 are no whole blocks"),
+        slow("int8:group=32:step=f32", "steps of .* are rounded to the f16 of Q8_0"),
+        slow("nf4", "not evenly spaced"),
     ],
 )
 def test_schemes_that_gguf_lacks(wide, tmp_path, scheme, reason):
@@ -196,7 +198,7 @@ def test_schemes_that_gguf_lacks(wide, tmp_path, scheme, reason):
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "would take scale_attn_by_inverse"),
         ("qwen3", {"attention_bias": True}, r"'model\S+bias' in .* has no place"),
         ("llama", {"vocab_size": 200, "eos_token_id": 0, "bos_token_id": 0}, "and its table 200"),
-        ("llama", {"intermediate_size": 48}, "rows of 48 are no whole blocks of 32"),
+        slow("llama", {"intermediate_size": 48}, "rows of 48 are no whole blocks of 32"),
     ],
 )
 def test_models_that_llama_cpp_would_change(tmp_path, refuse, name, changes, cause):
@@ -253,8 +255,8 @@ def test_pieces_that_llama_cpp_would_join(tmp_path, refuse):
     ("quantize", "table", "rules"),
     [
         ("q4_0", "none", []),
-        ("int4:group=64:asym", "q8_0", []),
-        ("int4:channel:step=bf16", "none", ["q_proj=none", "down_proj=q8_0"]),
+        slow("int4:group=64:asym", "int4:channel:step=f32", []),
+        slow("int4:channel:step=bf16", "none", ["q_proj=none", "down_proj=q8_0"]),
     ],
 )
 def test_transformers_runs_the_compiled_model(wide, tmp_path, run, quantize, table, rules):
@@ -269,7 +271,7 @@ def test_transformers_runs_the_compiled_model(wide, tmp_path, run, quantize, tab
     assert transformers.AutoTokenizer.from_pretrained(output).chat_template
 
 
-@pytest.mark.parametrize("case", ["autoawq", "gptqmodel-v1", "autogptq-8-channel"])
+@pytest.mark.parametrize("case", ["autoawq", slow("gptqmodel-v1"), slow("autogptq-8-channel")])
 def test_gptq_and_awq_are_exact_in_compressed_tensors(tmp_path, case):
     model = save_packed(tmp_path, case)
     done = quant_peft.export_model(tmp_path, tmp_path / "out", "compressed-tensors")
@@ -282,21 +284,28 @@ def test_gptq_and_awq_are_exact_in_compressed_tensors(tmp_path, case):
     assert_same_weights(read_checkpoint(open_checkpoint(done.path)), model)
 
 
+def test_zero_points_with_several_schemes_get_a_warning(wide, tmp_path):
+    options = {"quantize": "int4:group=32:asym", "rules": ["down_proj=q8_0"]}
+    with pytest.warns(match="one scheme, which these have not"):
+        quant_peft.export_model(wide, tmp_path / "out", "compressed-tensors", **options)
+
+
+@pytest.mark.full
 def test_a_tied_table_keeps_its_values(tmp_path):
     save_model(tmp_path, "qwen3")
-    done = quant_peft.export_model(tmp_path, tmp_path / "out", "compressed-tensors", table="int8")
+    done = quant_peft.export_model(tmp_path, tmp_path / "out", "compressed-tensors", table="q8_0")
     assert_close(
-        load_compressed(done.path)[1], compile_as(tmp_path, tmp_path, "int8", quantize="q4_0")
+        load_compressed(done.path)[1], compile_as(tmp_path, tmp_path, "q8_0", quantize="q4_0")
     )
 
 
 @pytest.mark.parametrize(
     ("scheme", "reason"),
     [
-        ("int4:group=32", "divides by its scales"),
+        slow("int4:group=32", "divides by its scales"),
         ("q4_1", "not 4-bit integers, so the values are written as f32"),
-        ("int4:group=40:step=f16", "rows of 64 are no whole groups of 40"),
-        ("nf4", "not evenly spaced"),
+        slow("int4:group=40:step=f16", "rows of 64 are no whole groups of 40"),
+        slow("nf4", "not evenly spaced"),
     ],
 )
 def test_schemes_that_compressed_tensors_lacks(wide, tmp_path, run, refuse, scheme, reason):
@@ -319,7 +328,7 @@ def test_schemes_that_compressed_tensors_lacks(wide, tmp_path, run, refuse, sche
 # Both
 
 
-@pytest.mark.parametrize("rule", ["lm_head=none", "embed_tokens=none", "lm_head=q4_0"])
+@pytest.mark.parametrize("rule", ["lm_head=none", slow("embed_tokens=none"), slow("lm_head=q4_0")])
 def test_a_tied_table_needs_one_scheme(tmp_path, refuse, rule):
     save_model(tmp_path, "qwen3")
     cause = "the layers that share 'model.embed_tokens.weight' need one scheme"

@@ -31,7 +31,9 @@ def test_the_float_model_runs_on_the_trees_codes(tmp_path, run, name):
     layers = [each for each in report["layers"] if each["kind"] != "other"]
     assert layers and all(each["scheme"].startswith("int4") for each in layers)
     got = quant_peft.load(output, 1)(load_file(folder / "inputs.safetensors"))
-    assert_close(got, load_file(folder / "expected.safetensors")["int4/output"])
+    results = load_file(folder / "expected.safetensors")
+    for key, value in (got if isinstance(got, dict) else {"output": got}).items():
+        assert_close(value, results[f"int4/{key}"])
 
     narrow = {k: v.astype(ml_dtypes.int4) if v.dtype == np.int8 else v for k, v in tree.items()}
     done = quant_peft.import_weights(nest(narrow), tmp_path / "again.safetensors")

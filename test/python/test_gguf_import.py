@@ -26,6 +26,7 @@ from format_checks import (
     read_checkpoint,
     read_gguf,
     run_compiled,
+    slow,
 )
 from format_models import MODELS, TEXT, make_tokenizer, save_model
 from quant_peft.formats import gguf_file
@@ -94,7 +95,7 @@ def test_a_converted_file_gives_back_its_model(tmp_path, name):
     assert checkpoint.end_tokens[0] == original.eos_token_id
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", slow("gpt2")])
 def test_a_quantized_file_keeps_its_values(tmp_path, name):
     checkpoint = open_checkpoint(RECORDED / f"{name}-q4_0.gguf")
     model = load_dequantized(tmp_path, name)
@@ -105,7 +106,8 @@ def test_a_quantized_file_keeps_its_values(tmp_path, name):
     assert {"q4_0", "q8_0", "q4_1" if name == "llama" else "q4_0"} <= set(schemes.values())
 
 
-def test_the_commands_take_a_file(tmp_path, run, refuse):
+@pytest.mark.full
+def test_compiling_and_generating_from_a_file(tmp_path, run):
     path, flags = RECORDED / "llama-q4_0.gguf", ["--activations=float", "--context=32"]
     layers = run("compile", path, *flags, "--json")["report"]["layers"]
     schemes = {each["weight"].split(".")[-2]: each["scheme"] for each in layers}
@@ -125,10 +127,15 @@ def test_the_commands_take_a_file(tmp_path, run, refuse):
     expected = model.generate(torch.tensor([prompt]), max_new_tokens=4, do_sample=False)
     assert answer["prompt_tokens"] + answer["tokens"] == expected[0].tolist()
 
+    assert len(run("inspect", path, "--json")["compiled"]) == 1
+
+
+def test_inspecting_and_importing_a_file(tmp_path, run, refuse):
+    path = RECORDED / "llama-q4_0.gguf"
     facts = run("inspect", path, "--json")
     assert facts["imported_from"] == {"format": "gguf", "path": str(path)}
     assert (facts["elements"]["q4_1"], facts["elements"]["q8_0"]) == (32 * 64, 32 * 320)
-    assert len(facts["compiled"]) == 1 and "Imported from" in run("inspect", path)
+    assert "Imported from" in run("inspect", path)
     output = tmp_path / "codes.safetensors"
     assert run("import", path, "-o", output, "--json")["elements"]["q4_1"] == 32 * 64
     assert output.read_bytes() == open_checkpoint(path).weight_files[0].read_bytes()

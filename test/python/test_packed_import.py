@@ -2,7 +2,9 @@
 
 # ruff: noqa: F811
 
+import functools
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -20,6 +22,7 @@ from format_checks import (
     read_through_compiler,
     run_compiled,
     save_packed,
+    slow,
 )
 from format_models import PACKED, draw_grid, list_layers, make_tokenizer, save_wide_model
 from quant_peft.language import open_checkpoint
@@ -60,10 +63,7 @@ def test_the_values_are_those_that_were_packed(tmp_path, case):
 
 @pytest.mark.parametrize(
     "case",
-    [
-        pytest.param(case, marks=() if case.endswith(("v2", "gpt2")) else pytest.mark.full)
-        for case in PACKED
-    ],
+    [case if case.endswith("gpt2") else slow(case) for case in PACKED],
 )
 def test_the_compiled_model(tmp_path, case):
     model, checkpoint = save_packed(tmp_path, case), open_checkpoint(tmp_path)
@@ -104,7 +104,7 @@ def save_compressed(folder, grids, targets, dtype=torch.float16):
         ((4, 32, True), torch.float16, "int4:group=32:step=f16"),
         ((4, 16, False), torch.float32, "int4:group=16:asym:scale=f32"),
         ((4, -1, False), torch.float16, "int4:channel:asym:scale=f16"),
-        ((8, -1, True), torch.float32, "int8:channel:step=f32"),
+        slow((8, -1, True), torch.float32, "int8:channel:step=f32"),
     ],
 )
 def test_compressed_tensors(tmp_path, grid, dtype, scheme):
@@ -167,6 +167,16 @@ def test_older_folders_keep_their_settings_apart(tmp_path, run, case, file, conf
     assert not open_checkpoint(tmp_path).is_quantized, "that file does not describe float weights"
 
 
+@pytest.fixture(scope="module")
+def find_packed(tmp_path_factory):
+    @functools.cache
+    def save(case):
+        save_packed(folder := tmp_path_factory.mktemp(case), case)
+        return folder
+
+    return save
+
+
 def weights(**changes):
     scheme = {"num_bits": 4, "group_size": 32, "symmetric": False, "actorder": "group"}
     return {"config_groups": {"all": {"targets": ["Linear"], "weights": scheme | changes}}}
@@ -210,8 +220,10 @@ ANY = r"'model\.layers\.0\.\w+\.\w+\."
         (COMPRESSED, {}, {"weight_packed": None}, f"'{DOWN}.weight_scale' in .* of the format"),
     ],
 )
-def test_a_layout_that_contradicts_its_config(tmp_path, refuse, case, settings, parts, cause):
-    save_packed(tmp_path, case)
+def test_a_layout_that_contradicts_its_config(
+    tmp_path, find_packed, refuse, case, settings, parts, cause
+):
+    shutil.copytree(find_packed(case), tmp_path, dirs_exist_ok=True)
     edit_quantization(tmp_path, **settings)
     tensors = load_file(tmp_path / "model.safetensors") | {
         f"{DOWN}.{k}": v for k, v in parts.items()
@@ -229,6 +241,7 @@ def test_quantized_activations_get_a_notice(tmp_path):
         open_checkpoint(tmp_path)
 
 
+@pytest.mark.full
 def test_adapters_train_on_codes_and_nothing_else_does(tmp_path, run, refuse):
     folder, data, output = tmp_path / "model", tmp_path / "data.txt", tmp_path / "out"
     model = save_packed(folder, "gptqmodel-v2")

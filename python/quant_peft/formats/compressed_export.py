@@ -66,9 +66,9 @@ class CompressedExport:
         self._targets: defaultdict[str, list[str]] = defaultdict(list)
         """The layers of each scheme, which is JSON."""
 
-    def _add_packed(self, module: str, weight: Coded) -> str:
-        bits, group, (rows, width) = weight.scheme.bits, _choose_group(weight), weight.shape
-        step, offset = compute_steps(weight, group)
+    def _add_packed(self, module: str, weight: Coded, group: int | None, has_zeros: bool) -> None:
+        bits, (rows, width) = weight.scheme.bits, weight.shape
+        step, offset = compute_steps(weight, group or width)
         scale = step.astype(np.float32 if weight.scheme.kind == "scale" else weight.scale.dtype)
         if (scale.astype(np.float64) != step).any():
             self._losses.add(explain_rounding(weight, "f32"), f"{module}.weight")
@@ -78,17 +78,24 @@ class CompressedExport:
             "scale": scale,
             "shape": np.array(weight.shape, np.int64),
         }
-        if offset.any():
+        if has_zeros:
             parts["zero_point"] = _pack(_find_zeros(step, offset), bits, 0)
         self._tensors |= {f"{module}.weight_{part}": tensor for part, tensor in parts.items()}
-
-        scheme = {"num_bits": bits, "type": "int", "symmetric": not offset.any()}
-        is_grouped = group < width or group == weight.scheme.group
-        scheme |= (
-            {"strategy": "group", "group_size": group} if is_grouped else {"strategy": "channel"}
-        )
+        scheme = {"num_bits": bits, "type": "int", "symmetric": not has_zeros, "group_size": group}
+        scheme["strategy"] = "group" if group else "channel"
         self._targets[json.dumps(scheme)].append(module)
-        return f"int{bits}"
+
+    def _add_layers(self, layers: Mapping[str, Coded]) -> None:
+        """transformers reads zero points only if all layers have one scheme."""
+        groups = {module: _choose_group(weight) for module, weight in layers.items()}
+        has_zeros = any(compute_steps(x, groups[module])[1].any() for module, x in layers.items())
+        is_grouped = any(weight.scheme.group for weight in layers.values())
+        common = math.gcd(*groups.values())
+        for module, weight in layers.items():
+            group = groups[module] if weight.scheme.group else None
+            if has_zeros and is_grouped and common >= _SMALLEST_GROUP:
+                group = common
+            self._add_packed(module, weight, group, has_zeros)
 
     def plan(self, weights: Mapping[str, Weight]) -> dict[str, int]:
         """Notes the losses, and returns the number of elements of each type."""
@@ -96,21 +103,20 @@ class CompressedExport:
         names: dict[str, str] = {}
         for name, stored in self._source.stored.items():
             names.setdefault(stored, name)  # Of tied parameters, transformers saves the first.
-        counts: Counter[str] = Counter()
+        layers, counts = {}, Counter[str]()
         for stored, name in names.items():
             weight = weights[stored]
-            if isinstance(weight, Coded):
-                # A table's values are exact in f32, and transformers looks up only floats.
-                obstacle = _find_packing_obstacle(weight) if name in linear else None
-                if name in linear and not obstacle:
-                    kind = self._add_packed(name.removesuffix(".weight"), weight)
-                    counts[kind] += math.prod(weight.shape)
+            if isinstance(weight, Coded) and name in linear:
+                if not (obstacle := _find_packing_obstacle(weight)):
+                    layers[name.removesuffix(".weight")] = weight
+                    counts[f"int{weight.scheme.bits}"] += math.prod(weight.shape)
                     continue
-                if obstacle:
-                    self._losses.add(f"{obstacle}, so the values are written as f32", name)
+                self._losses.add(f"{obstacle}, so the values are written as f32", name)
+            if isinstance(weight, Coded):  # For a table, f32 is the usual form, and exact.
                 weight = Deferred(weight.shape, np.dtype(np.float32), weight.dequantize)
             self._tensors[name] = weight
             counts[spell_type(weight.dtype)] += math.prod(weight.shape)
+        self._add_layers(layers)
         return dict(counts.most_common())
 
     def _describe_quantization(self) -> dict[str, Any]:
@@ -147,5 +153,7 @@ class CompressedExport:
         for name, text in files.items():
             write_text(path / name, text)
         if any(name.endswith("_zero_point") for name in self._tensors):
-            how = "quantization_config=CompressedTensorsConfig(dequantize=True)"
-            warnings.warn(f"to load zero points, transformers may need {how}", stacklevel=1)
+            how = "with quantization_config=CompressedTensorsConfig(dequantize=True)"
+            if len(self._targets) > 1:
+                how = "if all layers have one scheme, which these have not"
+            warnings.warn(f"transformers 5.27 loads zero points only {how}", stacklevel=1)

@@ -2,6 +2,8 @@ foreach(tool quant-peft-compile quant-peft-lsp-server quant-peft-opt quant-peft-
   add_executable(${tool} ${tool}/${tool}.cpp)
   target_link_libraries(${tool} PRIVATE QuantPeftPipelines)
 endforeach()
+target_sources(quant-peft-compile PRIVATE quant-peft-compile/Tuning.cpp)
+target_link_libraries(quant-peft-compile PRIVATE QuantPeftCalibration)
 
 add_executable(quant-peft-run
   quant-peft-run/Profile.cpp

@@ -12,6 +12,13 @@
 using namespace mlir;
 using namespace mlir::quant_peft;
 
+/// The only text that `expression` matches, or the empty string.
+static std::string findLiteral(StringRef expression) {
+  std::string text = expression.str();
+  llvm::erase(text, '\\');
+  return llvm::Regex::escape(text) == expression ? text : "";
+}
+
 FailureOr<NamePattern> NamePattern::parse(StringRef text, Location location) {
   auto reject = [&](const Twine &why) -> LogicalResult {
     return emitError(location) << "invalid pattern '" << text << "': " << why;
@@ -34,11 +41,11 @@ FailureOr<NamePattern> NamePattern::parse(StringRef text, Location location) {
   std::string why;
   if (!llvm::Regex(expression).isValid(why))
     return reject(why);
-  return NamePattern("^(" + expression + ")$");
+  return NamePattern("^(" + expression + ")$", findLiteral(expression));
 }
 
 bool NamePattern::matches(StringRef path, StringRef separators) const {
-  if (path.empty())
+  if (path.empty() || !path.contains(literal))
     return false;
   SmallVector<size_t> starts = {0};
   for (size_t end : llvm::seq_inclusive<size_t>(1, path.size())) {

@@ -70,6 +70,16 @@ StringRef WeightPath::getName() const {
   return weight ? weight.getName() : "";
 }
 
+DictionaryAttr WeightPath::getOrigin() const {
+  return source.getDefiningOp()->getAttrOfType<DictionaryAttr>(originAttrName);
+}
+
+StringRef WeightPath::getOriginalName() const {
+  DictionaryAttr origin = getOrigin();
+  StringAttr name = origin ? origin.getAs<StringAttr>("weight") : nullptr;
+  return name ? name.getValue() : getName();
+}
+
 ArrayRef<int64_t> WeightPath::getShape() const {
   return views.empty() ? getTensorType(source).getShape()
                        : ArrayRef(views.back().shape);
@@ -126,4 +136,12 @@ Attribute quant_peft::getQuantizationKey(const WeightPath &path,
   Builder builder(scheme.getContext());
   return builder.getArrayAttr(
       {path.getKey(), scheme, builder.getDenseI64ArrayAttr(axes)});
+}
+
+Value quant_peft::skipReordering(Value value, StringRef what) {
+  Operation *op = value.getDefiningOp();
+  if (auto mark = op ? op->getAttrOfType<StringAttr>(reorderAttrName) : nullptr;
+      mark && mark == what)
+    op->walk([&](tensor::ExtractOp read) { value = read.getTensor(); });
+  return value;
 }

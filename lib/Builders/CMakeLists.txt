@@ -1,4 +1,5 @@
 quant_peft_library(QuantPeftBuilders
+  Codes.cpp
   ScalarBuilder.cpp
   TensorBuilder.cpp
   LINK QuantPeftExecDialect)

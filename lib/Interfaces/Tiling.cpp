@@ -82,13 +82,15 @@ static Loops findLoops(Operation *op, Value tensor,
     loops = {(axis.getSInt() + rank) % rank};
   }
   // An extent of 1 stretches in a scale or an offset, and in nothing else.
+  // No loop runs over the axis that pairs the two.
   bool isScale =
       layer ? isa<IntLayerOpInterface>(op) && number == 2
             : !isa<EmbedOp>(op) &&
                   (number > 0 || (!number && tensor != op->getResult(0)));
   SmallVector<int64_t> shared = findSharedAxes(op);
   for (auto [loop, extent] : llvm::zip(loops, type.getShape()))
-    if (loop && ((isScale && extent == 1) || llvm::is_contained(shared, *loop)))
+    if (loop && ((isScale && (extent == 1 || *loop >= rank)) ||
+                 llvm::is_contained(shared, *loop)))
       loop.reset();
   return loops;
 }

@@ -33,7 +33,9 @@ LayerReport::Row LayerReport::describeLayer(Operation *op,
   StringAttr path = getLayerPath(op);
   Row row{path ? path.str() : "", "", op->getName().stripDialect()};
   row.kind.consume_front("int_");
-  Value kernel = op->getOperand(isa<EmbedOp>(op) ? 0 : 1), scale;
+  Value kernel =
+            skipReordering(op->getOperand(isa<EmbedOp>(op) ? 0 : 1), "kernel"),
+        scale;
   RankedTensorType type = getTensorType(kernel);
   row.shape.assign(type.getShape().begin(), type.getShape().end());
 
@@ -44,7 +46,9 @@ LayerReport::Row LayerReport::describeLayer(Operation *op,
     std::tie(scheme, scale) = std::pair(layer.getScheme(), layer.getScale());
     row.hasInt8Activations = layer.getInt8Activations();
     if (!allowsInt8Activations(layer))
-      row.note = "float activations only: a group is no multiple of 32";
+      row.note = scheme.isNormalFloat()
+                     ? "float activations only"
+                     : "float activations only: a group is no multiple of 32";
   } else if (auto restored = kernel.getDefiningOp<DequantizeOp>()) {
     std::tie(scheme, scale, kernel) = std::tuple(
         restored.getScheme(), restored.getScale(), restored.getCodes());
@@ -66,9 +70,18 @@ LayerReport::Row LayerReport::describeLayer(Operation *op,
   std::optional<WeightPath> weight = WeightPath::trace(kernel);
   if (weight) {
     sources.insert(weight->source);
-    row.weight = weight->getName().empty() ? "(constant)" : weight->getName();
+    StringRef name = weight->getOriginalName();
+    row.weight = name.empty() ? "(constant)" : name;
+    row.view = StoredCodes::describeView(*weight);
     row.quantization =
         axes ? getQuantizationKey(*weight, scheme, *axes) : Attribute();
+    if (DictionaryAttr origin = weight->getOrigin()) {
+      row.quantization = weight->getKey();
+      if (auto view = origin.getAs<StringAttr>("view"))
+        row.view = view.str();
+      if (auto error = origin.getAs<FloatAttr>("error"))
+        row.error = error.getValueAsDouble();
+    }
     if (!row.isSimulated)
       weight->dropExactConversions();
     type = type.clone(weight->conversions.empty()
@@ -94,9 +107,22 @@ static bool hasOtherUse(Value value) {
     Operation *user = use.getOwner();
     if (user->getNumResults() == 1 && WeightPath::trace(user->getResult(0)))
       return hasOtherUse(user->getResult(0));
-    bool isKernel = isa<LayerOpInterface>(user) && use.getOperandNumber() == 1;
-    return !isKernel && !isa<EmbedOp, QuantizeOp, SimulateQuantOp>(user);
+    bool isKernel = isa<LayerOpInterface>(user) && use.getOperandNumber() == 1,
+         isScale =
+             isa<IntLayerOpInterface>(user) && use.getOperandNumber() == 2;
+    return !isKernel && !isScale &&
+           !isa<EmbedOp, QuantizeOp, DequantizeOp, SimulateQuantOp>(user);
   });
+}
+
+/// Stored codes count as the floats that they stand for.
+static int64_t countSourceBytes(const WeightPath &path) {
+  if (DictionaryAttr origin = path.getOrigin())
+    if (auto bytes = origin.getAs<IntegerAttr>("bytes"))
+      return bytes.getInt();
+  bool isPartOfCodes = path.getName().ends_with(StoredCodes::scaleSuffix) ||
+                       path.getName().ends_with(StoredCodes::orderSuffix);
+  return isPartOfCodes ? 0 : exec::getByteSize(path.source.getType());
 }
 
 LayerReport::LayerReport(ModuleOp module)
@@ -127,8 +153,13 @@ LayerReport::LayerReport(ModuleOp module)
         !(op->getNumResults() == 1 && sources.contains(op->getResult(0))))
       return;
     RankedTensorType type = getTensorType(op->getResult(0));
-    if (!weight || counted.insert(weight.getName()).second)
-      sourceSize += exec::getByteSize(type);
+    if (WeightPath path{op->getResult(0), {}, {}};
+        !weight ||
+        counted
+            .insert(path.getOriginalName().empty() ? path.getName()
+                                                   : path.getOriginalName())
+            .second)
+      sourceSize += countSourceBytes(path);
     if (!weight || !hasOtherUse(weight) ||
         !isa<FloatType>(type.getElementType()))
       return;
@@ -153,9 +184,20 @@ bool LayerReport::hasRoundedLayer() const {
 void LayerReport::complete(const QuantizationErrors &errors,
                            uint64_t weightsSize) {
   packedSize = weightsSize;
+  isComplete = true;
   for (Row &row : rows)
     if (auto error = errors.find(row.quantization); error != errors.end())
       row.error = error->second;
+}
+
+void LayerReport::addDamages(const LayerDamages &damages) {
+  for (Row &row : rows) {
+    auto found =
+        damages.find({row.layer == row.weight ? "" : row.layer,
+                      row.weight == "(constant)" ? "" : row.weight, row.view});
+    if (found != damages.end() && (row.isSimulated || row.reason.empty()))
+      row.damage = found->second;
+  }
 }
 
 /// Names come from the user, and must not reach a terminal as control codes.
@@ -180,9 +222,13 @@ void LayerReport::printTable(raw_ostream &stream) const {
   memory.printTable(stream);
   if (!memory.empty() && rows.empty())
     return;
-  using Cells = std::array<std::string, 6>;
-  std::vector<Cells> table = {
-      {"Layer", "Shape", "Scheme", "Bits", "Error", "Note"}};
+  using Cells = SmallVector<std::string, 7>;
+  std::vector<Cells> table = {{"Layer", "Shape", "Scheme", "Bits", "Error"}};
+  bool hasDamage =
+      llvm::any_of(rows, [](const Row &row) { return row.damage.has_value(); });
+  if (hasDamage)
+    table.back().push_back("Damage");
+  table.back().push_back("Note");
   int vectors = 0;
   for (const Row &row : rows) {
     if (row.kind == "other" && row.shape.size() < 2) {
@@ -195,10 +241,14 @@ void LayerReport::printTable(raw_ostream &stream) const {
     table.push_back(
         {escape(row.layer), llvm::join(extents, "x"), row.scheme,
          llvm::formatv("{0:f2}", row.bitsPerWeight),
-         row.error ? llvm::formatv("{0:p2}", *row.error).str() : "-",
-         escape(row.reason.empty() ? row.note : "float: " + row.reason)});
+         row.error ? llvm::formatv("{0:p2}", *row.error).str() : "-"});
+    if (hasDamage)
+      table.back().push_back(
+          row.damage ? llvm::formatv("{0:e2}", *row.damage).str() : "-");
+    table.back().push_back(
+        escape(row.reason.empty() ? row.note : "float: " + row.reason));
   }
-  std::array<size_t, 6> widths = {};
+  SmallVector<size_t> widths(table.front().size());
   for (const Cells &cells : table)
     for (auto [width, cell] : llvm::zip(widths, cells))
       width = std::max(width, cell.size());
@@ -212,8 +262,10 @@ void LayerReport::printTable(raw_ostream &stream) const {
     stream << "Vectors left in float (biases, scales): " << vectors << "\n";
   if (adapters)
     stream << "Adapters: " << adapters.size() << "\n";
-  stream << "Weights: " << formatSize(sourceSize) << " given, "
-         << formatSize(packedSize) << " packed\n";
+  stream << "Weights: " << formatSize(sourceSize) << " given";
+  if (isComplete)
+    stream << ", " << formatSize(packedSize) << " packed";
+  stream << "\n";
 }
 
 static llvm::json::Value text(StringRef string) {
@@ -253,6 +305,7 @@ void LayerReport::printJson(raw_ostream &stream) const {
         {"activations", row.hasInt8Activations ? "int8" : "float"},
         {"bits_per_weight", row.bitsPerWeight},
         {"error", row.error},
+        {"damage", row.damage},
         {"float_reason", text(row.reason)},
         {"note", text(row.note)}});
   stream << llvm::formatv(

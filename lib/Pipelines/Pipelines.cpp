@@ -105,10 +105,12 @@ LogicalResult quant_peft::checkPassOptions(const CompileOptions &options,
 void quant_peft::buildRewritePipeline(OpPassManager &passes,
                                       const CompileOptions &options) {
   if (options.simulate)
-    passes.addPass(createSimulatePass({options.scheme, toList(options.rules)}));
+    passes.addPass(createSimulatePass(
+        {options.scheme, toList(options.rules), toList(options.weights)}));
   else
-    passes.addPass(createQuantizePass(
-        {options.scheme, toList(options.rules), options.int8Activations}));
+    passes.addPass(
+        createQuantizePass({options.scheme, toList(options.rules),
+                            options.int8Activations, toList(options.weights)}));
   // A builder cannot fail, so callers run checkPassOptions() first.
   std::ignore = addTrainingPasses(passes, options,
                                   [](const Twine &) { return failure(); });

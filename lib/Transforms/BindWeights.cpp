@@ -50,7 +50,7 @@ public:
     for (auto function : getOperation().getOps<func::FuncOp>())
       if (function.isPublic() && failed(bind(function, *store)))
         return signalPassFailure();
-    if (!store->empty() && failed(checkSomethingIsBound(location)))
+    if (store->hasNamedWeights() && failed(checkSomethingIsBound(location)))
       signalPassFailure();
   }
 
@@ -80,6 +80,29 @@ private:
     return success();
   }
 
+  static LogicalResult checkFit(func::FuncOp function, BlockArgument argument,
+                                StringRef name, const WeightStore &store) {
+    RankedTensorType type = getTensorType(argument);
+    qpf::TensorSpec wanted =
+        getTensorSpec(type, function.getArgAttr(argument.getArgNumber(),
+                                                unsignedAttrName) != nullptr);
+    auto reject = [&](const Twine &stored) {
+      return emitError(argument.getLoc())
+             << "weight '" << name << "' is stored as " << stored
+             << ", but the model takes " << wanted.str();
+    };
+    if (const qpf::TensorData *stored = store.find(name))
+      return stored->spec == wanted ? success() : reject(stored->spec.str());
+    const StoredCodes *entry = store.findSubstitute(name);
+    if (!entry)
+      return reject(
+          "the codes of a part or a rearrangement, without its floats");
+    if (entry->codes.getShape() != type.getShape() ||
+        !type.getElementType().isFloat())
+      return reject("codes " + getTensorSpec(entry->codes).str());
+    return success();
+  }
+
   LogicalResult bind(func::FuncOp function, const WeightStore &store) {
     auto builder = OpBuilder::atBlockBegin(&function.front());
     BitVector bound(function.getNumArguments());
@@ -95,13 +118,8 @@ private:
         unbound.push_back(argument);
         continue;
       }
-      const qpf::TensorSpec &stored = store.find(*storedName)->spec;
-      qpf::TensorSpec wanted = getTensorSpec(
-          type, function.getArgAttr(index, unsignedAttrName) != nullptr);
-      if (stored != wanted)
-        return emitError(argument.getLoc())
-               << "weight '" << *storedName << "' is stored as " << stored.str()
-               << ", but the model takes " << wanted.str();
+      if (failed(checkFit(function, argument, *storedName, store)))
+        return failure();
       argument.replaceAllUsesWith(
           WeightOp::create(builder, argument.getLoc(), type, *storedName));
       bound.set(index);

@@ -1,8 +1,11 @@
 quant_peft_library(QuantPeftTransforms
   BindWeights.cpp
+  Calibration/InstrumentDamage.cpp
+  Calibration/InstrumentInputs.cpp
   ExposeKeys.cpp
   FoldWeights.cpp
   Inline.cpp
+  LayerQuantizer.cpp
   LayerSelection.cpp
   NameSignature.cpp
   Plan/Arena.cpp

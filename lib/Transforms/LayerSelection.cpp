@@ -4,7 +4,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "LayerSelection.h"
+#include "quant-peft/Transforms/LayerSelection.h"
 
 #include "quant-peft/Analysis/NamePattern.h"
 
@@ -142,6 +142,42 @@ static void followSimulation(SelectedLayer &layer) {
       (!layer.scheme.isGrouped() || layer.axes == getContractedAxes(layer));
 }
 
+static void useCodes(SelectedLayer &layer, const StoredCodes &entry) {
+  layer.stored = &entry;
+  layer.scheme = entry.scheme;
+  layer.axes = entry.axes;
+  layer.fitsContraction = (!entry.scheme.isGrouped() && !entry.hasOrder) ||
+                          entry.axes == getContractedAxes(layer);
+}
+
+/// Takes the codes that were stored for the layer's scheme and axes, if any.
+static void findCodes(SelectedLayer &layer, const WeightStore &store) {
+  if (!store.hasCodes())
+    return;
+  std::string view = StoredCodes::describeView(layer.weight);
+  for (const StoredCodes &entry :
+       store.findCodes(StoredCodes::nameWeight(layer.weight)))
+    if (entry.scheme == layer.scheme && entry.axes == layer.axes &&
+        entry.view == view && entry.codes.getShape() == layer.weight.getShape())
+      return useCodes(layer, entry);
+}
+
+/// For a weight that has no floats. Returns why the layer stays in float, or
+/// the empty string.
+static StringRef followCodes(SelectedLayer &layer, const WeightStore &store,
+                             const StoredCodes &substitute) {
+  if (layer.scheme) {
+    layer.axes = getQuantizedAxes(layer);
+    findCodes(layer, store);
+  }
+  if (layer.stored)
+    return "";
+  if (!layer.weight.views.empty())
+    return "it reads stored codes through a slice or a reshape, at run time";
+  useCodes(layer, substitute);
+  return "";
+}
+
 static LogicalResult reportUnused(const Rule &rule,
                                   ArrayRef<SelectedLayer> layers,
                                   Location location) {
@@ -158,7 +194,8 @@ static LogicalResult reportUnused(const Rule &rule,
 
 FailureOr<std::vector<SelectedLayer>>
 quant_peft::selectLayers(ModuleOp module, StringRef defaultScheme,
-                         ArrayRef<std::string> ruleTexts, bool needsCodes) {
+                         ArrayRef<std::string> ruleTexts, bool needsCodes,
+                         const WeightStore &store) {
   MLIRContext *context = module.getContext();
   Location location = UnknownLoc::get(context);
   FailureOr<SchemeAttr> fallback = parseScheme(defaultScheme, location);
@@ -191,7 +228,13 @@ quant_peft::selectLayers(ModuleOp module, StringRef defaultScheme,
         *rules, [&](const Rule &rule) { return rule.matches(layer); });
     layer.scheme = rule == rules->end() ? *fallback : rule->scheme;
     std::string reason = findObstacle(layer).str();
-    if (!layer.scheme)
+    const StoredCodes *substitute =
+        reason.empty() && !layer.simulation
+            ? store.findSubstitute(layer.weight.getName())
+            : nullptr;
+    if (substitute)
+      reason = followCodes(layer, store, *substitute);
+    else if (!layer.scheme)
       reason = rule == rules->end() ? "no scheme was chosen"
                                     : ("rule '" + rule->text + "'").str();
     else if (rule == rules->end() && !layer.simulation &&
@@ -205,16 +248,18 @@ quant_peft::selectLayers(ModuleOp module, StringRef defaultScheme,
                              StringAttr::get(context, reason));
       continue;
     }
-    if (layer.simulation) {
+    if (layer.simulation)
       followSimulation(layer);
+    if (layer.simulation || layer.stored)
       continue;
-    }
+    layer.takesDefault = rule == rules->end();
     const SelectedLayer *first =
         firstUses.try_emplace({layer.weight.getKey(), layer.scheme}, &layer)
             .first->second;
     layer.axes = getQuantizedAxes(*first);
     layer.fitsContraction =
         getContractedAxes(layer) == getContractedAxes(*first);
+    findCodes(layer, store);
   }
   return layers;
 }

@@ -1,7 +1,11 @@
 quant_peft_library(QuantPeftWeights
+  ErrorFeedback.cpp
   Evaluator.cpp
   HostTensor.cpp
   Packer.cpp
   Quantizer.cpp
+  ScaleSearch.cpp
+  StoredCodes.cpp
   WeightStore.cpp
   LINK QuantPeftAnalysis QuantPeftExecDialect QuantPeftSupport)
+target_link_libraries(QuantPeftWeights PRIVATE $<BUILD_INTERFACE:Eigen3::Eigen>)

@@ -149,6 +149,24 @@ FailureOr<HostTensor> Evaluator::follow(const WeightPath &path) {
   return tensor;
 }
 
+FailureOr<std::pair<HostTensor, QuantizedTensor>>
+Evaluator::quantizeWeight(const WeightPath &path, SchemeAttr scheme,
+                          ArrayRef<int64_t> axes) {
+  isLayerWeight = true;
+  FailureOr<HostTensor> input = follow(path);
+  if (failed(input))
+    return failure();
+  FailureOr<QuantizedTensor> result =
+      quantize(*input, scheme, axes, [&](ArrayRef<int64_t> position) {
+        emitAbout(path) << " holds a value at [" << position
+                        << "] that overflows the " << scheme.getScaleType()
+                        << " scale of " << scheme.str();
+      });
+  if (failed(result))
+    return failure();
+  return std::pair(*input, *result);
+}
+
 FailureOr<QuantizedTensor> Evaluator::quantizeOperand(Operation *op,
                                                       SchemeAttr scheme,
                                                       ArrayRef<int64_t> axes) {
@@ -157,21 +175,12 @@ FailureOr<QuantizedTensor> Evaluator::quantizeOperand(Operation *op,
   std::optional<WeightPath> path = WeightPath::trace(op->getOperand(0));
   if (!path)
     return op->emitOpError("cannot be computed at compile time");
-  isLayerWeight = true;
-  FailureOr<HostTensor> input = follow(*path);
-  if (failed(input))
+  auto result = quantizeWeight(*path, scheme, axes);
+  if (failed(result))
     return failure();
-  FailureOr<QuantizedTensor> result =
-      quantize(*input, scheme, axes, [&](ArrayRef<int64_t> position) {
-        emitAbout(*path) << " holds a value at [" << position
-                         << "] that overflows the " << scheme.getScaleType()
-                         << " scale of " << scheme.str();
-      });
-  if (succeeded(result)) {
-    errors[getQuantizationKey(*path, scheme, axes)] = result->relativeError;
-    quantized.try_emplace(op, *result);
-  }
-  return result;
+  errors[getQuantizationKey(*path, scheme, axes)] =
+      result->second.relativeError;
+  return quantized.try_emplace(op, result->second).first->second;
 }
 
 FailureOr<HostTensor> Evaluator::evaluate(Value value) {

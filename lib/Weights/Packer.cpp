@@ -4,26 +4,47 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "quant-peft/Weights/Quantizer.h"
-
-#include "mlir/Dialect/Utils/IndexingUtils.h"
-#include "llvm/Support/Parallel.h"
+#include "Groups.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
 using exec::FragmentsAttr;
 using exec::PanelsAttr;
 
-/// The scales as `[batch, column, group]`.
-static HostTensor expandScales(const HostTensor &scale,
-                               ArrayRef<int64_t> valueShape, int64_t depth,
-                               ArrayRef<int64_t> order) {
+HostTensor quant_peft::expandScales(const HostTensor &scale,
+                                    ArrayRef<int64_t> valueShape, int64_t depth,
+                                    ArrayRef<int64_t> order) {
   SmallVector<int64_t> shape = applyPermutation(valueShape, order);
-  HostTensor ordered = scale.transpose(order);
+  HostTensor ordered = transposeLeading(scale, llvm::to_vector(order));
   // The last axes are the depth, where there is one scale per group.
-  size_t count = exec::countDepthAxes(shape, depth);
-  llvm::copy(ordered.getShape().take_back(count), shape.end() - count);
+  shape.pop_back_n(exec::countDepthAxes(shape, depth));
+  llvm::append_range(shape, ordered.getShape().drop_front(shape.size()));
   return ordered.broadcast(shape);
+}
+
+/// Kernels rely on zero points being the integers that they count as.
+static HostTensor roundZeroPoints(const HostTensor &scale, SchemeAttr scheme) {
+  HostTensor rounded(scale.getType());
+  const ScaleCodec codec(scheme);
+  for (int64_t group : llvm::seq(scale.getNumElements() / 2)) {
+    GroupScale value = codec.load(scale, group);
+    value.offset = std::clamp(std::nearbyint(value.offset),
+                              static_cast<float>(scheme.getMinCode()),
+                              static_cast<float>(scheme.getMaxCode() + 1));
+    codec.store(rounded, group, value);
+  }
+  return rounded;
+}
+
+/// Copies a group's scale, and any offset, to `place` among a panel's.
+static void packScale(char *target, int64_t place, const HostTensor &scales,
+                      int64_t group, SchemeAttr scheme) {
+  static_assert(PanelsAttr::width == FragmentsAttr::width);
+  int64_t size = exec::getElementBytes(scheme.getScaleType()),
+          parts = scheme.getNumScaleParts();
+  for (int64_t part : llvm::seq(parts))
+    std::memcpy(target + (part * PanelsAttr::width + place) * size,
+                scales.at(group * parts + part), size);
 }
 
 template <int64_t slotsPerWord>
@@ -59,8 +80,7 @@ static HostTensor packPanels(const HostTensor &ordered,
                 groupSize = panels.getDepth().getGroup();
   const int64_t groups = panels.getDepth().getNumGroups(),
                 groupBytes = panels.getGroupBytes();
-  const int64_t scaleBytes = panels.getScaleBytes(),
-                scaleSize = scaleBytes / PanelsAttr::width;
+  const int64_t scaleBytes = panels.getScaleBytes();
   const int64_t bits = panels.getElementType().getIntOrFloatBitWidth();
   const int64_t perBatch = panels.getPanelsPerBatch();
   llvm::parallelFor(0, panels.getBatches() * perBatch, [&](int64_t panel) {
@@ -73,8 +93,8 @@ static HostTensor packPanels(const HostTensor &ordered,
       for (int64_t group : llvm::seq(groups)) {
         char *record = start + group * groupBytes;
         if (scales)
-          std::memcpy(record + lane * scaleSize,
-                      scales->at(column * groups + group), scaleSize);
+          packScale(record, lane, *scales, column * groups + group,
+                    panels.getScheme());
         const char *source = ordered.at(column * depth + group * groupSize);
         int64_t count = std::min(groupSize, depth - group * groupSize);
         if (bits == 4)
@@ -107,7 +127,6 @@ static HostTensor packFragments(const HostTensor &codes,
                 groupSlots = layout.getSlotsPerGroup(),
                 segmentSlots = layout.getSlotsPerSegment(),
                 perBatch = layout.getPanelsPerBatch(),
-                scaleSize = layout.getScaleBytes() / width,
                 bias = layout.getCodeBias();
 
   auto packSegment = [&](int64_t batch, int64_t panel, int64_t firstSlot,
@@ -122,9 +141,9 @@ static HostTensor packFragments(const HostTensor &codes,
             count = column < layout.getColumns()
                         ? std::min(depth, (group + 1) * groupSize) - first
                         : 0;
-    std::memcpy(start + layout.getScalesOffset(batch, step, panel, inStep) +
-                    FragmentsAttr::getScalePlace(lane) * scaleSize,
-                scales.at(source * groups + group), scaleSize);
+    packScale(start + layout.getScalesOffset(batch, step, panel, inStep),
+              FragmentsAttr::getScalePlace(lane), scales,
+              source * groups + group, layout.getScheme());
     char *record = start + layout.getRecordOffset(batch, step, panel);
     for (int64_t slot : llvm::seq(segmentSlots)) {
       auto code = static_cast<int8_t>(
@@ -150,8 +169,11 @@ HostTensor quant_peft::pack(const HostTensor &values, const HostTensor *scale,
   HostTensor ordered = values.transpose(order);
   std::optional<HostTensor> scales;
   if (scale)
-    scales = expandScales(*scale, values.getShape(),
-                          layout.getDepth().getSize(), order);
+    scales =
+        expandScales(layout.getScheme().hasZeroPoint()
+                         ? roundZeroPoints(*scale, layout.getScheme())
+                         : *scale,
+                     values.getShape(), layout.getDepth().getSize(), order);
   if (auto fragments = dyn_cast<FragmentsAttr>(layout))
     return packFragments(ordered, *scales, fragments);
   return packPanels(ordered, scales, cast<PanelsAttr>(layout));

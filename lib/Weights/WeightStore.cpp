@@ -56,8 +56,40 @@ FailureOr<WeightStore> WeightStore::open(ArrayRef<std::string> paths,
                                    << "' and in an earlier weights file";
       store.respelled.try_emplace(respell(name), name);
     }
+    for (const auto &[key, description] : store.files.back().getMetadata()) {
+      StringRef name = key;
+      if (!name.consume_front(StoredCodes::keyPrefix))
+        continue;
+      FailureOr<StoredCodes> entry =
+          StoredCodes::read(store.files.back(), name, description, location);
+      if (failed(entry))
+        return failure();
+      auto &entries = *store.codes.try_emplace(entry->weight).first;
+      store.respelled.try_emplace(respell(entry->weight), entries.getKey());
+      entries.getValue().push_back(std::move(*entry));
+    }
   }
   return store;
+}
+
+bool WeightStore::hasNamedWeights() const {
+  return !llvm::all_of(tensors.keys(), [](StringRef name) {
+    return name.starts_with(StoredCodes::constantPrefix);
+  });
+}
+
+ArrayRef<StoredCodes> WeightStore::findCodes(StringRef weight) const {
+  auto found = codes.find(weight);
+  if (found == codes.end())
+    return {};
+  return found->getValue();
+}
+
+const StoredCodes *WeightStore::findSubstitute(StringRef weight) const {
+  for (const StoredCodes &entry : findCodes(weight))
+    if (entry.view.empty() && !find(weight))
+      return &entry;
+  return nullptr;
 }
 
 std::optional<StringRef> WeightStore::resolve(StringRef argumentName) const {

@@ -69,3 +69,27 @@ module attributes {transform.with_named_sequence} {
     transform.yield
   }
 }
+
+// -----
+
+// The axis that pairs scales with offsets is no loop.
+// CHECK-LABEL: func @offsets
+// CHECK:       scf.for
+// CHECK:         quant_peft.quantize {{.*}} -> (tensor<64x8xi4>, tensor<2x8x2xf16>)
+// CHECK:         quant_peft.int_dense {{.*}} -> tensor<6x8xf32>
+func.func @offsets(%x: tensor<6x64xf32>, %w: tensor<64x32xf32>) -> tensor<6x32xf32> {
+  %codes, %scale = quant_peft.quantize <q4_1> %w along [0]
+      : (tensor<64x32xf32>) -> (tensor<64x32xi4>, tensor<2x32x2xf16>)
+  %y = quant_peft.int_dense <q4_1> %x, %codes scale %scale
+      : (tensor<6x64xf32>, tensor<64x32xi4>, tensor<2x32x2xf16>) -> tensor<6x32xf32>
+  return %y : tensor<6x32xf32>
+}
+
+module attributes {transform.with_named_sequence} {
+  transform.named_sequence @__transform_main(%root: !transform.any_op) {
+    %last = transform.structured.match ops{["quant_peft.int_dense"]} in %root : (!transform.any_op) -> !transform.any_op
+    %tiled, %loop = transform.structured.fuse %last tile_sizes [0, 8]
+        : (!transform.any_op) -> (!transform.any_op, !transform.any_op)
+    transform.yield
+  }
+}

@@ -27,7 +27,7 @@
 
 // RUN: not %{quantize}=scheme=int5 2>&1 | FileCheck %s --check-prefix=SCHEME
 // RUN: not %{quantize}=rules=MLP=int5 2>&1 | FileCheck %s --check-prefix=SCHEME
-// SCHEME: invalid scheme 'int5': expected int4, int8, q4_0 or sfp8
+// SCHEME: invalid scheme 'int5': expected int4, int8, nf4, q4_0, q4_1, q8_0 or sfp8
 
 // RUN: not %{quantize}='rules=*MLP=int4' 2>&1 | FileCheck %s --check-prefix=PATTERN
 // PATTERN: invalid pattern '*MLP': repetition-operator operand invalid

@@ -31,7 +31,23 @@ def assemble(tmp_path, text, chip, *flags):
 
 @pytest.mark.parametrize("chip", CHIPS)
 @pytest.mark.parametrize(
-    ("scheme", "dtype"), [("int4:group=128", F16), ("q4_0", F16), ("int8", BF16), ("int4", F32)]
+    ("scheme", "dtype"),
+    [
+        ("int4:group=128", F16),
+        ("q4_0", F16),
+        ("int8", BF16),
+        ("int4", F32),
+        *(
+            pytest.param(scheme, dtype, marks=pytest.mark.full)
+            for scheme, dtype in [
+                ("int4:group=128:asym:scale=f16", F16),
+                ("int8:group=128:asym", BF16),
+                ("q4_1", F16),
+                ("nf4", F16),
+                ("nf4", BF16),
+            ]
+        ),
+    ],
 )
 @pytest.mark.parametrize("rows", ["?", 2048])
 def test_matmuls(tmp_path, chip, scheme, dtype, rows):

@@ -30,7 +30,16 @@ TEXT = quant_peft.export(function, PARAMS, X, IDS)
 
 @pytest.mark.parametrize("chip", [None, "sm_80"])
 @pytest.mark.parametrize(
-    "scheme", ["none", "int4", "q4_0", "int8:group=20", "int4:group=16:scale=bf16"]
+    "scheme",
+    [
+        "none",
+        "int4",
+        "q4_0",
+        "int8:group=20",
+        "int4:group=16:scale=bf16",
+        "q4_1",
+        "int8:channel:asym",
+    ],
 )
 def test_packing_gives_the_compilers_bytes(build, chip, scheme):
     whole = build(TEXT, PARAMS, chip=chip, quantize=scheme)

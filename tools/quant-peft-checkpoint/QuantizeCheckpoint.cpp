@@ -60,10 +60,10 @@ LogicalResult TreeQuantizer::parseOptions() {
                                   builder.getContext(), options.scheme);
   if (!scheme)
     return failure();
-  if (scheme.isGrouped() || !scheme.hasCodes())
+  if (scheme.isGrouped() || !scheme.hasCodes() || !scheme.dividesByScale())
     return emitError(nowhere)
            << "gemma.peft's tree cannot hold the scheme '" << scheme.str()
-           << "'; expected int4 or int8 without groups";
+           << "'; expected int4 or int8 without groups, asym or step";
   for (StringRef text : options.einsums) {
     if (!text.contains('='))
       return emitError(nowhere)

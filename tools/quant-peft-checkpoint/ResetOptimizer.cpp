@@ -9,6 +9,7 @@
 #include "quant-peft/Analysis/NamePattern.h"
 #include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
 #include "quant-peft/Pipelines/Compiler.h"
+#include "quant-peft/Pipelines/ScratchFile.h"
 #include "quant-peft/Runtime/qpf.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -197,14 +198,12 @@ LogicalResult OptimizerReset::run() {
   if (names.empty())
     b.emitWarning("none of the listed parameters has any of the state keys");
 
-  SmallString<128> path;
-  if (std::error_code error =
-          llvm::sys::fs::createTemporaryFile("quant-peft", "qpf", path))
-    return b.emitError("cannot create a temporary file: ") << error.message();
-  llvm::FileRemover remover(path);
-  qpf::OutputFile compiled(path.str().str());
+  ScratchFile scratch;
+  if (failed(scratch.create("qpf", b.getLoc())))
+    return failure();
+  qpf::OutputFile compiled(scratch.getPath());
   if (failed(compile(*module, {}, compiled)) || !check(compiled.commit()) ||
-      failed(execute(path.c_str())))
+      failed(execute(scratch.getPath().c_str())))
     return failure();
   llvm::outs() << "Tensors pruned: " << names.size() << "\n";
   return success();

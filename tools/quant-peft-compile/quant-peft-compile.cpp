@@ -6,6 +6,7 @@
 
 #include "../ModelReader.h"
 #include "../TilingFlags.h"
+#include "Tuning.h"
 
 #include "llvm/Support/CommandLine.h"
 #include "llvm/Support/InitLLVM.h"
@@ -34,7 +35,8 @@ struct Flags {
       cl::cat(category)};
   cl::opt<std::string> quantize{
       "quantize", cl::value_desc("scheme"),
-      cl::desc("int4 or int8, with :channel or :group=N, or q4_0"),
+      cl::desc("int4 or int8, with :channel or :group=N and :asym; nf4; q4_0, "
+               "q4_1 or q8_0"),
       cl::cat(category)};
   cl::opt<std::string> simulate{
       "simulate", cl::value_desc("scheme"),
@@ -108,6 +110,7 @@ struct Flags {
                      "The LLVM and NVVM dialects")),
       cl::cat(category)};
   TilingFlags tiling;
+  TuningFlags tuning;
 
   qpf::Result<CompileOptions> getOptions() const {
     bool simulates = simulate.getNumOccurrences(),
@@ -120,11 +123,20 @@ struct Flags {
     if (target != "cpu" && !isCuda && !isTiled)
       return qpf::fail("target '", target.getValue(),
                        "' is not available; use cpu, cuda or tiled");
-    if (output.empty() && !lastStage.getNumOccurrences())
+    if (output.empty() && !lastStage.getNumOccurrences() &&
+        !tuning.saveSomething())
       return qpf::fail("-o must name the file to write");
     if (lastStage.getNumOccurrences() && (assembly || !report.empty()))
       return qpf::fail(
           "--compile-to writes only IR, and so excludes -S and --report");
+    if (lastStage.getNumOccurrences() && tuning.method != Method::Rtn &&
+        tuning.saveCodes.empty())
+      return qpf::fail("the IR names the codes that --method finds, so "
+                       "--compile-to needs --save-codes");
+    if (externalWeights && tuning.method != Method::Rtn &&
+        tuning.saveCodes.empty())
+      return qpf::fail("with --method, the external weights are its codes, "
+                       "which need --save-codes");
     if (!isTiled && tiling.areGiven())
       return qpf::fail("--tile, --block, --grid-order, --local-memory, "
                        "--alignment and --scratch need --target tiled");
@@ -139,6 +151,9 @@ struct Flags {
                        "--simulate and --plain do not use");
     if (quantizes && simulates)
       return qpf::fail("--quantize and --simulate exclude each other");
+    if (tuning.budget.getNumOccurrences() && (quantizes || simulates))
+      return qpf::fail("--budget chooses the schemes, and so excludes "
+                       "--quantize and --simulate");
     if (int8 && simulates)
       return qpf::fail("--activations int8 needs integer layers, which "
                        "--simulate does not make");
@@ -147,6 +162,9 @@ struct Flags {
                                      : "none";
     if (grad.getNumOccurrences() && train.getNumOccurrences())
       return qpf::fail("--grad and --train exclude each other");
+    std::vector<std::string> allRules(rules.begin(), rules.end());
+    if (qpf::Status status = tuning.readRules(allRules); !status)
+      return status.getFailure();
     auto ifGiven = [](const cl::opt<std::string> &flag) {
       return flag.getNumOccurrences() ? std::optional(flag.getValue())
                                       : std::nullopt;
@@ -154,7 +172,7 @@ struct Flags {
     return CompileOptions{{weights.begin(), weights.end()},
                           {inputs.begin(), inputs.end()},
                           scheme,
-                          {rules.begin(), rules.end()},
+                          allRules,
                           simulates,
                           int8,
                           plain,
@@ -175,50 +193,76 @@ struct Flags {
 } // namespace
 
 /// With locations, since selection rules and messages come from them.
-static bool writeStage(const Flags &flags, const CompileOptions &options) {
-  ModelReader reader;
-  OwningOpRef<ModuleOp> module = reader.load(flags.models);
-  if (!module || failed(compileTo(*module, options, flags.lastStage)))
+static bool writeStage(ModuleOp module, const CompileOptions &options,
+                       Stage last, const std::string &path) {
+  if (failed(compileTo(module, options, last)))
     return false;
   std::string text;
   llvm::raw_string_ostream stream(text);
   module->print(stream, OpPrintingFlags().enableDebugInfo());
-  return writeText(flags.output, text);
+  return writeText(path, text);
+}
+
+/// Without a `file`, stops once the layers are known.
+static FailureOr<LayerReport>
+compileOrDescribe(ModuleOp module, const CompileOptions &options,
+                  std::optional<qpf::OutputFile> &file, OutputKind kind) {
+  if (file)
+    return compile(module, options, *file, kind);
+  if (failed(compileTo(module, options, Stage::Rewrite)))
+    return failure();
+  return LayerReport(module);
+}
+
+static bool writeReport(const LayerReport &report, const std::string &path) {
+  std::string json;
+  llvm::raw_string_ostream stream(json);
+  report.printJson(stream);
+  qpf::OutputFile file(path);
+  file.append(json);
+  return check(file.commit());
 }
 
 static bool run(const Flags &flags) {
   qpf::Result<CompileOptions> options = flags.getOptions();
   if (!check(options))
     return false;
-  if (flags.lastStage.getNumOccurrences())
-    return writeStage(flags, *options);
+  qpf::Result<Tuning> tuning = flags.tuning.get(flags.output);
+  if (!check(tuning))
+    return false;
 
   // Linking resets the flags, so read what is needed after it now.
-  const std::string reportPath = flags.report;
+  const std::string outputPath = flags.output, reportPath = flags.report;
+  const std::optional<Stage> lastStage =
+      flags.lastStage.getNumOccurrences()
+          ? std::optional(flags.lastStage.getValue())
+          : std::nullopt;
   const OutputKind kind =
       flags.assembly ? OutputKind::Assembly : OutputKind::Qpf;
-  qpf::OutputFile output(flags.output);
-  if (!check(output.getStatus()))
-    return false;
-  llvm::sys::RemoveFileOnSignal(output.getTemporaryPath());
+  std::optional<qpf::OutputFile> output;
+  if (!lastStage && !outputPath.empty()) {
+    if (!check(output.emplace(outputPath).getStatus()))
+      return false;
+    llvm::sys::RemoveFileOnSignal(output->getTemporaryPath());
+  }
   ModelReader reader;
   OwningOpRef<ModuleOp> module = reader.load(flags.models);
   if (!module)
     return false;
-  FailureOr<LayerReport> report = compile(*module, *options, output, kind);
-  if (failed(report) || !check(output.getStatus()))
+  ScratchFile codes;
+  FailureOr<LayerDamages> damages = tuning->run(*module, *options, codes);
+  if (failed(damages))
     return false;
+  if (lastStage)
+    return writeStage(*module, *options, *lastStage, outputPath);
 
-  if (!reportPath.empty()) {
-    std::string json;
-    llvm::raw_string_ostream stream(json);
-    report->printJson(stream);
-    qpf::OutputFile reportFile(reportPath);
-    reportFile.append(json);
-    if (!check(reportFile.commit()))
-      return false;
-  }
-  if (!check(output.commit()))
+  FailureOr<LayerReport> report =
+      compileOrDescribe(*module, *options, output, kind);
+  if (failed(report) || (output && !check(output->getStatus())))
+    return false;
+  report->addDamages(*damages);
+  if ((!reportPath.empty() && !writeReport(*report, reportPath)) ||
+      (output && !check(output->commit())))
     return false;
   if (kind == OutputKind::Qpf)
     report->printTable(llvm::outs());
@@ -229,7 +273,8 @@ int main(int argc, char **argv) {
   llvm::InitLLVM init(argc, argv);
   Flags flags;
   registerPassManagerCLOptions();
-  cl::HideUnrelatedOptions({&flags.category, &flags.tiling.category});
+  cl::HideUnrelatedOptions(
+      {&flags.category, &flags.tiling.category, &flags.tuning.category});
   cl::ParseCommandLineOptions(argc, argv,
                               "Compiles StableHLO or linalg to a .qpf file\n");
   return run(flags) ? 0 : 1;

@@ -22,9 +22,12 @@ public:
   bool matches(StringRef path, StringRef separators = "/") const;
 
 private:
-  explicit NamePattern(StringRef expression) : regex(expression) {}
+  NamePattern(StringRef expression, std::string literal)
+      : regex(expression), literal(std::move(literal)) {}
 
   llvm::Regex regex;
+  /// Text that every match holds, which is much quicker to look for.
+  std::string literal;
 };
 
 /// Patterns for the names of arguments or weights, each of which must be of

@@ -30,6 +30,10 @@ struct WeightPath {
 
   /// The weight's name; empty for a constant.
   StringRef getName() const;
+  /// For stored codes, what `quant_peft.origin` says. Otherwise null.
+  DictionaryAttr getOrigin() const;
+  /// The name, or for stored codes that of the weight that they stand for.
+  StringRef getOriginalName() const;
   ArrayRef<int64_t> getShape() const;
 
   /// Removes the last conversions, as long as they lose nothing.
@@ -41,6 +45,10 @@ struct WeightPath {
   /// Builds the path's ops anew.
   Value materialize(TensorBuilder &builder) const;
 };
+
+/// What `value` is gathered from, if its op has `quant_peft.reorders = what`.
+/// Otherwise `value`.
+Value skipReordering(Value value, StringRef what);
 
 /// Identifies the codes that `scheme` gives a weight along `axes`.
 Attribute getQuantizationKey(const WeightPath &path, SchemeAttr scheme,

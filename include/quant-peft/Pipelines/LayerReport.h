@@ -12,7 +12,12 @@
 
 #include "mlir/IR/BuiltinOps.h"
 
+#include <map>
+
 namespace mlir::quant_peft {
+
+/// By a layer's path, the name of its weight, and the view of that.
+using LayerDamages = std::map<std::array<std::string, 3>, double>;
 
 /// One row for each layer, and for each float weight that belongs to none.
 class LayerReport {
@@ -22,6 +27,8 @@ public:
 
   /// Adds what is known only once the weights have been written.
   void complete(const QuantizationErrors &errors, uint64_t weightsSize);
+
+  void addDamages(const LayerDamages &damages);
 
   bool hasRoundedLayer() const;
 
@@ -46,6 +53,8 @@ private:
     std::string reason = {};
     std::string note = {};
     Attribute quantization = {};
+    std::string view = {};
+    std::optional<double> damage = {};
   };
 
   static Row describeLayer(Operation *op, DenseSet<Value> &sources);
@@ -54,6 +63,7 @@ private:
   /// As `quant-peft-lora` describes them, or null.
   ArrayAttr adapters;
   uint64_t sourceSize = 0, packedSize = 0;
+  bool isComplete = false;
 };
 
 } // namespace mlir::quant_peft

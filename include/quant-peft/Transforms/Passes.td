@@ -49,7 +49,8 @@ def BindWeightsPass : Pass<"quant-peft-bind-weights", "ModuleOp"> {
   let summary = "Turn the arguments that a weights file has into weights";
   let description = [{
     It is an error if such a tensor has another type than its argument, or if
-    the file lacks a member of a tree of parameters whose others it has.
+    the file lacks a member of a tree of parameters whose others it has. Stored
+    codes count as a float tensor, which `quant-peft-quantize` then replaces.
   }];
   let options = [
     ListOption<"files", "files", "std::string", "Safetensors files">,
@@ -113,13 +114,15 @@ def RaiseAttentionPass : Pass<"quant-peft-raise-attention", "ModuleOp"> {
   let statistics = [Statistic<"numRaised", "raised", "Attention ops made">];
 }
 
+defvar schemeOption = Option<"scheme", "scheme", "std::string", [{"none"}],
+    "The scheme for the layers that no rule selects">;
+defvar rulesOption = ListOption<"rules", "rules", "std::string",
+    "PATTERN=SCHEME; the first rule that matches a layer decides">;
+defvar codesOption = ListOption<"files", "files", "std::string",
+    "Safetensors files, which may hold stored codes">;
+
 class RewritePass<string name, list<Option> extraOptions = []> : Pass<name, "ModuleOp"> {
-  let options = !listconcat([
-    Option<"scheme", "scheme", "std::string", [{"none"}],
-           "The scheme for the layers that no rule selects">,
-    ListOption<"rules", "rules", "std::string",
-               "PATTERN=SCHEME; the first rule that matches a layer decides">
-  ], extraOptions);
+  let options = !listconcat([schemeOption, rulesOption], extraOptions, [codesOption]);
   let dependentDialects = builderDialects;
   let statistics = [
     Statistic<"numRewritten", "rewritten", "Layers rewritten">,
@@ -140,6 +143,9 @@ def QuantizePass : RewritePass<"quant-peft-quantize", [
     A selected layer whose weight is simulated takes the scheme and the axes of
     the simulation, so that its weight values stay the same. If those values are
     not `f32`, it too reads them through `dequantize`.
+
+    A layer reads the codes that `files` hold for its weight, scheme and axes. A
+    weight that they have only as codes keeps the scheme of those.
   }];
 }
 
@@ -147,7 +153,7 @@ def SimulatePass : RewritePass<"quant-peft-simulate"> {
   let summary = "Wrap the weights of layers in fake quantization";
   let description = [{
     The weights become `f32`, with the values that `quant-peft-quantize` would
-    give them.
+    give them. A layer whose codes are stored becomes an integer layer.
   }];
 }
 
@@ -222,6 +228,51 @@ def TrainPass : Pass<"quant-peft-train", "ModuleOp"> {
     Option<"restartFloor", "restart-floor", "double", "0.001", "The share of the rate at one">,
     Option<"pruneRatio", "prune-ratio", "double", "0.9", "The share of the moments that one zeroes">,
     Option<"recompute", "recompute", "bool", "false", "As for quant-peft-grad">
+  ];
+}
+
+//===----------------------------------------------------------------------===//
+// Calibration
+//===----------------------------------------------------------------------===//
+
+def InstrumentInputsPass : Pass<"quant-peft-instrument-inputs", "ModuleOp"> {
+  let summary = "Turn a model into stages that sum the second moments of layers' inputs";
+  let description = [{
+    Replaces all functions by `stage0`, `stage1` and so on, which between them run
+    the first public one as far as its last selected layer. A stage takes the inputs
+    that it needs, and `carried/N` from the stages before it.
+
+    For each input of selected layers it returns `moments/N`, the sum of
+    `x * transpose(x)` for each batch of the kernel, and `rows/N`, the number of
+    terms. The `quant_peft.layers` of `moments/N` number those layers among the
+    float layers and lookups of the module. Layers inside `scf` ops are left out.
+  }];
+  let dependentDialects = trainingDialects;
+  let options = [
+    schemeOption, rulesOption, codesOption,
+    Option<"memory", "memory", "int64_t", "256 << 20",
+           "The bytes of weights and moments at which a stage ends">
+  ];
+}
+
+def InstrumentDamagePass : Pass<"quant-peft-instrument-damage", "ModuleOp"> {
+  let summary = "Turn a model into a function that estimates what quantizing each layer costs";
+  let description = [{
+    Keeps the first public function, and gives it the argument `damage_key` and the
+    results `damage/LAYER/SCHEME`, by the numbers of the layer and of the scheme.
+    A layer that a rule selects has only the first.
+
+    One backward pass takes random noise, whose covariance is the curvature of the
+    loss, from the first float result to the layers. The damage is half the squared
+    product of that with what quantizing changes in a layer's result, summed over
+    the layer's rows, for each row of the model's result.
+  }];
+  let dependentDialects = trainingDialects;
+  let options = [
+    ListOption<"schemes", "schemes", "std::string", "To try on the layers that no rule selects">,
+    rulesOption, codesOption,
+    Option<"logits", "logits", "bool", "false",
+           "The loss is the KL divergence of a softmax, and not half the squared error">
   ];
 }
 

@@ -33,6 +33,10 @@ public:
   ~Evaluator();
 
   FailureOr<HostTensor> evaluate(Value value);
+  /// The values of a layer's weight, and then their nearest codes.
+  FailureOr<std::pair<HostTensor, QuantizedTensor>>
+  quantizeWeight(const WeightPath &path, SchemeAttr scheme,
+                 ArrayRef<int64_t> axes);
 
 private:
   FailureOr<HostTensor> readWeight(WeightOp op);

@@ -30,6 +30,10 @@ FailureOr<QuantizedTensor>
 quantize(const HostTensor &input, SchemeAttr scheme, ArrayRef<int64_t> axes,
          function_ref<void(ArrayRef<int64_t>)> onOverflow);
 
+/// The `relativeError` of any codes for `input`.
+double measureError(const HostTensor &input, const QuantizedTensor &quantized,
+                    SchemeAttr scheme, ArrayRef<int64_t> axes);
+
 /// The values that `simulate_quant` gives for what quantize() returned.
 HostTensor simulate(const QuantizedTensor &quantized, SchemeAttr scheme,
                     ArrayRef<int64_t> axes, Type elementType);

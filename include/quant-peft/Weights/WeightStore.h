@@ -8,6 +8,7 @@
 #define QUANT_PEFT_WEIGHTS_WEIGHTSTORE_H
 
 #include "quant-peft/Support/Safetensors.h"
+#include "quant-peft/Weights/StoredCodes.h"
 
 #include "mlir/IR/BuiltinTypes.h"
 #include "llvm/ADT/StringMap.h"
@@ -31,6 +32,15 @@ public:
     return tensors.lookup(name);
   }
 
+  /// Whether there is anything but the codes of constants.
+  bool hasNamedWeights() const;
+  bool hasCodes() const { return !codes.empty(); }
+  /// The entries for a weight, as StoredCodes::nameWeight() calls it.
+  ArrayRef<StoredCodes> findCodes(StringRef weight) const;
+  /// For a weight that the files have only as codes, an entry that covers all
+  /// of it. Otherwise null.
+  const StoredCodes *findSubstitute(StringRef weight) const;
+
   /// The stored name that an argument's name stands for: itself, with or
   /// without its first component, under `/` or `.` as the separator.
   std::optional<StringRef> resolve(StringRef argumentName) const;
@@ -38,6 +48,7 @@ public:
 private:
   std::vector<qpf::SafetensorsFile> files;
   llvm::StringMap<const qpf::TensorData *> tensors;
+  llvm::StringMap<std::vector<StoredCodes>> codes;
   /// Stored names, by their spelling with `/` for every `.`.
   llvm::StringMap<StringRef> respelled;
 };

@@ -6,6 +6,8 @@
 
 #include "IntegerDot.h"
 
+#include "quant-peft/Builders/Codes.h"
+
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
 using namespace mlir;
@@ -95,6 +97,39 @@ Term quant_peft::applySigns(CpuBuilder &b, Term values, Term signs) {
   if (hasAvx2(b))
     return callAvx2(b, "psign.b", b.getI8Type(), {values, signs});
   return (signs < 0).select(-values, values);
+}
+
+Term quant_peft::lookUpNibbles(CpuBuilder &b,
+                               const std::array<float, 16> &table,
+                               Term indices) {
+  Type f32 = b.getF32Type(), i8 = b.getI8Type();
+  auto type = dyn_cast<VectorType>(indices.getType());
+  int64_t bits = type ? type.getNumElements() * 32 : 32;
+  // Part `number` of the table, in each register of `width` bits.
+  auto repeat = [&](int64_t width, int64_t number) {
+    Term part = b.term(Value(
+        arith::ConstantOp::create(b, b.getF32VectorAttr(ArrayRef(table).slice(
+                                         number * width / 32, width / 32)))));
+    return b.concatenate(SmallVector<Term>(bits / width, part));
+  };
+  if (b.target.hasFeature("avx512f") && bits % avx512Bits == 0)
+    return call(b, avx512Bits, "x86.avx512.permvar.sf.512", f32,
+                {repeat(avx512Bits, 0), indices});
+  if (hasAvx2(b) && bits % avxBits == 0) {
+    auto readHalf = [&](int64_t half) {
+      return callAvx2(b, "permps", f32, {repeat(avxBits, half), indices});
+    };
+    return ((indices << 28) < 0).select(readHalf(1), readHalf(0));
+  }
+  if (!b.target.getTriple().isAArch64() || bits % neonBits)
+    return selectFrom(b, table, indices & 15);
+  SmallVector<Term> operands;
+  for (int64_t quarter : llvm::seq(4))
+    operands.push_back(b.reinterpret(repeat(neonBits, quarter), i8));
+  operands.push_back(
+      b.reinterpret((indices & 15) * 0x04040404 + 0x03020100, i8));
+  return b.reinterpret(call(b, neonBits, "aarch64.neon.tbl4", i8, operands),
+                       f32);
 }
 
 Term quant_peft::pin(CpuBuilder &b, Term sum) {

@@ -4,9 +4,9 @@
 //
 //===----------------------------------------------------------------------===//
 //
-// The few operations that the int8 kernels need from a CPU. Those on pairs have
-// a portable form, and all give the same results. MLIR's vector.contract would
-// do, but lowers to five times the instructions.
+// The few operations that low-bit kernels need from a CPU. All but those on
+// quads have a portable form, and all give the same results. MLIR's
+// vector.contract would do, but lowers to five times the instructions.
 //
 //===----------------------------------------------------------------------===//
 
@@ -39,6 +39,10 @@ Term addPairs(CpuBuilder &b, Term halves);
 /// Negates the bytes of `values` where `signs` is negative, and may clear them
 /// where it is zero.
 Term applySigns(CpuBuilder &b, Term values, Term signs);
+
+/// The entry of `table` that the low four bits of each i32 lane number.
+Term lookUpNibbles(CpuBuilder &b, const std::array<float, 16> &table,
+                   Term indices);
 
 /// Keeps LLVM from reassociating a sum across this point, which would hold all
 /// its terms at once and spill them.

@@ -6,6 +6,8 @@
 
 #include "PanelReader.h"
 
+#include "IntegerDot.h"
+
 using namespace mlir;
 using namespace mlir::quant_peft;
 using exec::DepthAttr;
@@ -16,22 +18,39 @@ Term PanelReader::loadSteps(Address group, int64_t lanes) {
   return scheme.dividesByScale() ? scales.like(1) / scales : scales;
 }
 
-/// Words whose fields are all in two's complement.
+Term PanelReader::loadOffsets(Address group, int64_t lanes) {
+  if (!scheme || !scheme.hasOffsets())
+    return {};
+  return b.load(scheme.getScaleType(), lanes,
+                group + panels.getScalePartBytes());
+}
+
+Term PanelReader::scale(Term levels, Term steps, Term offsets) {
+  return scheme.hasMinimum() ? b.multiplyAdd(levels, steps, offsets)
+                             : levels * steps;
+}
+
+/// Words whose fields are all in two's complement, unless they keep their bias.
 Term PanelReader::loadWords(Address from, int64_t lanes) {
   Term words = b.load(b.getI32Type(), lanes, from);
-  return scheme.getBits() == 4
+  return scheme.getBits() == 4 && !keepsBias()
              ? words ^
                    static_cast<int32_t>(0x11111111u * PanelsAttr::nibbleBias)
              : words;
 }
 
-Term PanelReader::extractCodes(Term words, Term::Operand bitOffset) {
+Term PanelReader::extractLevels(Term words, Term bitOffsets, Term offsets) {
+  if (scheme.isNormalFloat())
+    return lookUpNibbles(b, nf4::values, words.shiftRightLogical(bitOffsets));
+  if (keepsBias())
+    return (words.shiftRightLogical(bitOffsets) & 15).to(b.getF32Type());
   int64_t spare = 32 - scheme.getBits();
-  return (words << (b.index(spare) - bitOffset).to(b.getI32Type()) >> spare)
-      .to(b.getF32Type());
+  Term codes = (words << (bitOffsets.like(spare) - bitOffsets) >> spare)
+                   .to(b.getF32Type());
+  return scheme.hasZeroPoint() ? codes - offsets : codes;
 }
 
-void PanelReader::forEachSlot(Address chunk,
+void PanelReader::forEachSlot(Address chunk, Term offsets,
                               function_ref<void(int64_t, Term)> visit) {
   Term words;
   for (int64_t slot : llvm::seq(DepthAttr::chunk)) {
@@ -42,8 +61,10 @@ void PanelReader::forEachSlot(Address chunk,
     }
     if (slot % panels.getSlotsPerWord() == 0)
       words = loadWords(row, PanelsAttr::width);
-    visit(slot, extractCodes(words, PanelsAttr::getBitOffset(
-                                        slot, panels.getSlotsPerWord())));
+    Term bit =
+        b.constant(b.getI32Type(),
+                   PanelsAttr::getBitOffset(slot, panels.getSlotsPerWord()));
+    visit(slot, extractLevels(words, bit, offsets));
   }
 }
 
@@ -68,7 +89,7 @@ PanelReader::Chunk PanelReader::locateChunk(Address panel, Term number) {
 
 Term PanelReader::readColumn(Chunk chunk, Term column) {
   // Each lane gets the word of its slot, and shifts its own code out of that.
-  int64_t perWord = panels.getSlotsPerWord(), spare = 32 - scheme.getBits();
+  int64_t perWord = panels.getSlotsPerWord();
   SmallVector<Term> words;
   SmallVector<int32_t> shifts;
   for (int64_t slot : llvm::seq(DepthAttr::chunk)) {
@@ -78,15 +99,16 @@ Term PanelReader::readColumn(Chunk chunk, Term column) {
                     1),
           perWord));
     shifts.push_back(
-        static_cast<int32_t>(spare - PanelsAttr::getBitOffset(slot, perWord)));
+        static_cast<int32_t>(PanelsAttr::getBitOffset(slot, perWord)));
   }
-  Term codes = b.concatenate(words) << Value(
-                   arith::ConstantOp::create(b, b.getI32VectorAttr(shifts))) >>
-               spare;
-  return codes.to(b.getF32Type()) *
-         loadSteps(chunk.group +
-                       column * exec::getElementBytes(scheme.getScaleType()),
-                   1);
+  Address scales =
+      chunk.group + column * exec::getElementBytes(scheme.getScaleType());
+  Term offsets = loadOffsets(scales, 1);
+  Term levels = extractLevels(
+      b.concatenate(words),
+      b.term(Value(arith::ConstantOp::create(b, b.getI32VectorAttr(shifts)))),
+      offsets);
+  return scale(levels, loadSteps(scales, 1), offsets);
 }
 
 Term PanelReader::readExactly(Address panel, Term depth, Term column,
@@ -105,9 +127,13 @@ Term PanelReader::readExactly(Address panel, Term depth, Term column,
       loadWords(group + panels.getScaleBytes() +
                     slot / perWord * PanelsAttr::wordRowBytes + column * 4,
                 lanes);
-  Term codes = extractCodes(words, PanelsAttr::getBitOffset(slot, perWord));
-  Term scales =
-      b.load(scheme.getScaleType(), lanes,
-             group + column * exec::getElementBytes(scheme.getScaleType()));
-  return scheme.dividesByScale() ? codes / scales : codes * scales;
+  Address scales =
+      group + column * exec::getElementBytes(scheme.getScaleType());
+  Term offsets = loadOffsets(scales, lanes),
+       stored = b.load(scheme.getScaleType(), lanes, scales);
+  Term levels = extractLevels(
+      words, PanelsAttr::getBitOffset(slot, perWord).to(b.getI32Type()),
+      offsets);
+  return scheme.dividesByScale() ? levels / stored
+                                 : scale(levels, stored, offsets);
 }

@@ -22,10 +22,15 @@ public:
 
   /// What to multiply the codes of the group at `group` by.
   Term loadSteps(Address group, int64_t lanes = exec::PanelsAttr::width);
+  /// Null if the scheme has none.
+  Term loadOffsets(Address group, int64_t lanes = exec::PanelsAttr::width);
 
-  /// Calls `visit(slot, weights)` for the 8 slots at `chunk`, with codes
-  /// converted to f32 but not scaled.
-  void forEachSlot(Address chunk, function_ref<void(int64_t, Term)> visit);
+  /// Calls `visit(slot, levels)` for the 8 slots at `chunk`. A level is a float
+  /// weight, or the multiple of its step that a code stands for.
+  void forEachSlot(Address chunk, Term offsets,
+                   function_ref<void(int64_t, Term)> visit);
+  /// The weights at those levels.
+  Term scale(Term levels, Term steps, Term offsets);
 
   void prefetchAhead(Address weights, int64_t bytes);
 
@@ -45,8 +50,12 @@ public:
   Term readExactly(Address panel, Term depth, Term column, int64_t lanes);
 
 private:
+  /// Whether a level follows from the code plus 8, as it is stored.
+  bool keepsBias() const {
+    return scheme.hasMinimum() || scheme.isNormalFloat();
+  }
   Term loadWords(Address from, int64_t lanes);
-  Term extractCodes(Term words, Term::Operand bitOffset);
+  Term extractLevels(Term words, Term bitOffsets, Term offsets);
 
   CpuBuilder &b;
   exec::PanelsAttr panels;

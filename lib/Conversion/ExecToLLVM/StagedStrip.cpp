@@ -45,9 +45,10 @@ void StagedStrip::expand(Address panel, Term stage, Term column) {
         reader.locateChunk(panel, stage * chunksPerStage + chunk);
     reader.prefetchAhead(source.slots, chunkSlots * stored.getBytesPerSlot());
     Term steps = stored.getScheme() ? reader.loadSteps(source.group) : Term();
-    reader.forEachSlot(source.slots, [&](int64_t slot, Term weights) {
-      b.store(steps ? weights * steps : weights, b.getF32Type(),
-              locate(chunk, slot, column));
+    Term offsets = reader.loadOffsets(source.group);
+    reader.forEachSlot(source.slots, offsets, [&](int64_t slot, Term levels) {
+      b.store(steps ? reader.scale(levels, steps, offsets) : levels,
+              b.getF32Type(), locate(chunk, slot, column));
     });
   });
 }

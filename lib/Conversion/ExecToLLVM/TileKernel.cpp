@@ -163,15 +163,45 @@ Terms TileKernel::accumulateBlock(Address records, Address block,
   return dots;
 }
 
+/// For each row, the sum of the rounded activations of one group, which the
+/// corrections hold.
+Terms TileKernel::sumActivations(Address records, int64_t height,
+                                 int64_t size) {
+  Type f32 = b.getF32Type();
+  bool inHalves = chooseDotKind(b.target) == DotKind::Pairs;
+  Terms sums = b.loop(
+      0, llvm::divideCeilSigned(size, DepthAttr::block),
+      Terms(height, b.constant(f32, -0.0)),
+      [&](Term block, ArrayRef<Term> running) {
+        Terms next(running);
+        for (auto [row, sum] : llvm::enumerate(next)) {
+          Address record =
+              records + (block * height + row) * tiles.getRecordBytes();
+          Term correction = b.load(inHalves ? b.getI16Type() : b.getI32Type(),
+                                   1, record + TilesAttr::correctionOffset);
+          sum = b.multiplyAdd(correction.to(f32),
+                              b.load(f32, 1, record + TilesAttr::stepOffset),
+                              sum);
+        }
+        return next;
+      });
+  return llvm::map_to_vector(sums, [&](const Term &sum) {
+    return sum * ((inHalves ? -2.0 : -1.0) / PanelsAttr::nibbleBias);
+  });
+}
+
 //===----------------------------------------------------------------------===//
 // Float activations
 //===----------------------------------------------------------------------===//
 
 /// `sums` may hold several sets of rows, which then take the slots in turn.
+/// `steps` is null unless each weight is scaled.
 Terms TileKernel::accumulateChunk(Address records, int64_t height,
-                                  Address chunk, ArrayRef<Term> sums) {
+                                  Address chunk, Term steps, Term offsets,
+                                  ArrayRef<Term> sums) {
   Terms next(sums);
-  reader.forEachSlot(chunk, [&](int64_t slot, Term weights) {
+  reader.forEachSlot(chunk, offsets, [&](int64_t slot, Term levels) {
+    Term weights = steps ? reader.scale(levels, steps, offsets) : levels;
     for (int64_t row : llvm::seq(height)) {
       Term &sum = next[(slot * height + row) % next.size()];
       Term activation =
@@ -188,8 +218,11 @@ Terms TileKernel::accumulateChunk(Address records, int64_t height,
 //===----------------------------------------------------------------------===//
 
 /// The sums over one group of `size` values, before its scales.
-Terms TileKernel::multiplyGroup(Address records, int64_t height, Address slots,
+Terms TileKernel::multiplyGroup(Address records, int64_t height, Address group,
                                 int64_t size) {
+  Address slots = group + panels.getScaleBytes();
+  Term steps = scalesEachWeight() ? reader.loadSteps(group) : Term(),
+       offsets = tiles.isQuantized() ? Term() : reader.loadOffsets(group);
   // With few rows, separate sums keep the FMAs from waiting for each other.
   int64_t sets = tiles.isQuantized() ? 1 : std::max<int64_t>(1, 4 / height);
   int64_t recordWeightBytes =
@@ -203,12 +236,42 @@ Terms TileKernel::multiplyGroup(Address records, int64_t height, Address slots,
                   prefetchAhead(right, recordWeightBytes);
                   return tiles.isQuantized()
                              ? accumulateBlock(left, right, running)
-                             : accumulateChunk(left, height, right, running);
+                             : accumulateChunk(left, height, right, steps,
+                                               offsets, running);
                 });
   for (int64_t index = std::ssize(sums) - 1; index >= height; --index)
     sums[index - height] = sums[index - height] + sums[index];
   sums.truncate(height);
   return sums;
+}
+
+/// Adds what multiplyGroup() gave to `totals`.
+Terms TileKernel::scaleGroup(Address records, Address group, int64_t size,
+                             Terms sums, ArrayRef<Term> totals) {
+  if (scalesEachWeight()) {
+    for (auto [sum, total] : llvm::zip(sums, totals))
+      sum = sum + total;
+    return sums;
+  }
+  SchemeAttr scheme = panels.getScheme();
+  Term steps =
+      readStrip(group, [&](Address each) { return reader.loadSteps(each); });
+  Terms next(totals);
+  // Integer products know no offsets, which multiply the sum of a row instead.
+  if (tiles.isQuantized() && scheme.hasOffsets()) {
+    Term offsets = readStrip(
+        group, [&](Address each) { return reader.loadOffsets(each); });
+    Term factors =
+        scheme.hasZeroPoint()
+            ? -offsets * steps
+            : b.multiplyAdd(steps, steps.like(PanelsAttr::nibbleBias), offsets);
+    for (auto [total, activations] :
+         llvm::zip(next, sumActivations(records, std::ssize(sums), size)))
+      total = b.multiplyAdd(factors, activations, total);
+  }
+  for (auto [sum, total] : llvm::zip(sums, next))
+    total = b.multiplyAdd(sum, steps, total);
+  return next;
 }
 
 Terms TileKernel::multiply(Address tile, int64_t height, Address panel) {
@@ -222,13 +285,9 @@ Terms TileKernel::multiply(Address tile, int64_t height, Address panel) {
   auto accumulateGroup = [&](Term group, int64_t size, ArrayRef<Term> totals) {
     Address weights = panel + group * panels.getGroupBytes();
     prefetchAhead(weights, panels.getScaleBytes());
-    Terms sums = multiplyGroup(tile + group * groupRecordBytes, height,
-                               weights + panels.getScaleBytes(), size);
-    Term steps = readStrip(
-        weights, [&](Address group) { return reader.loadSteps(group); });
-    for (auto [sum, total] : llvm::zip(sums, totals))
-      sum = b.multiplyAdd(sum, steps, total);
-    return sums;
+    Address records = tile + group * groupRecordBytes;
+    return scaleGroup(records, weights, size,
+                      multiplyGroup(records, height, weights, size), totals);
   };
   int64_t fullGroups = depth.getSize() / depth.getGroup(),
           rest = depth.getSize() % depth.getGroup();

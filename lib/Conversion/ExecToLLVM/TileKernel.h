@@ -29,10 +29,18 @@ public:
   Terms multiply(Address tile, int64_t height, Address panel);
 
 private:
-  Terms multiplyGroup(Address records, int64_t height, Address slots,
+  Terms multiplyGroup(Address records, int64_t height, Address group,
                       int64_t size);
+  Terms scaleGroup(Address records, Address group, int64_t size, Terms sums,
+                   ArrayRef<Term> totals);
+  Terms sumActivations(Address records, int64_t height, int64_t size);
   Terms accumulateChunk(Address records, int64_t height, Address chunk,
-                        ArrayRef<Term> sums);
+                        Term steps, Term offsets, ArrayRef<Term> sums);
+  /// A minimum cannot be taken out of a sum of floats without losing precision.
+  bool scalesEachWeight() const {
+    return panels.getScheme() && panels.getScheme().hasMinimum() &&
+           !tiles.isQuantized();
+  }
   Terms accumulateBlock(Address records, Address block, ArrayRef<Term> sums);
   Terms dotNibbles(Address records, int64_t height, Address block);
   Terms dotBytes(Address records, int64_t height, Address block);

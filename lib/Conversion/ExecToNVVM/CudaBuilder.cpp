@@ -178,6 +178,12 @@ Term CudaBuilder::exchange(Term value, int64_t distance) {
       .to(type);
 }
 
+Term CudaBuilder::readLane(Term word, Term lane) {
+  return term(Value(NVVM::ShflOp::create(*this, word.getType(), getWholeWarp(),
+                                         word, lane, word.like(warpSize - 1),
+                                         NVVM::ShflKind::idx, UnitAttr())));
+}
+
 Term CudaBuilder::reduceThreads(Term value, int64_t count,
                                 function_ref<Term(Term, Term)> combine) {
   for (int64_t distance = 1; distance < count; distance *= 2)

@@ -58,6 +58,8 @@ public:
   void syncWarp();
   /// The value of the thread whose index differs by the bits of `distance`.
   Term exchange(Term value, int64_t distance);
+  /// The `i32` of the thread that the low five bits of `lane` number.
+  Term readLane(Term word, Term lane);
   /// Combines the values of each `count` neighbouring threads of a warp.
   Term reduceThreads(Term value, int64_t count,
                      function_ref<Term(Term, Term)> combine);

@@ -6,6 +6,7 @@
 
 #include "CudaEmitter.h"
 
+#include "quant-peft/Builders/Codes.h"
 #include "quant-peft/Runtime/Format.h"
 
 using namespace mlir;
@@ -85,10 +86,12 @@ Term CudaEmitter::emitUnpack(exec::UnpackOp op, ArrayRef<LaneIndex> position) {
       bit.to(i32);
   Term code = ((field & (2 * layout.getCodeBias() - 1)) - layout.getCodeBias())
                   .to(b.getF32Type());
-  Term scale =
-      b.load(scaleType, 1,
-             packed + layout.getScalesOffset(batch, step, panel, slot) +
-                 FragmentsAttr::getScalePlace(column) *
-                     exec::getElementBytes(scaleType));
-  return layout.getScheme().dividesByScale() ? code / scale : code * scale;
+  Address scale =
+      packed + layout.getScalesOffset(batch, step, panel, slot) +
+      FragmentsAttr::getScalePlace(column) * exec::getElementBytes(scaleType);
+  auto parts = llvm::map_to_vector(
+      llvm::seq(layout.getScheme().getNumScaleParts()), [&](int64_t part) {
+        return b.load(scaleType, 1, scale + part * layout.getScalePartBytes());
+      });
+  return restoreCode(b, layout.getScheme(), code, parts);
 }

@@ -84,7 +84,7 @@ Address MatmulGrid::getStage(Term number) const {
 MatmulGrid::Terms MatmulGrid::completeSums(StepMultiplier &multiplier,
                                            const Work &work,
                                            ArrayRef<Term> sums) {
-  if (!layout.hasOneGroup())
+  if (!layout.hasScalesAtEnd())
     return Terms(sums);
   return multiplier.scaleOnce(sums, [&](Term panel) {
     Term real = work.firstPanel + panel.min(work.panelCount - 1);

@@ -31,10 +31,12 @@ MatmulShape::MatmulShape(exec::MatmulOp op, const CudaTarget &target,
          (tile.panels > 1 || tile.warps > (tile.usesWarpGroups ? 4 : 1)))
     (tile.panels > 1 ? tile.panels : tile.warps) /= 2;
 
-  // Short segments and 8-bit codes take more registers than two panels leave.
+  // Short segments, offsets, tables and 8-bit codes take more registers than
+  // two panels leave.
   if (tile.rows >= 64 &&
       (layout.getSlotsPerSegment() < FragmentsAttr::stepSlots ||
-       layout.getBits() > 4))
+       layout.getBits() > 4 || layout.getScheme().hasOffsets() ||
+       layout.getScheme().isNormalFloat()))
     tile.panels = 1;
 
   shareOut(op, target, maxRows);

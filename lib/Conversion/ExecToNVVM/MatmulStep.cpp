@@ -39,15 +39,46 @@ StepMultiplier::Factors StepMultiplier::loadFactors(Address scales) {
   return factors;
 }
 
-/// Null if there is one group, whose scales apply at the end.
+Address StepMultiplier::locateScales(const Stretch &stretch, int64_t panel,
+                                     int64_t firstTile) {
+  return stretch.scales +
+         (panel * layout.getRecordBytes() +
+          firstTile / tilesPerSegment * layout.getScaleBytes());
+}
+
+/// Null if the scales apply at the end.
 StepMultiplier::Factors
 StepMultiplier::loadSegmentFactors(const Stretch &stretch, int64_t panel,
-                                   int64_t firstTile) {
-  if (layout.hasOneGroup())
+                                   int64_t firstTile, int64_t term) {
+  if (layout.hasScalesAtEnd())
     return {};
-  return loadFactors(stretch.scales +
-                     (panel * layout.getRecordBytes() +
-                      firstTile / tilesPerSegment * layout.getScaleBytes()));
+  int64_t part = layout.getScheme().hasMinimum() ? term : 0;
+  return loadFactors(locateScales(stretch, panel, firstTile) +
+                     part * layout.getScalePartBytes());
+}
+
+SmallVector<Fragment, 0>
+StepMultiplier::decodeSegment(TensorCores::Record &record,
+                              const Stretch &stretch, int64_t panel,
+                              int64_t firstTile, int64_t term) {
+  Factors zeroPoints = {};
+  if (layout.getScheme().hasZeroPoint())
+    zeroPoints = loadFactors(locateScales(stretch, panel, firstTile) +
+                             layout.getScalePartBytes());
+  return llvm::map_to_vector<0>(
+      llvm::seq(firstTile, firstTile + tilesPerSegment),
+      [&](int64_t depthTile) {
+        return record.decode(depthTile, term, zeroPoints);
+      });
+}
+
+SmallVector<std::pair<int64_t, int64_t>>
+StepMultiplier::listTerms(const Stretch &stretch) {
+  SmallVector<std::pair<int64_t, int64_t>> terms;
+  for (int64_t first = 0; first < stretch.tiles; first += tilesPerSegment)
+    for (int64_t term : llvm::seq(cores.countTerms(layout.getScheme())))
+      terms.emplace_back(first, term);
+  return terms;
 }
 
 /// Tensor cores truncate as they add, so even unscaled sums move out of them
@@ -85,13 +116,13 @@ Terms StepMultiplier::multiplyInWarps(const Stretch &stretch,
   };
 
   Terms next(sums);
-  for (int64_t first = 0; first < stretch.tiles; first += tilesPerSegment) {
-    SmallVector<SmallVector<Fragment, 0>> weights(tile.panels);
+  for (auto [first, term] : listTerms(stretch)) {
+    SmallVector<SmallVector<Fragment, 0>> weights;
     SmallVector<Factors, 2> factors;
     for (int64_t panel : llvm::seq(tile.panels)) {
-      for (int64_t offset : llvm::seq(tilesPerSegment))
-        weights[panel].push_back(records[panel].decode(first + offset));
-      factors.push_back(loadSegmentFactors(stretch, panel, first));
+      weights.push_back(
+          decodeSegment(records[panel], stretch, panel, first, term));
+      factors.push_back(loadSegmentFactors(stretch, panel, first, term));
     }
     for (int64_t row = 0; row < tile.rows; row += swizzleRows) {
       for (int64_t panel : llvm::seq(tile.panels)) {
@@ -119,10 +150,9 @@ Terms StepMultiplier::multiplyInWarpGroups(const Stretch &stretch,
   for (int64_t panel : llvm::seq(tile.panels)) {
     TensorCores::Record record(
         cores, layout, stretch.codes + panel * layout.getRecordBytes(), lane);
-    for (int64_t first = 0; first < stretch.tiles; first += tilesPerSegment) {
-      auto weights = llvm::map_to_vector<0>(
-          llvm::seq(first, first + tilesPerSegment),
-          [&](int64_t depthTile) { return record.decode(depthTile); });
+    for (auto [first, term] : listTerms(stretch)) {
+      SmallVector<Fragment, 0> weights =
+          decodeSegment(record, stretch, panel, first, term);
       SmallVector<std::pair<Fragment, Term>, 0> products;
       for (int64_t part : llvm::reverse(llvm::seq(shape.parts)))
         for (int64_t depthTile : llvm::seq(first, first + tilesPerSegment))
@@ -132,7 +162,7 @@ Terms StepMultiplier::multiplyInWarpGroups(const Stretch &stretch,
                                         depthTile % tilesPerHalf * 2));
       Fragment product = cores.multiplyInWarpGroup(products, tile.rows, turns);
       // Any earlier, their reciprocals would delay the products.
-      Factors factors = loadSegmentFactors(stretch, panel, first);
+      Factors factors = loadSegmentFactors(stretch, panel, first, term);
       accumulate(
           MutableArrayRef(next).slice(panel * sumsPerPanel, sumsPerPanel),
           product, factors);

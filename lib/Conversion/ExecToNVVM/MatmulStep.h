@@ -29,8 +29,8 @@ public:
   Terms getZeros() const;
   /// Adds the products of the step in `stage`.
   Terms multiply(Address stage, ArrayRef<Term> sums);
-  /// Applies the scales of a layout with one group. `findScales` takes a panel
-  /// of the block.
+  /// Applies the scales of a layout that has them at its end. `findScales`
+  /// takes a panel of the block.
   Terms scaleOnce(ArrayRef<Term> sums, function_ref<Address(Term)> findScales);
   /// Puts a slice of the rows in shared memory.
   void store(ArrayRef<Term> sums, int64_t slice);
@@ -50,7 +50,14 @@ private:
 
   Factors loadFactors(Address scales);
   Factors loadSegmentFactors(const Stretch &stretch, int64_t panel,
-                             int64_t firstTile);
+                             int64_t firstTile, int64_t term);
+  Address locateScales(const Stretch &stretch, int64_t panel,
+                       int64_t firstTile);
+  SmallVector<Fragment, 0> decodeSegment(TensorCores::Record &record,
+                                         const Stretch &stretch, int64_t panel,
+                                         int64_t firstTile, int64_t term);
+  /// The first tile of each segment, with each of the weights' terms.
+  SmallVector<std::pair<int64_t, int64_t>> listTerms(const Stretch &stretch);
   void accumulate(MutableArrayRef<Term> sums, ArrayRef<Term> products,
                   const Factors &factors);
   Terms multiplyInWarps(const Stretch &stretch, ArrayRef<Term> sums);

@@ -6,6 +6,8 @@
 
 #include "TensorCores.h"
 
+#include "quant-peft/Builders/Codes.h"
+
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -42,9 +44,19 @@ Term TensorCores::multiplyAddPairs(Term lhs, double factor, Term addend) {
       .front();
 }
 
+/// `amount` is an f32, or null.
+Term TensorCores::subtractPairs(Term pair, Term amount) {
+  if (!amount)
+    return pair;
+  return multiplyAddPairs(b.toBits(amount, type).zeroExtend(word) * 0x10001, -1,
+                          pair);
+}
+
 /// Puts a field of each half of `codes` into the mantissa of the power of two
-/// whose last place is 1, and subtracts that and the bias. All of it is exact.
-Term TensorCores::decodePair(Term codes, int64_t field, int64_t bits) {
+/// whose last place is 1, and subtracts that, the bias and any zero point. All
+/// of it is exact.
+Term TensorCores::decodePair(Term codes, int64_t field, int64_t bits,
+                             Term zeroPoint) {
   const int32_t mask = (1 << bits) - 1, bias = 1 << (bits - 1);
   if (type.isF16()) {
     constexpr int32_t pattern = 0x6400, power = 1024;
@@ -52,16 +64,45 @@ Term TensorCores::decodePair(Term codes, int64_t field, int64_t bits) {
     int64_t byte = field * bits / 8, place = field * bits % 8;
     return multiplyAddPairs(
         combineBits(codes.shiftRightLogical(byte * 8), mask << place, pattern),
-        1.0 / (1 << place), repeatHalf(-(power >> place) - bias));
+        1.0 / (1 << place),
+        subtractPairs(repeatHalf(-(power >> place) - bias), zeroPoint));
   }
   constexpr int32_t pattern = 0x4300, power = 128;
   codes = codes.shiftRightLogical(field * bits);
   if (bits == 4)
-    return multiplyAddPairs(combineBits(codes, mask, pattern), 1,
-                            repeatHalf(-power - bias));
+    return multiplyAddPairs(
+        combineBits(codes, mask, pattern), 1,
+        subtractPairs(repeatHalf(-power - bias), zeroPoint));
   // Seven bits fit. The eighth decides whether 128 or 256 is subtracted.
-  return multiplyAddPairs(combineBits(codes, bias, pattern | bias), -1,
-                          combineBits(codes, bias - 1, pattern));
+  return subtractPairs(
+      multiplyAddPairs(combineBits(codes, bias, pattern | bias), -1,
+                       combineBits(codes, bias - 1, pattern)),
+      zeroPoint);
+}
+
+int64_t TensorCores::countTerms(SchemeAttr scheme) const {
+  if (scheme.isNormalFloat())
+    return type.isF16() ? 2 : 3;
+  return scheme.hasMinimum() ? 2 : 1;
+}
+
+/// Each half of a warp holds the table of one term, an entry to a thread.
+Term TensorCores::getTableEntry(Term lane, int64_t term) {
+  std::array<float, 16> pieces = nf4::values;
+  for (float &piece : pieces) {
+    float rest = std::exchange(piece, 0);
+    for (int64_t taken = 0; taken <= term; ++taken) {
+      rest -= piece;
+      piece = FloatAttr::get(type, rest).getValue().convertToFloat();
+    }
+  }
+  return b.toBits(selectFrom(b, pieces, lane % pieces.size()), type)
+      .zeroExtend(word);
+}
+
+Term TensorCores::lookUpPair(Term codes, int64_t bit, Term entry) {
+  return b.readLane(entry, codes.shiftRightLogical(bit)) |
+         b.readLane(entry, codes.shiftRightLogical(bit + 16)) << 16;
 }
 
 /// Each chunk is loaded when it is first needed, which saves registers.
@@ -76,15 +117,26 @@ Term TensorCores::Record::getWord(int64_t word) {
   return cores.b.getLanes(chunk, word % perLoad, 1);
 }
 
-Fragment TensorCores::Record::decode(int64_t tile) {
+Fragment TensorCores::Record::decode(int64_t tile, int64_t term,
+                                     std::array<Term, 2> zeroPoints) {
+  SchemeAttr scheme = layout.getScheme();
+  if (scheme.hasMinimum() && term > 0)
+    return Fragment(4, cores.repeatHalf(1));
+  if (scheme.hasMinimum())
+    zeroPoints.fill(
+        cores.b.constant(cores.b.getF32Type(), scheme.getMinCode()));
+  Term entry =
+      scheme.isNormalFloat() ? cores.getTableEntry(lane, term) : Term();
   Fragment operand;
   // The registers hold the near and the far columns, of each half of the depth.
   for (int64_t slot : {0, 8}) {
     for (int64_t column : {0, 8}) {
       auto [word, bit] =
           layout.locate(column, tile * FragmentsAttr::tileSlots + slot);
-      operand.push_back(cores.decodePair(getWord(word), bit / layout.getBits(),
-                                         layout.getBits()));
+      operand.push_back(
+          entry ? cores.lookUpPair(getWord(word), bit, entry)
+                : cores.decodePair(getWord(word), bit / layout.getBits(),
+                                   layout.getBits(), zeroPoints[column / 8]));
     }
   }
   return operand;

@@ -23,13 +23,19 @@ public:
   TensorCores(CudaBuilder &builder, Type type)
       : b(builder), type(type), word(b.getI32Type()) {}
 
+  /// Weights that are not exact in 16 bits are a sum of *terms* that are: the
+  /// pieces of a NormalFloat, or a code and the 1 that multiplies a minimum.
+  int64_t countTerms(SchemeAttr scheme) const;
+
   /// The A operand of each tile of the record at `record`, on demand.
   class Record {
   public:
     Record(TensorCores &cores, exec::FragmentsAttr layout, Address record,
            Term lane)
-        : cores(cores), layout(layout), own(record + lane * vectorBytes) {}
-    Fragment decode(int64_t tile);
+        : cores(cores), layout(layout), lane(lane),
+          own(record + lane * vectorBytes) {}
+    /// `zeroPoints` are those of the near and the far column, or null.
+    Fragment decode(int64_t tile, int64_t term, std::array<Term, 2> zeroPoints);
 
   private:
     /// `word` is one of the first thread's, and stands for this thread's.
@@ -37,6 +43,7 @@ public:
 
     TensorCores &cores;
     exec::FragmentsAttr layout;
+    Term lane;
     Address own;
     std::array<Term, 4> chunks;
   };
@@ -61,7 +68,10 @@ private:
   Term combineBits(Term bits, int32_t mask, int32_t flipped);
   Term repeatHalf(double value);
   Term multiplyAddPairs(Term lhs, double factor, Term addend);
-  Term decodePair(Term codes, int64_t field, int64_t bits);
+  Term subtractPairs(Term pair, Term amount);
+  Term decodePair(Term codes, int64_t field, int64_t bits, Term zeroPoint);
+  Term getTableEntry(Term lane, int64_t term);
+  Term lookUpPair(Term codes, int64_t bit, Term entry);
 
   CudaBuilder &b;
   Type type, word;

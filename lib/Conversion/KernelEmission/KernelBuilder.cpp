@@ -146,8 +146,12 @@ Term KernelBuilder::reinterpret(Term vector, Type element) {
 }
 
 Term KernelBuilder::multiplyAdd(Term a, Term b, Term c) {
-  return term(Value(vector::FMAOp::create(*this, broadcastLike(a, c.getType()),
-                                          broadcastLike(b, c.getType()), c)));
+  Type type = isa<VectorType>(c.getType()) ? c.getType() : a.getType();
+  if (!isa<VectorType>(type))
+    return term(Value(LLVM::FMulAddOp::create(*this, a, b, c)));
+  return term(Value(vector::FMAOp::create(*this, broadcastLike(a, type),
+                                          broadcastLike(b, type),
+                                          broadcastLike(c, type))));
 }
 
 //===----------------------------------------------------------------------===//

@@ -18,6 +18,8 @@ static LogicalResult matchGroups(PatternRewriter &rewriter, Operation *op,
                                  SchemeAttr scheme, ArrayRef<int64_t> axes) {
   if (!scheme || axes.empty())
     return rewriter.notifyMatchFailure(op, "no elements share a scale");
+  if (scheme.hasOffsets())
+    return rewriter.notifyMatchFailure(op, "it needs two extremes");
   if (scheme.isGrouped() && axes.size() > 1)
     return rewriter.notifyMatchFailure(op, "groups run over several axes");
   return success();

@@ -12,6 +12,8 @@
 #include "Quantization.h"
 #include "Lowerings.h"
 
+#include "quant-peft/Builders/Codes.h"
+
 #include "mlir/Dialect/Math/IR/Math.h"
 
 #include <bit>
@@ -41,6 +43,14 @@ TensorBuilder::Access PlainQuantizer::accessScale(Value scale, Value values) {
   return access;
 }
 
+Value PlainQuantizer::mapWithScale(Value values, ArrayRef<Value> scale,
+                                   TensorBuilder::Body body) {
+  SmallVector<TensorBuilder::Access> inputs = {b.whole(values)};
+  for (Value part : scale)
+    inputs.push_back(accessScale(part, values));
+  return b.generate(b.getShape(values), inputs, body);
+}
+
 /// The elements along the axes.
 Term PlainQuantizer::countDepth(Value values) {
   TensorBuilder::Shape shape = b.getShape(values);
@@ -57,9 +67,11 @@ void PlainQuantizer::requireScaleFits(Operation *op, Value scale,
             "one scale for each group");
 }
 
-Value PlainQuantizer::findGroupExtremes(Value input) {
+Value PlainQuantizer::reduceGroups(Value input, double initial,
+                                   Combiner combine) {
   RankedTensorType type = getTensorType(input);
-  SmallVector<int64_t> scaleShape = scheme.getScaleShape(type.getShape(), axes);
+  SmallVector<int64_t> scaleShape =
+      scheme.getGroupsShape(type.getShape(), axes);
   TensorBuilder::Shape shape = b.getShape(input);
   Term depth = countDepth(input);
   for (int64_t axis : axes)
@@ -73,9 +85,9 @@ Value PlainQuantizer::findGroupExtremes(Value input) {
       b.empty(b.getShape(std::min(scheme.getGroupSize(),
                                   depth.getConstant().value_or(INT64_MAX))),
               b.getI1Type());
-  Value zeros = b.fill(shape, b.constant(type.getElementType(), 0));
+  Value start = b.fill(shape, b.constant(type.getElementType(), initial));
   return b
-      .reduce(memberLoop + 1, b.along(members, memberLoop), b.whole(zeros),
+      .reduce(memberLoop + 1, b.along(members, memberLoop), b.whole(start),
               [&](ArrayRef<Term> x) -> SmallVector<Value> {
                 SmallVector<Value> position;
                 for (int64_t axis : llvm::seq(type.getRank()))
@@ -91,14 +103,16 @@ Value PlainQuantizer::findGroupExtremes(Value input) {
                   flat = flat / type.getDimSize(axis);
                 }
                 position[axes.front()] = flat;
-                return {keepExtreme(b.extract(input, position), x[1])};
+                return {combine(b.extract(input, position), x[1])};
               })
       .front();
 }
 
-Value PlainQuantizer::findExtremes(Value input) {
+/// Combines the elements that share a scale, in the shape of the scales.
+Value PlainQuantizer::reduceShared(Value input, double initial,
+                                   Combiner combine) {
   if (scheme.isGrouped())
-    return findGroupExtremes(input);
+    return reduceGroups(input, initial, combine);
   TensorBuilder::Shape shape = b.getShape(input), keptShape;
   SmallVector<int64_t> kept;
   for (auto [axis, extent] : llvm::enumerate(shape)) {
@@ -109,28 +123,69 @@ Value PlainQuantizer::findExtremes(Value input) {
       keptShape.push_back(extent);
     }
   }
-  Value zeros =
-      b.fill(keptShape, b.constant(getTensorType(input).getElementType(), 0));
-  Value largest =
-      b.reduce(std::ssize(shape), b.whole(input), b.along(zeros, kept),
-               [](ArrayRef<Term> x) -> SmallVector<Value> {
-                 return {x[1].max(x[0].abs())};
+  Value start = b.fill(
+      keptShape, b.constant(getTensorType(input).getElementType(), initial));
+  Value combined =
+      b.reduce(std::ssize(shape), b.whole(input), b.along(start, kept),
+               [&](ArrayRef<Term> x) -> SmallVector<Value> {
+                 return {combine(x[0], x[1])};
                })
           .front();
-  return b.generate(shape, b.along(largest, kept),
+  return b.generate(shape, b.along(combined, kept),
                     [](ArrayRef<Term> x) { return x[0]; });
+}
+
+Value PlainQuantizer::findExtremes(Value input) {
+  return reduceShared(input, 0, [&](Term value, Term best) -> Value {
+    return scheme.isGrouped() ? keepExtreme(value, best)
+                              : Value(best.max(value.abs()));
+  });
+}
+
+/// A range with a zero point includes 0, which so stays exact.
+SmallVector<Value, 2> PlainQuantizer::findScaleAndOffset(Value input) {
+  bool fromZero = scheme.hasZeroPoint();
+  Value lowest =
+      reduceShared(input, fromZero ? 0 : INFINITY, [](Term value, Term best) {
+        return ((value < best) | value.isNaN()).select(value, best);
+      });
+  Value highest =
+      reduceShared(input, fromZero ? 0 : -INFINITY, [](Term value, Term best) {
+        return ((value > best) | value.isNaN()).select(value, best);
+      });
+  Value step = b.map({lowest, highest}, [&](ArrayRef<Term> x) {
+    return narrow((x[1] - x[0]) / (scheme.getMaxCode() - scheme.getMinCode()));
+  });
+  if (scheme.hasMinimum())
+    return {step, lowest};
+  return {step, b.map({lowest, step}, [&](ArrayRef<Term> x) {
+            return round(x[0].like(scheme.getMinCode()) -
+                         x[0] * getMultiplier(x[1])) +
+                   0.0;
+          })};
 }
 
 Type PlainQuantizer::getComputeType() {
   return scheme.dividesByScale() ? Type(scheme.getScaleType()) : b.getF32Type();
 }
 
-/// In the type of `extreme`, so a Q4_0 scale is not yet narrowed.
+/// The step that codes are found with.
+Term PlainQuantizer::narrow(Term scale) {
+  return scheme.isFromGgml()
+             ? scale
+             : scale.to(scheme.getScaleType()).to(scale.getType());
+}
+
+/// In the type of `extreme`.
 Term PlainQuantizer::findScale(Term extreme) {
   if (!scheme.hasCodes())
     return extreme.like(sfp8::largest) / extreme.abs().max(sfp8::floor);
-  if (!scheme.dividesByScale())
+  if (scheme.getFormat() == CodeFormat::Q4_0)
     return extreme / scheme.getMinCode();
+  if (scheme.isNormalFloat())
+    return narrow(extreme.abs());
+  if (!scheme.dividesByScale())
+    return narrow(extreme.abs() / scheme.getMaxCode());
   Term size = extreme.abs(), top = size.like(scheme.getMaxCode());
   Term exactSize = size.to(b.getF32Type());
   // Above 2^126 the reciprocal would be subnormal.
@@ -168,54 +223,98 @@ static Term roundToSfp8(TensorBuilder &b, Term value) {
   });
 }
 
-Term PlainQuantizer::round(Term scaled) {
-  if (!scheme.hasCodes())
-    return roundToSfp8(b, scaled);
-  Term code = scheme.dividesByScale()
-                  ? scaled.apply<math::RoundEvenOp>()
-                  : (scaled + 8.5).apply<math::FloorOp>() - 8;
-  return code.clamp(scheme.getMinCode(), scheme.getMaxCode());
+static Term roundToNormalFloat(Term scaled) {
+  Term code = scaled.like(-8);
+  for (size_t index : llvm::seq(nf4::values.size() - 1))
+    code = (scaled > nf4::getThreshold(index))
+               .select(static_cast<double>(index) - 7, code);
+  return scaled.isNaN().select(scaled, code);
 }
 
-Term PlainQuantizer::encode(Term value, Term multiplier) {
-  Term code = round(value * multiplier);
+/// Not `floor(size + 0.5)`, whose sum would round too.
+static Term roundAwayFromZero(Term scaled) {
+  Term size = scaled.abs(), whole = size.apply<math::FloorOp>();
+  return (size - whole >= 0.5)
+      .select(whole + 1, whole)
+      .apply<math::CopySignOp>(scaled);
+}
+
+Term PlainQuantizer::round(Term scaled) {
+  auto saturate = [&](Term code) {
+    return code.clamp(scheme.getMinCode(), scheme.getMaxCode());
+  };
+  switch (scheme.getFormat()) {
+  case CodeFormat::Int4:
+  case CodeFormat::Int8:
+    return saturate(scaled.apply<math::RoundEvenOp>());
+  case CodeFormat::Q4_0:
+    return saturate((scaled + 8.5).apply<math::FloorOp>() - 8);
+  case CodeFormat::Q4_1:
+    return saturate((scaled + 0.5).apply<math::FloorOp>() - 8);
+  case CodeFormat::Q8_0:
+    return saturate(roundAwayFromZero(scaled));
+  case CodeFormat::Nf4:
+    return roundToNormalFloat(scaled);
+  case CodeFormat::Sfp8:
+    return roundToSfp8(b, scaled);
+  }
+  llvm_unreachable("unknown code format");
+}
+
+Term PlainQuantizer::encode(Term value, ArrayRef<Term> scale) {
+  if (scheme.hasMinimum())
+    value = value - scale[1];
+  Term scaled = value * getMultiplier(scale[0]);
+  if (scheme.hasZeroPoint())
+    scaled = scaled.apply<math::RoundEvenOp>() + scale[1];
+  Term code = round(scaled);
   return code.isNaN()
       .select(0, code)
       .to(b.getI32Type())
       .to(scheme.getCodeType());
 }
 
-Term PlainQuantizer::decode(Term code, Term scale, Type elementType) {
-  Type type = scale.getType();
-  if (type != elementType)
+Term PlainQuantizer::decode(Term code, ArrayRef<Term> scale, Type elementType) {
+  Type type = scale.front().getType();
+  if (type != elementType || scheme.hasOffsets() || scheme.isNormalFloat())
     type = getSumType(elementType);
-  code = code.to(type);
-  scale = scale.to(type);
-  return (scheme.dividesByScale() ? code / scale : code * scale)
+  auto widen = [&](Term part) { return part.to(type); };
+  return restoreCode(b, scheme, widen(code), llvm::map_to_vector(scale, widen))
       .to(elementType);
+}
+
+Value PlainQuantizer::findCodes(Value input, ArrayRef<Value> scale) {
+  return mapWithScale(input, scale, [&](ArrayRef<Term> x) {
+    return encode(x[0], x.drop_front());
+  });
 }
 
 std::pair<Value, Value> PlainQuantizer::quantize(Value input,
                                                  Value givenScale) {
   input = b.convert(input, getComputeType());
-  Value scale = givenScale;
-  if (!scale)
-    scale = b.map(findExtremes(input),
-                  [&](ArrayRef<Term> x) { return findScale(x[0]); });
-  return quantizeBy(input, b.convert(scale, getComputeType()));
+  if (givenScale)
+    return {
+        findCodes(input, splitScale(b, scheme,
+                                    b.convert(givenScale, getComputeType()))),
+        givenScale};
+  if (!scheme.hasOffsets())
+    return quantizeBy(input, b.map(findExtremes(input), [&](ArrayRef<Term> x) {
+      return findScale(x[0]);
+    }));
+  SmallVector<Value, 2> scale = findScaleAndOffset(input);
+  return {findCodes(input, scale),
+          b.convert(joinScale(b, scale), scheme.getScaleType())};
 }
 
 std::pair<Value, Value> PlainQuantizer::quantizeBy(Value input, Value scale) {
-  Value codes = b.generate(
-      b.getShape(input), {b.whole(input), accessScale(scale, input)},
-      [&](ArrayRef<Term> x) { return encode(x[0], getMultiplier(x[1])); });
-  return {codes, b.convert(scale, scheme.getScaleType())};
+  return {findCodes(input, scale), b.convert(scale, scheme.getScaleType())};
 }
 
 Value PlainQuantizer::dequantize(Value codes, Value scale, Type elementType) {
-  return b.generate(
-      b.getShape(codes), {b.whole(codes), accessScale(scale, codes)},
-      [&](ArrayRef<Term> x) { return decode(x[0], x[1], elementType); });
+  return mapWithScale(codes, splitScale(b, scheme, scale),
+                      [&](ArrayRef<Term> x) {
+                        return decode(x[0], x.drop_front(), elementType);
+                      });
 }
 
 Value PlainQuantizer::simulate(Value input) {
@@ -224,33 +323,28 @@ Value PlainQuantizer::simulate(Value input) {
     input = b.convert(input, getComputeType());
     Value scale = b.map(findExtremes(input),
                         [&](ArrayRef<Term> x) { return findScale(x[0]); });
-    return b.generate(b.getShape(input),
-                      {b.whole(input), accessScale(scale, input)},
-                      [&](ArrayRef<Term> x) {
-                        return decode(round(x[0] * x[1]), x[1], type) + 0.0;
-                      });
+    return mapWithScale(input, scale, [&](ArrayRef<Term> x) {
+      return decode(round(x[0] * x[1]), x[1], type) + 0.0;
+    });
   }
   auto [codes, scale] = quantize(input, /*givenScale=*/{});
-  return b.generate(b.getShape(input),
-                    {b.whole(codes), accessScale(scale, input)},
-                    [&](ArrayRef<Term> x) {
-                      // Adding +0 clears the sign of a zero; an infinite scale
-                      // adds NaN instead.
-                      return decode(x[0], x[1], type) + (x[1] + -x[1]).to(type);
-                    });
+  return mapWithScale(
+      codes, splitScale(b, scheme, scale), [&](ArrayRef<Term> x) {
+        // Adding +0 clears the sign of a zero; an infinite scale
+        // adds NaN instead.
+        return decode(x[0], x.drop_front(), type) + (x[1] + -x[1]).to(type);
+      });
 }
 
 Value PlainQuantizer::roundActivations(Value input) {
   input = b.convert(input, b.getF32Type());
-  return b.generate(b.getShape(input),
-                    {b.whole(input), accessScale(findExtremes(input), input)},
-                    [&](ArrayRef<Term> x) {
-                      Term size = x[1].abs();
-                      Term inverse = (size.like(scheme.getMaxCode()) / size)
-                                         .min(getLargest(size.getType()));
-                      return (x[0] * inverse).apply<math::RoundEvenOp>() *
-                             (size / scheme.getMaxCode());
-                    });
+  return mapWithScale(input, findExtremes(input), [&](ArrayRef<Term> x) {
+    Term size = x[1].abs();
+    Term inverse =
+        (size.like(scheme.getMaxCode()) / size).min(getLargest(size.getType()));
+    return (x[0] * inverse).apply<math::RoundEvenOp>() *
+           (size / scheme.getMaxCode());
+  });
 }
 
 SmallVector<Value> quant_peft::lower(TensorBuilder &b, QuantizeOp op) {

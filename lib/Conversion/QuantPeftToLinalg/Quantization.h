@@ -21,7 +21,8 @@ public:
 
   /// Returns the codes and the scale. `givenScale` may be null.
   std::pair<Value, Value> quantize(Value input, Value givenScale);
-  /// The same, for an input and a scale that both have the compute type.
+  /// The same, for an input and a scale that both have the compute type, under
+  /// a scheme without offsets.
   std::pair<Value, Value> quantizeBy(Value input, Value scale);
   Value dequantize(Value codes, Value scale, Type elementType);
   Value simulate(Value input);
@@ -34,14 +35,15 @@ public:
 
   // The arithmetic on single values, all in the compute type.
   Type getComputeType();
+  /// For a scheme without offsets.
   Term findScale(Term extreme);
   /// What a value is multiplied by before it is rounded.
   Term getMultiplier(Term scale);
   /// Rounds a value that has been multiplied to a code or, for `sfp8`, to a
   /// short float. NaN stays.
   Term round(Term scaled);
-
-  Term decode(Term code, Term scale, Type elementType);
+  /// `scale` includes any offset.
+  Term decode(Term code, ArrayRef<Term> scale, Type elementType);
 
 protected:
   /// A tensor in the shape of the scales. Signs are kept only within groups.
@@ -52,10 +54,18 @@ protected:
   SmallVector<int64_t> axes;
 
 private:
-  Value findGroupExtremes(Value input);
+  using Combiner = function_ref<Value(Term value, Term best)>;
+  Value reduceGroups(Value input, double initial, Combiner combine);
+  Value reduceShared(Value input, double initial, Combiner combine);
+  SmallVector<Value, 2> findScaleAndOffset(Value input);
+  Value findCodes(Value input, ArrayRef<Value> scale);
   TensorBuilder::Access accessScale(Value scale, Value values);
+  /// Calls `body` with each of `values`, and then the parts of its scale.
+  Value mapWithScale(Value values, ArrayRef<Value> scale,
+                     TensorBuilder::Body body);
   Term countDepth(Value values);
-  Term encode(Term value, Term multiplier);
+  Term narrow(Term scale);
+  Term encode(Term value, ArrayRef<Term> scale);
 };
 
 } // namespace mlir::quant_peft

@@ -34,6 +34,9 @@ static FailureOr<Values> lowerOp(TiledBuilder &b, Operation *op) {
            << "the tiled target lacks '" << op->getName() << "'" << form
            << "; use --target cpu or cuda";
   };
+  if (auto scheme = op->getAttrOfType<SchemeAttr>("scheme");
+      scheme && scheme.hasOffsets())
+    return refuse(" with offsets");
   return TypeSwitch<Operation *, FailureOr<Values>>(op)
       .Case<WeightOp, WrapKeyOp, KeyDataOp, AffineDequantizeOp>(
           [](Operation *) { return Values(); })

@@ -100,8 +100,12 @@ int64_t PanelsAttr::getPanelsPerBatch() const {
   return divideCeilSigned(getColumns(), width);
 }
 
+static int64_t getScaleBytesPerGroup(quant_peft::SchemeAttr scheme) {
+  return scheme.getNumScaleParts() * getElementBytes(scheme.getScaleType());
+}
+
 int64_t PanelsAttr::getScaleBytes() const {
-  return getScheme() ? width * getElementBytes(getScheme().getScaleType()) : 0;
+  return getScheme() ? width * getScaleBytesPerGroup(getScheme()) : 0;
 }
 
 int64_t PanelsAttr::getBytesPerSlot() const {
@@ -160,18 +164,18 @@ int64_t FragmentsAttr::getPanelsPerBatch() const {
 }
 
 int64_t FragmentsAttr::getScaleBytes() const {
-  return width * getElementBytes(getScheme().getScaleType());
+  return width * getScaleBytesPerGroup(getScheme());
 }
 
 int64_t FragmentsAttr::getRecordBytes() const {
-  int64_t segments = hasOneGroup() ? 0 : stepSlots / getSlotsPerSegment();
+  int64_t segments = hasScalesAtEnd() ? 0 : stepSlots / getSlotsPerSegment();
   return getCodeBytes() + segments * getScaleBytes();
 }
 
 int64_t FragmentsAttr::getByteSize() const {
   return getBatches() * getPanelsPerBatch() *
          (getNumSteps() * getRecordBytes() +
-          (hasOneGroup() ? getScaleBytes() : 0));
+          (hasScalesAtEnd() ? getScaleBytes() : 0));
 }
 
 RankedTensorType FragmentsAttr::getPackedType() const {

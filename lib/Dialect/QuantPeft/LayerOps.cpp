@@ -18,7 +18,8 @@ static bool allowsInt8Activations(SchemeAttr scheme,
   SmallVector<int64_t> axes = Contraction::findAxes(
       contraction.getKernelLabels(contraction.getContractedAxes()),
       contraction.input);
-  return (!scheme.isGrouped() ||
+  return !scheme.isNormalFloat() &&
+         (!scheme.isGrouped() ||
           scheme.getGroupSize() % activationBlockSize == 0) &&
          !axes.empty() && llvm::none_of(axes, [&](int64_t axis) {
            return getTensorType(input).isDynamicDim(axis);
@@ -116,6 +117,10 @@ static LogicalResult verifyQuantizedKernel(std::optional<Location> location,
   if (failed(verifyCodesAndScale(location, layer.getScheme(), kernel,
                                  getTensorType(layer.getScale()), axes)))
     return failure();
+  if (layer.getInt8Activations() && layer.getScheme().isNormalFloat())
+    return emitOptionalError(location,
+                             "int8 activations need codes that stand for "
+                             "integers, which those of nf4 do not");
   if (layer.getInt8Activations() &&
       !::allowsInt8Activations(layer.getScheme(), contraction,
                                layer.getInput()))

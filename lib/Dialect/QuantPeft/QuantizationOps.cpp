@@ -70,10 +70,11 @@ LogicalResult quant_peft::verifyCodesAndScale(std::optional<Location> location,
                              "' has scales of type ", scheme.getScaleType(),
                              ", not ", scale.getElementType());
 
-  RankedTensorType full = scale.clone(
-      scheme.isGrouped() ? scheme.getScaleShape(codes.getShape(), axes)
-                         : SmallVector<int64_t>(codes.getShape()));
-  bool fits = scale.getRank() == codes.getRank();
+  RankedTensorType full = scale.clone(scheme.getScaleShape(
+      codes.getShape(), scheme.isGrouped() ? axes : ArrayRef<int64_t>()));
+  bool fits = scale.getRank() == full.getRank() &&
+              (!scheme.hasOffsets() ||
+               scale.getShape().back() == scheme.getNumScaleParts());
   for (int64_t axis = 0; fits && axis < codes.getRank(); ++axis) {
     bool countsGroups = scheme.isGrouped() && axis == axes.back();
     fits = scale.getDimSize(axis) == full.getDimSize(axis) ||

@@ -13,6 +13,30 @@
 using namespace mlir;
 using namespace mlir::quant_peft;
 
+/// Of a format without options.
+static Scaling getDefaultScaling(CodeFormat format) {
+  switch (format) {
+  case CodeFormat::Int4:
+  case CodeFormat::Int8:
+  case CodeFormat::Sfp8:
+    return Scaling::Divisor;
+  case CodeFormat::Q4_0:
+  case CodeFormat::Q8_0:
+  case CodeFormat::Nf4:
+    return Scaling::Step;
+  case CodeFormat::Q4_1:
+    return Scaling::StepAndMinimum;
+  }
+  llvm_unreachable("unknown code format");
+}
+
+SchemeAttr SchemeAttr::get(MLIRContext *context, CodeFormat format,
+                           Granularity granularity, int64_t groupSize,
+                           FloatType scaleType) {
+  return get(context, format, granularity, groupSize, scaleType,
+             getDefaultScaling(format));
+}
+
 SchemeAttr SchemeAttr::fromString(function_ref<InFlightDiagnostic()> emitError,
                                   MLIRContext *context, StringRef text) {
   auto reject = [&](const Twine &why) {
@@ -24,23 +48,32 @@ SchemeAttr SchemeAttr::fromString(function_ref<InFlightDiagnostic()> emitError,
   StringRef(lowerCase).split(parts, ':');
   std::optional<CodeFormat> format = symbolizeCodeFormat(parts.front().trim());
   if (!format)
-    return reject("expected int4, int8, q4_0 or sfp8");
+    return reject("expected int4, int8, nf4, q4_0, q4_1, q8_0 or sfp8");
 
   Builder builder(context);
-  if (format == CodeFormat::Q4_0) {
-    if (parts.size() > 1)
-      return reject("q4_0 takes no options");
-    return get(context, *format, Granularity::Group, ggmlBlockSize,
-               builder.getF16Type());
-  }
+  if (SchemeAttr blocks = get(context, *format, Granularity::Group,
+                              ggmlBlockSize, builder.getF16Type());
+      blocks.isFromGgml())
+    return parts.size() > 1 ? reject(blocks.str() + " takes no options")
+                            : blocks;
 
+  bool isInteger = format == CodeFormat::Int4 || format == CodeFormat::Int8;
+  Scaling scaling = getDefaultScaling(*format);
   Granularity granularity = Granularity::LastAxis;
   int32_t groupSize = 0;
   FloatType scaleType;
   for (StringRef option : llvm::drop_begin(parts)) {
     StringRef key = option.split('=').first.trim();
     StringRef value = option.split('=').second.trim();
-    if (key == "scale") {
+    if (option.trim() == "asym") {
+      if (!isInteger)
+        return reject("only int4 and int8 take asym");
+      if (std::exchange(scaling, Scaling::StepAndZeroPoint) ==
+          Scaling::StepAndZeroPoint)
+        return reject("asym is given twice");
+      continue;
+    }
+    if (key == "scale" || key == "step") {
       if (format == CodeFormat::Sfp8)
         return reject("sfp8 always has f32 scales");
       FloatType named = llvm::StringSwitch<FloatType>(value)
@@ -50,31 +83,41 @@ SchemeAttr SchemeAttr::fromString(function_ref<InFlightDiagnostic()> emitError,
                             .Default({});
       if (!named || std::exchange(scaleType, named))
         return reject("expected one scale type: f32, bf16 or f16");
+      if (key == "step" && scaling == Scaling::Divisor)
+        scaling = Scaling::Step;
       continue;
     }
     if (key != "group" && option.trim() != "channel")
       return reject("unknown option '" + option +
-                    "'; expected channel, group=N or scale=T");
+                    "'; expected asym, channel, group=N, scale=T or step=T");
     if (granularity != Granularity::LastAxis)
       return reject("expected at most one of channel and group=N");
     granularity = key == "group" ? Granularity::Group : Granularity::Channel;
     if (key == "group" && (value.getAsInteger(10, groupSize) || groupSize < 1))
       return reject("the group size must be a positive integer");
   }
+  if (format == CodeFormat::Nf4 && granularity == Granularity::LastAxis)
+    std::tie(granularity, groupSize) =
+        std::pair(Granularity::Group, nf4::defaultGroupSize);
   return get(context, *format, granularity, groupSize,
-             scaleType ? scaleType : builder.getF32Type());
+             scaleType ? scaleType : builder.getF32Type(), scaling);
 }
 
 std::string SchemeAttr::str() const {
   std::string text = stringifyCodeFormat(getFormat()).str();
-  if (getFormat() == CodeFormat::Q4_0)
+  if (isFromGgml())
     return text;
   llvm::raw_string_ostream stream(text);
   if (getGranularity() == Granularity::Channel)
     stream << ":channel";
-  if (isGrouped())
+  if (isGrouped() &&
+      !(isNormalFloat() && getGroupSize() == nf4::defaultGroupSize))
     stream << ":group=" << getGroupSize();
-  if (!getScaleType().isF32())
+  if (hasZeroPoint())
+    stream << ":asym";
+  if (getScaling() == Scaling::Step && !isNormalFloat())
+    stream << ":step=" << getScaleType();
+  else if (!getScaleType().isF32())
     stream << ":scale=" << getScaleType();
   return text;
 }
@@ -109,8 +152,8 @@ void SchemeAttr::print(AsmPrinter &printer) const {
   printer << '<' << str() << '>';
 }
 
-SmallVector<int64_t> SchemeAttr::getScaleShape(ArrayRef<int64_t> shape,
-                                               ArrayRef<int64_t> axes) const {
+SmallVector<int64_t> SchemeAttr::getGroupsShape(ArrayRef<int64_t> shape,
+                                                ArrayRef<int64_t> axes) const {
   SmallVector<int64_t> scaleShape(shape);
   for (int64_t axis : axes)
     scaleShape[axis] = 1;
@@ -123,5 +166,13 @@ SmallVector<int64_t> SchemeAttr::getScaleShape(ArrayRef<int64_t> shape,
             : llvm::divideCeilSigned(ShapedType::getNumElements(extents),
                                      getGroupSize());
   }
+  return scaleShape;
+}
+
+SmallVector<int64_t> SchemeAttr::getScaleShape(ArrayRef<int64_t> shape,
+                                               ArrayRef<int64_t> axes) const {
+  SmallVector<int64_t> scaleShape = getGroupsShape(shape, axes);
+  if (hasOffsets())
+    scaleShape.push_back(getNumScaleParts());
   return scaleShape;
 }

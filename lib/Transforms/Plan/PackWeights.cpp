@@ -10,6 +10,8 @@
 
 #include "Packing.h"
 
+#include "quant-peft/Builders/Codes.h"
+
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 
@@ -27,7 +29,8 @@ public:
   /// The bits of a code plus `bias`. Past the end of a group the code is 0.
   Term readCode(Term batch, Term column, Term group, Term slot, int64_t bias,
                 Term isReal);
-  /// The word of the scales at two places, or of one if that fills it.
+  /// The word of the scales at two places, or of one if that fills it. Words of
+  /// offsets follow those of a panel's scales.
   Term readScaleWord(Term batch, Term group, Term word,
                      function_ref<Term(Term)> getColumn);
 
@@ -37,7 +40,8 @@ private:
   DepthAttr depth;
   Type i32;
   /// `[batch, column, depth]` and `[batch, column, group]`.
-  Value codes, scales;
+  Value codes;
+  SmallVector<Value, 2> scaleParts;
 };
 } // namespace
 
@@ -47,17 +51,20 @@ QuantizedSource::QuantizedSource(TensorBuilder &builder, Value codes,
     : b(builder), layout(layout), depth(layout.getDepth()),
       i32(b.getI32Type()) {
   codes = b.transpose(codes, order);
-  scale = b.transpose(scale, order);
   SmallVector<int64_t> shape(getTensorType(codes).getShape());
   size_t count = countDepthAxes(shape, depth.getSize());
-  llvm::copy(getTensorType(scale).getShape().take_back(count),
-             shape.end() - count);
-  scale = b.generate(b.getShape(shape), b.broadcasting(scale),
-                     [](ArrayRef<Term> x) { return x[0]; });
+  for (Value part : splitScale(b, layout.getScheme(), scale)) {
+    part = b.transpose(part, order);
+    llvm::copy(getTensorType(part).getShape().take_back(count),
+               shape.end() - count);
+    part = b.generate(b.getShape(shape), b.broadcasting(part),
+                      [](ArrayRef<Term> x) { return x[0]; });
+    scaleParts.push_back(
+        b.reshape(part, {layout.getBatches(), layout.getColumns(),
+                         depth.getNumGroups()}));
+  }
   this->codes = b.reshape(
       codes, {layout.getBatches(), layout.getColumns(), depth.getSize()});
-  scales = b.reshape(
-      scale, {layout.getBatches(), layout.getColumns(), depth.getNumGroups()});
 }
 
 Term QuantizedSource::readCode(Term batch, Term column, Term group, Term slot,
@@ -73,9 +80,16 @@ Term QuantizedSource::readCode(Term batch, Term column, Term group, Term slot,
 Term QuantizedSource::readScaleWord(Term batch, Term group, Term word,
                                     function_ref<Term(Term)> getColumn) {
   auto read = [&](Term place) {
-    return b.extract(scales,
-                     {batch, getColumn(place).min(layout.getColumns() - 1),
-                      group.min(depth.getNumGroups() - 1)});
+    constexpr int64_t width = PanelsAttr::width;
+    static_assert(width == FragmentsAttr::width);
+    SmallVector<Value> position = {
+        batch, getColumn(place % width).min(layout.getColumns() - 1),
+        group.min(depth.getNumGroups() - 1)};
+    Term scale = b.extract(scaleParts.front(), position);
+    return scaleParts.size() == 1
+               ? scale
+               : (place < width)
+                     .select(scale, b.extract(scaleParts.back(), position));
   };
   if (layout.getScheme().getScaleType().isF32())
     return read(word).bitcast(i32);
@@ -128,7 +142,7 @@ static Value packFragments(TensorBuilder &b, QuantizedSource &source,
              FragmentsAttr::getScaleColumn(place);
     });
   };
-  if (layout.hasOneGroup())
+  if (layout.hasScalesAtEnd())
     return concatenate(
         b, b.flatten(codes),
         b.flatten(generateWords(

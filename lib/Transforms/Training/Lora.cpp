@@ -95,6 +95,7 @@ static std::string spellEquation(LayerOpInterface layer,
 
 /// The stored floats or codes behind a kernel, however it is quantized.
 static std::optional<WeightPath> findStored(Value kernel) {
+  kernel = skipReordering(kernel, "kernel");
   while (isa_and_present<QuantizeOp, DequantizeOp, SimulateQuantOp>(
       kernel.getDefiningOp()))
     kernel = kernel.getDefiningOp()->getOperand(0);
@@ -114,8 +115,9 @@ static SmallVector<Site> findSites(ModuleOp module) {
     Value kernel = op->getOperand(layer ? 1 : 0);
     std::optional<WeightPath> stored = findStored(kernel);
     StringAttr path = getLayerPath(op);
-    Site found{
-        {}, path ? path.getValue() : "", stored ? stored->getName() : ""};
+    Site found{{},
+               path ? path.getValue() : "",
+               stored ? stored->getOriginalName() : ""};
     readers[found.weight].insert({found.path, isa<EmbedOp>(op)});
     const void *identity = stored ? stored->getKey().getAsOpaquePointer()
                                   : kernel.getAsOpaquePointer();
@@ -298,7 +300,8 @@ LogicalResult Lora::adapt(Signature signature, ArrayRef<Site> sites) {
       }
       b.setInsertionPointAfter(layer);
       b.setLoc(layer.getLoc());
-      Value base = layer->getResult(0), x = layer.getInput();
+      Value base = layer->getResult(0),
+            x = skipReordering(layer.getInput(), "input");
       Type type = getElementTypeOrSelf(base),
            sumType = getSumType({x.getType(), type});
       auto uses = llvm::to_vector(llvm::make_pointer_range(base.getUses()));

@@ -155,16 +155,19 @@ static void differentiate(Tape &tape, EmbedOp op, Value dy) {
 static Value clipGradient(Tape &tape, QuantizeOp op, Value dy) {
   TensorBuilder &b = tape.b;
   Value codes = tape.recall(op.getCodes());
-  Value ones =
-      b.fill(b.getShape(dy), b.constant(getElementTypeOrSelf(codes), 1));
-  Value steps = DequantizeOp::create(b, getTensorType(dy).clone(b.getF32Type()),
-                                     ones, tape.recall(op.getScale()),
-                                     op.getScheme(), op.getAxes());
+  auto restore = [&](int code) -> Value {
+    return DequantizeOp::create(
+        b, getTensorType(dy).clone(b.getF32Type()),
+        b.fill(b.getShape(dy), b.constant(getElementTypeOrSelf(codes), code)),
+        tape.recall(op.getScale()), op.getScheme(), op.getAxes());
+  };
   int64_t lowest = op.getScheme().getMinCode();
-  return b.map({dy, tape.recall(op.getInput()), steps}, [&](ArrayRef<Term> x) {
-    Term code = (x[1].to(b.getF32Type()) / x[2]).apply<math::RoundEvenOp>();
-    return ((code < lowest) | (code >= -lowest)).select(0, x[0]);
-  });
+  return b.map({dy, tape.recall(op.getInput()), restore(0), restore(1)},
+               [&](ArrayRef<Term> x) {
+                 Term code = ((x[1].to(b.getF32Type()) - x[2]) / (x[3] - x[2]))
+                                 .apply<math::RoundEvenOp>();
+                 return ((code < lowest) | (code >= -lowest)).select(0, x[0]);
+               });
 }
 
 static LogicalResult differentiate(Tape &tape, SimulateQuantOp op, Value dy) {
@@ -243,6 +246,9 @@ LogicalResult quant_peft::differentiate(Tape &tape, Operation *op) {
     tape.add(op->getOperand(0), cotangent);
     return success();
   };
+  if (auto scheme = op->getAttrOfType<SchemeAttr>("scheme");
+      scheme && scheme.isNormalFloat() && op->hasAttr(clippedAttrName))
+    return reportNoRule(op) << " that clips to the uneven steps of nf4";
   if (auto quantize = dyn_cast<QuantizeOp>(op)) {
     if (tape.findCotangent(quantize.getScale()))
       return reportNoRule(op) << " for its scale";

@@ -69,17 +69,20 @@ SmallVector<NamedValue> Signature::uniteWeights() {
   return weights;
 }
 
-Value Signature::addArgument(const Twine &name, Type type) {
+Value Signature::addArgument(const Twine &name, Type type, bool isUnsigned) {
   argumentAttrs.emplace_back().set(nameAttrName,
                                    StringAttr::get(type.getContext(), name));
+  if (isUnsigned)
+    argumentAttrs.back().set(unsignedAttrName,
+                             UnitAttr::get(type.getContext()));
   return function.front().addArgument(type, function.getLoc());
 }
 
 Value Signature::addKeyArgument(TensorBuilder &b, StringRef name) {
   auto type = RankedTensorType::get(
       {}, KeyType::get(b.getContext(), Generator::Threefry));
-  Value words = addArgument(name, KeyType::getDataType(type));
-  argumentAttrs.back().set(unsignedAttrName, b.getUnitAttr());
+  Value words =
+      addArgument(name, KeyType::getDataType(type), /*isUnsigned=*/true);
   return WrapKeyOp::create(b, type, words);
 }
 

@@ -39,7 +39,7 @@ public:
   SmallVector<NamedValue> getResults();
   /// The named weights. One that several ops read is first given a single op.
   SmallVector<NamedValue> uniteWeights();
-  Value addArgument(const Twine &name, Type type);
+  Value addArgument(const Twine &name, Type type, bool isUnsigned = false);
   /// The words of a threefry key, as a key.
   Value addKeyArgument(TensorBuilder &b, StringRef name);
   /// `donor` is an argument that the result overwrites, or null.

@@ -6,23 +6,16 @@
 
 #include "Tape.h"
 
+#include "../OpInputs.h"
 #include "Idioms.h"
 
 #include "quant-peft/Conversion/Passes.h"
 
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
-#include "mlir/Transforms/RegionUtils.h"
 #include "mlir/Transforms/WalkPatternRewriteDriver.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
-
-/// The operands of `op`, and what its regions read from outside.
-static SetVector<Value> getInputs(Operation *op) {
-  SetVector<Value> inputs(llvm::from_range, op->getOperands());
-  getUsedValuesDefinedAbove(op->getRegions(), inputs);
-  return inputs;
-}
 
 InFlightDiagnostic quant_peft::reportNoRule(Operation *op) {
   return emitError(op->getLoc())

@@ -92,3 +92,11 @@ func.func @too_many_tiles(%key: tensor<!quant_peft.key<pallas>>) -> tensor<13107
       : tensor<!quant_peft.key<pallas>> -> tensor<131072x65536xf32>
   return %u : tensor<131072x65536xf32>
 }
+
+// -----
+
+func.func @offsets(%x: tensor<8x32xf32>) -> tensor<8x32xf32> {
+  // expected-error@+1 {{the tiled target lacks 'quant_peft.simulate_quant' with offsets}}
+  %y = quant_peft.simulate_quant <q4_1> %x along [1] : tensor<8x32xf32>
+  return %y : tensor<8x32xf32>
+}

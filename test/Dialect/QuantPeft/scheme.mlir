@@ -26,3 +26,20 @@ func.func private @synonyms() attributes {
   a = #quant_peft.scheme<Q4_0>,
   b = #quant_peft.scheme<int4 : scale = f16 : group = 7>,
   c = #quant_peft.scheme<int8:scale=f32>}
+
+// CHECK-LABEL: @steps_and_offsets
+// CHECK-SAME: a = #quant_peft.scheme<int4:group=128:asym:scale=f16>
+// CHECK-SAME: b = #quant_peft.scheme<int8:asym:scale=bf16>
+// CHECK-SAME: c = #quant_peft.scheme<int4:channel:step=f32>
+// CHECK-SAME: d = #quant_peft.scheme<nf4>
+// CHECK-SAME: e = #quant_peft.scheme<nf4:group=32:scale=f16>
+// CHECK-SAME: f = #quant_peft.scheme<q4_1>
+// CHECK-SAME: g = #quant_peft.scheme<q8_0>
+func.func private @steps_and_offsets() attributes {
+  a = #quant_peft.scheme<int4:asym:scale=f16:group=128>,
+  b = #quant_peft.scheme<int8:step=bf16:asym>,
+  c = #quant_peft.scheme<int4:step=f32:channel>,
+  d = #quant_peft.scheme<nf4:group=64>,
+  e = #quant_peft.scheme<nf4:step=f16:group=32>,
+  f = #quant_peft.scheme<q4_1>,
+  g = #quant_peft.scheme<q8_0>}

@@ -48,3 +48,11 @@ func.func @scatter(%x: tensor<4xf32>, %i: tensor<4xi32>) -> tensor<4xf32> {
   %y = quant_peft.scatter mul %x into %x at %i axis 0 : tensor<4xf32>, tensor<4xf32>, tensor<4xi32>
   return %y : tensor<4xf32>
 }
+
+// -----
+
+func.func @uneven(%x: tensor<4xf32>) -> tensor<4xf32> {
+  // expected-error @+1 {{has no gradient rule that clips to the uneven steps of nf4}}
+  %y = quant_peft.simulate_quant <nf4> %x along [0] {quant_peft.clipped_gradient} : tensor<4xf32>
+  return %y : tensor<4xf32>
+}

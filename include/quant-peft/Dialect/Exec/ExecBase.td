@@ -80,8 +80,8 @@ def Exec_PanelsAttr : AttrDef<Exec_Dialect, "Panels", [Exec_PackedLayout]> {
   let summary = "The packed layout of a matmul's right operand on a CPU";
   let description = [{
     Each batch is cut into panels of 16 columns, the last one padded. A panel
-    holds its groups in order: 16 scales, if `content` is a scheme, and then the
-    group's slots. Floats take one row of 16 per slot. Codes take rows of 16
+    holds its groups in order: 16 scales and any 16 offsets, if `content` is a
+    scheme, and then the group's slots. Floats take one row of 16 per slot. Codes take rows of 16
     32-bit words, one word per column, with consecutive slots in consecutive
     bytes; 4-bit codes are stored plus 8, and fill the low nibbles before the
     high ones. So a vector lane is a column, as `pmaddubsw` and `sdot` want.
@@ -115,7 +115,9 @@ def Exec_PanelsAttr : AttrDef<Exec_Dialect, "Panels", [Exec_PackedLayout]> {
     PanelsAttr transpose() const;
 
     int64_t getPanelsPerBatch() const;
+    /// The bytes of a group's scales with their offsets, and of the scales alone.
     int64_t getScaleBytes() const;
+    int64_t getScalePartBytes() const { return getScaleBytes() / getScheme().getNumScaleParts(); }
     int64_t getBytesPerSlot() const;
     int64_t getGroupBytes() const;
     int64_t getPanelBytes() const;
@@ -135,9 +137,9 @@ def Exec_FragmentsAttr : AttrDef<Exec_Dialect, "Fragments", [Exec_PackedLayout]>
 
     A record holds codes, made unsigned, such that a 16-byte load gives a thread
     its registers of the A operand of `mma` or `wgmma` for several tiles. Then
-    come 16 scales per *segment*, which is the longest stretch of a step that
-    never straddles groups. If there is only one group, the scales follow all
-    records instead.
+    come 16 scales and any 16 offsets per *segment*, which is the longest stretch of
+    a step that never straddles groups. If there is only one group and no offset,
+    the scales follow all records instead.
 
     The packers and the kernel generators all take their offsets from here.
   }];
@@ -154,6 +156,7 @@ def Exec_FragmentsAttr : AttrDef<Exec_Dialect, "Fragments", [Exec_PackedLayout]>
     int64_t getBits() const { return getScheme().getBits(); }
     int64_t getCodeBias() const { return -getScheme().getMinCode(); }
     bool hasOneGroup() const { return getDepth().getNumGroups() == 1; }
+    bool hasScalesAtEnd() const { return hasOneGroup() && !getScheme().hasOffsets(); }
     int64_t getSlotsPerGroup() const;
     int64_t getSlotsPerSegment() const;
     /// The slots in a row of activations, which is made of 16-byte pieces.
@@ -161,9 +164,11 @@ def Exec_FragmentsAttr : AttrDef<Exec_Dialect, "Fragments", [Exec_PackedLayout]>
     int64_t getNumSteps() const;
     int64_t getPanelsPerBatch() const;
 
-    /// The bytes of a record's codes, of 16 scales, and of a whole record.
+    /// The bytes of a record's codes, of 16 scales with their offsets, of those
+    /// scales alone, and of a whole record.
     int64_t getCodeBytes() const { return width * stepSlots * getBits() / 8; }
     int64_t getScaleBytes() const;
+    int64_t getScalePartBytes() const { return getScaleBytes() / getScheme().getNumScaleParts(); }
     int64_t getRecordBytes() const;
     int64_t getByteSize() const;
     RankedTensorType getPackedType() const;
@@ -175,7 +180,7 @@ def Exec_FragmentsAttr : AttrDef<Exec_Dialect, "Fragments", [Exec_PackedLayout]>
     /// Of the 16 scales that apply to a slot of a step.
     template <typename Index>
     Index getScalesOffset(Index batch, Index step, Index panel, Index slot) const {
-      if (hasOneGroup())
+      if (hasScalesAtEnd())
         return (batch * getPanelsPerBatch() + panel) * getScaleBytes() +
                getRecordOffset<int64_t>(getBatches(), 0, 0);
       return getRecordOffset(batch, step, panel) + getCodeBytes() +

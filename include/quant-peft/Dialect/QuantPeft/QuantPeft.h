@@ -68,6 +68,12 @@ inline constexpr StringLiteral clippedAttrName = "quant_peft.clipped_gradient";
 /// On a module: a dictionary for each of its LoRA adapters.
 inline constexpr StringLiteral adaptersAttrName = "quant_peft.adapters";
 
+/// On a `weight` of stored codes: the `weight` that they stand for, its size in
+/// `bytes`, and any known `error`.
+inline constexpr StringLiteral originAttrName = "quant_peft.origin";
+/// On a linalg op: it puts a layer's input in the order of its stored codes.
+inline constexpr StringLiteral reorderAttrName = "quant_peft.reorders_input";
+
 /// The rules for the shapes of attention, whose first operands are the query,
 /// the key and the value. `mask` and `bias` may be null.
 LogicalResult verifyAttention(Operation *op, Value mask, Value bias);
@@ -84,6 +90,31 @@ inline constexpr int64_t activationBlockSize = 32;
 /// The values in a block of ggml's Q4_0, and the bytes that it takes.
 inline constexpr int64_t ggmlBlockSize = 32;
 inline constexpr int64_t ggmlBlockBytes = 18;
+
+/// QLoRA's 4-bit NormalFloat (Dettmers et al., 2023).
+namespace nf4 {
+inline constexpr int64_t defaultGroupSize = 64;
+inline constexpr std::array<float, 16> values = {-1.0f,
+                                                 -0.6961928009986877f,
+                                                 -0.5250730514526367f,
+                                                 -0.39491748809814453f,
+                                                 -0.28444138169288635f,
+                                                 -0.18477343022823334f,
+                                                 -0.09105003625154495f,
+                                                 0.0f,
+                                                 0.07958029955625534f,
+                                                 0.16093020141124725f,
+                                                 0.24611230194568634f,
+                                                 0.33791524171829224f,
+                                                 0.44070982933044434f,
+                                                 0.5626170039176941f,
+                                                 0.7229568362236023f,
+                                                 1.0f};
+/// Above this, value `index + 1` is nearer than value `index`.
+constexpr float getThreshold(size_t index) {
+  return (values[index] + values[index + 1]) / 2;
+}
+} // namespace nf4
 
 /// gemma.peft's 8-bit floats.
 namespace sfp8 {

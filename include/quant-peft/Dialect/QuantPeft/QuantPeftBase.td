@@ -51,7 +51,10 @@ def QuantPeft_CodeFormat : I32Enum<"CodeFormat", "how values become codes", [
     I32EnumCase<"Int4", 0, "int4">,
     I32EnumCase<"Int8", 1, "int8">,
     I32EnumCase<"Q4_0", 2, "q4_0">,
-    I32EnumCase<"Sfp8", 3, "sfp8">]> {
+    I32EnumCase<"Sfp8", 3, "sfp8">,
+    I32EnumCase<"Q4_1", 4, "q4_1">,
+    I32EnumCase<"Q8_0", 5, "q8_0">,
+    I32EnumCase<"Nf4", 6, "nf4">]> {
   let cppNamespace = "::mlir::quant_peft";
 }
 
@@ -59,6 +62,14 @@ def QuantPeft_Granularity : I32Enum<"Granularity", "what shares a scale", [
     I32EnumCase<"LastAxis", 0>,
     I32EnumCase<"Channel", 1>,
     I32EnumCase<"Group", 2>]> {
+  let cppNamespace = "::mlir::quant_peft";
+}
+
+def QuantPeft_Scaling : I32Enum<"Scaling", "how a scale restores a code", [
+    I32EnumCase<"Divisor", 0>,
+    I32EnumCase<"Step", 1>,
+    I32EnumCase<"StepAndZeroPoint", 2>,
+    I32EnumCase<"StepAndMinimum", 3>]> {
   let cppNamespace = "::mlir::quant_peft";
 }
 
@@ -73,6 +84,9 @@ def QuantPeft_SchemeAttr : AttrDef<QuantPeft_Dialect, "Scheme"> {
     |---|---|---|---|
     | `int4`, `int8` | -8..7, -128..127 | nearest, ties to even | `code / scale` |
     | `q4_0` | -8..7, in groups of 32 | nearest, ties up | `code * scale` |
+    | `q4_1` | -8..7, in groups of 32 | nearest, ties up | `(code + 8) * scale + minimum` |
+    | `q8_0` | -128..127, in groups of 32 | nearest, ties away from 0 | `code * scale` |
+    | `nf4` | -8..7, by default in groups of 64 | nearest, ties down | `NormalFloat[code + 8] * scale` |
     | `sfp8` | none: it is only simulated | to gemma.peft's 8-bit floats | `float / scale` |
 
     | Option of `int4` and `int8` | Meaning |
@@ -81,15 +95,26 @@ def QuantPeft_SchemeAttr : AttrDef<QuantPeft_Dialect, "Scheme"> {
     | `:channel` | A layer gets one scale per output element |
     | `:group=N` | One scale per N values along the contraction |
     | `:scale=T` | Scales have, and codes are computed in, `f32`, `bf16` or `f16` |
+    | `:step=T` | In place of `:scale=T`: a value is `code * scale`, computed in `f32` |
+    | `:asym` | A value is `(code - zero) * scale`, computed in `f32` |
 
-    `sfp8` takes `:channel` and `:group=N`. No format has a zero point.
+    `sfp8` takes `:channel` and `:group=N`, and `nf4` also `:scale=T`.
+
+    The zero point of `:asym` and the minimum of `q4_1` are *offsets*. A tensor
+    of such scales has one more, last axis of extent 2: the scale, then the
+    offset. A zero point counts as the nearest integer from the lowest code to
+    one above the highest.
 
     ```mlir
     #quant_peft.scheme<int4:group=128>
     ```
   }];
   let parameters = (ins "CodeFormat":$format, "Granularity":$granularity,
-                        "int64_t":$groupSize, "FloatType":$scaleType);
+                        "int64_t":$groupSize, "FloatType":$scaleType, "Scaling":$scaling);
+  let builders = [
+    AttrBuilder<(ins "CodeFormat":$format, "Granularity":$granularity,
+                     "int64_t":$groupSize, "FloatType":$scaleType)>
+  ];
   let hasCustomAssemblyFormat = 1;
   let extraClassDeclaration = [{
     /// Parses the command-line spelling.
@@ -99,7 +124,7 @@ def QuantPeft_SchemeAttr : AttrDef<QuantPeft_Dialect, "Scheme"> {
 
     bool hasCodes() const { return getFormat() != CodeFormat::Sfp8; }
     unsigned getBits() const {
-      return getFormat() == CodeFormat::Int8 || !hasCodes() ? 8 : 4;
+      return getFormat() == CodeFormat::Int8 || getFormat() == CodeFormat::Q8_0 || !hasCodes() ? 8 : 4;
     }
     IntegerType getCodeType() const {
       return IntegerType::get(getContext(), getBits());
@@ -109,10 +134,23 @@ def QuantPeft_SchemeAttr : AttrDef<QuantPeft_Dialect, "Scheme"> {
     bool isGrouped() const { return getGranularity() == Granularity::Group; }
 
     /// Whether a value is `code / scale` rather than `code * scale`.
-    bool dividesByScale() const { return getFormat() != CodeFormat::Q4_0; }
+    bool dividesByScale() const { return getScaling() == Scaling::Divisor; }
+    bool hasZeroPoint() const { return getScaling() == Scaling::StepAndZeroPoint; }
+    bool hasMinimum() const { return getScaling() == Scaling::StepAndMinimum; }
+    bool hasOffsets() const { return hasZeroPoint() || hasMinimum(); }
+    /// The numbers that a group stores beside its codes.
+    int64_t getNumScaleParts() const { return hasOffsets() ? 2 : 1; }
+    bool isNormalFloat() const { return getFormat() == CodeFormat::Nf4; }
+    /// Whether ggml defines it, which finds codes before it narrows the scale.
+    bool isFromGgml() const {
+      return llvm::is_contained({CodeFormat::Q4_0, CodeFormat::Q4_1, CodeFormat::Q8_0}, getFormat());
+    }
 
     /// The shape of the scales when `axes`, which ascend, share them. Groups
     /// run over those axes in row-major order and are counted on the last.
+    SmallVector<int64_t> getGroupsShape(ArrayRef<int64_t> shape,
+                                        ArrayRef<int64_t> axes) const;
+    /// The same, with the axis that offsets add.
     SmallVector<int64_t> getScaleShape(ArrayRef<int64_t> shape,
                                        ArrayRef<int64_t> axes) const;
   }];

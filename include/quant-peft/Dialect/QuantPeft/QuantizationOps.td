@@ -14,11 +14,12 @@ def QuantPeft_QuantizeOp : QuantPeft_Op<"quantize", [InferTypeOpAdaptor]> {
   let description = [{
     Elements whose indices differ only on `axes` share a scale, or, under a
     grouped scheme, are split into groups in row-major order; the last group may
-    be short. The op finds each scale from the largest magnitude, unless it is
-    given `scale`, which it then returns as its second result.
+    be short. The op finds each scale from the largest magnitude, or with offsets
+    from the range, unless it is given `scale`, which it then returns as its second
+    result.
 
-    Codes saturate, and NaN gives 0. Under `int4` and `int8`, elements that are
-    all zero or subnormal get the scale 1.
+    Codes saturate, and NaN gives 0. Under a scheme that divides by its scales,
+    elements that are all zero or subnormal get the scale 1.
 
     Rules:
     1. `axes` ascend and lie within the input's rank.
@@ -26,8 +27,9 @@ def QuantPeft_QuantizeOp : QuantPeft_Op<"quantize", [InferTypeOpAdaptor]> {
        and only the first may be dynamic.
     3. The scheme has codes, which `sfp8` has not. A given scale has the scheme's
        scale type.
-    4. A given scale has the input's rank. It has the number of groups on the
-       last of `axes` if the scheme is grouped, and broadcasts otherwise.
+    4. A given scale has the input's rank, before any axis for offsets. It has the
+       number of groups on the last of `axes` if the scheme is grouped, and
+       broadcasts otherwise.
 
     ```mlir
     %codes, %scale = quant_peft.quantize <int4> %w along [0]

@@ -4,10 +4,11 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef QUANT_PEFT_LIB_TRANSFORMS_LAYERSELECTION_H
-#define QUANT_PEFT_LIB_TRANSFORMS_LAYERSELECTION_H
+#ifndef QUANT_PEFT_TRANSFORMS_LAYERSELECTION_H
+#define QUANT_PEFT_TRANSFORMS_LAYERSELECTION_H
 
 #include "quant-peft/Analysis/WeightPath.h"
+#include "quant-peft/Weights/WeightStore.h"
 
 #include "mlir/IR/BuiltinOps.h"
 
@@ -27,16 +28,30 @@ struct SelectedLayer {
   bool fitsContraction = true;
   /// Set if the operand is already simulated. `weight` is then its input.
   SimulateQuantOp simulation = {};
+  /// The codes to read in place of rounding the weight, or null.
+  const StoredCodes *stored = nullptr;
+  /// Whether the default scheme decides, and no rule or file.
+  bool takesDefault = false;
+
+  Operation *getOp() const { return operand->getOwner(); }
+  /// Whether a method has to find its codes.
+  bool needsRounding() const { return scheme && !stored && !simulation; }
+  /// Equal for layers that share their codes.
+  Attribute getCodesKey() const {
+    return getQuantizationKey(weight, scheme, axes);
+  }
 };
 
 /// Applies `rules` and then `defaultScheme` to every float layer, and gives the
 /// reason to those that stay in float. A rule that selects nothing is an error.
-/// Every scheme must have codes if `needsCodes`.
+/// Every scheme must have codes if `needsCodes`. A weight that `store` has only
+/// as codes keeps their scheme.
 FailureOr<std::vector<SelectedLayer>> selectLayers(ModuleOp module,
                                                    StringRef defaultScheme,
                                                    ArrayRef<std::string> rules,
-                                                   bool needsCodes);
+                                                   bool needsCodes,
+                                                   const WeightStore &store);
 
 } // namespace mlir::quant_peft
 
-#endif // QUANT_PEFT_LIB_TRANSFORMS_LAYERSELECTION_H
+#endif // QUANT_PEFT_TRANSFORMS_LAYERSELECTION_H

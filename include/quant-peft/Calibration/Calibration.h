@@ -1,0 +1,65 @@
+//===- Calibration.h - Choosing codes and schemes ---------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+//
+// These functions take a model as it was read, and leave it unchanged. They run
+// copies of it on this CPU, whatever the target, and so need the runtime.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_CALIBRATION_CALIBRATION_H
+#define QUANT_PEFT_CALIBRATION_CALIBRATION_H
+
+#include "quant-peft/Pipelines/LayerReport.h"
+#include "quant-peft/Pipelines/Pipelines.h"
+
+namespace mlir::quant_peft {
+
+struct CalibrationOptions {
+  /// Safetensors files with the inputs of the first public function, each with
+  /// a leading axis of samples.
+  std::vector<std::string> samples;
+  /// Damage is the KL divergence of a softmax over the last axis of the first
+  /// float result, and not half its squared error.
+  bool logits = false;
+  /// For gptq, the bytes of weights and moments at which a stage of the model
+  /// ends.
+  int64_t stageBytes = 256 << 20;
+  /// Told of each step. May be empty.
+  std::function<void(int64_t done, int64_t total, StringRef what)> progress =
+      {};
+};
+
+enum class Method : uint8_t { Rtn, Mse, Gptq };
+
+/// Writes a file of stored codes for the layers that `options` quantize, and
+/// that have none yet.
+LogicalResult writeCodes(ModuleOp model, const CompileOptions &options,
+                         Method method, const CalibrationOptions &calibration,
+                         const std::string &path);
+
+/// What each layer that `options` quantize adds to the loss.
+FailureOr<LayerDamages> measureDamage(ModuleOp model,
+                                      const CompileOptions &options,
+                                      const CalibrationOptions &calibration);
+
+struct Budget {
+  /// The most that a weight may take on average, with its share of the scales.
+  double bits;
+  std::vector<std::string> candidates = {
+      "int4:channel", "int4:group=128:asym:scale=f16", "q4_0",
+      "int4:group=32:asym:scale=f16", "q8_0"};
+};
+
+/// The text of a rules file: the rules of `options`, and then for each other
+/// weight the candidate that keeps the damage least.
+FailureOr<std::string> chooseRules(ModuleOp model,
+                                   const CompileOptions &options,
+                                   const Budget &budget,
+                                   const CalibrationOptions &calibration);
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_CALIBRATION_CALIBRATION_H

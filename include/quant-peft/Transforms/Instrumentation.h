@@ -1,0 +1,37 @@
+//===- Instrumentation.h - What calibration passes make ---------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_TRANSFORMS_INSTRUMENTATION_H
+#define QUANT_PEFT_TRANSFORMS_INSTRUMENTATION_H
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/IR/BuiltinOps.h"
+
+namespace mlir::quant_peft {
+
+inline constexpr StringLiteral carriedPrefix = "carried/",
+                               momentsPrefix = "moments/", rowsPrefix = "rows/",
+                               damageKeyName = "damage_key";
+/// On a result: the numbers of the layers that it describes, in the order of
+/// selectLayers().
+inline constexpr StringLiteral layersAttrName = "quant_peft.layers";
+
+inline std::string nameDamage(size_t layer, size_t scheme) {
+  return ("damage/" + Twine(layer) + "/" + Twine(scheme)).str();
+}
+
+/// The function that calibration runs: the first public one.
+inline FailureOr<func::FuncOp> findCalibratedFunction(ModuleOp module) {
+  for (auto function : module.getOps<func::FuncOp>())
+    if (function.isPublic() && function.getBody().hasOneBlock())
+      return function;
+  return emitError(module.getLoc(),
+                   "calibration needs a public function of one block");
+}
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_TRANSFORMS_INSTRUMENTATION_H

@@ -1,0 +1,204 @@
+//===- Budget.cpp - A scheme for each weight ------------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "Damage.h"
+
+#include "llvm/ADT/MapVector.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/Regex.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+namespace {
+struct Choice {
+  SchemeAttr scheme;
+  double bits = 0, damage = 0;
+};
+
+/// The layers that one rule selects: all uses of a weight.
+struct Unit {
+  std::string name;
+  SmallVector<size_t> layers = {};
+  double weights = 0;
+  SmallVector<Choice> choices = {};
+  size_t chosen = 0;
+
+  const Choice &get() const { return choices[chosen]; }
+};
+} // namespace
+
+static void addChoice(Unit &unit, const DamageTable::Column &column) {
+  Choice &choice = unit.choices.emplace_back();
+  llvm::SmallDenseSet<Attribute> counted;
+  unit.weights = 0;
+  for (size_t number : unit.layers) {
+    const SelectedLayer &layer = column.layers[number];
+    choice.scheme = layer.scheme;
+    choice.damage += column.damages[number].value_or(0);
+    if (!counted.insert(layer.getCodesKey()).second)
+      continue;
+    auto count = [](ArrayRef<int64_t> shape) {
+      return static_cast<double>(ShapedType::getNumElements(shape));
+    };
+    ArrayRef<int64_t> shape = layer.weight.getShape();
+    unit.weights += count(shape);
+    choice.bits += count(shape) * layer.scheme.getBits() +
+                   count(layer.scheme.getScaleShape(shape, layer.axes)) *
+                       layer.scheme.getScaleType().getWidth();
+  }
+}
+
+static FailureOr<std::vector<Unit>> findUnits(const DamageTable &table) {
+  llvm::MapVector<StringRef, Unit> units;
+  for (auto [number, layer] : llvm::enumerate(table.columns.front().layers)) {
+    if (!layer.takesDefault)
+      continue;
+    StringRef name = layer.weight.getName();
+    if (StringAttr path = getLayerPath(layer.getOp()); name.empty() && path)
+      name = path;
+    if (name.empty() || name.find_first_of("=#\r\n") != StringRef::npos)
+      return emitError(layer.getOp()->getLoc())
+             << "a budget needs a name without '=', '#' or a line break for "
+                "this layer's rule, "
+             << "but its weight or path is '" << name << "'";
+    units.try_emplace(name, Unit{name.str()})
+        .first->second.layers.push_back(number);
+  }
+  std::vector<Unit> list;
+  for (Unit &unit : llvm::make_second_range(units)) {
+    for (const DamageTable::Column &column : table.columns)
+      addChoice(unit, column);
+    list.push_back(std::move(unit));
+  }
+  return list;
+}
+
+/// Starts each unit at its smallest choice, and returns the bits of all.
+static double chooseSmallest(MutableArrayRef<Unit> units) {
+  double bits = 0;
+  for (Unit &unit : units) {
+    unit.chosen = llvm::min_element(unit.choices,
+                                    [](const Choice &lhs, const Choice &rhs) {
+                                      return std::pair(lhs.bits, lhs.damage) <
+                                             std::pair(rhs.bits, rhs.damage);
+                                    }) -
+                  unit.choices.begin();
+    bits += unit.get().bits;
+  }
+  return bits;
+}
+
+/// Again and again buys the change that saves the most damage for each bit.
+static void spend(MutableArrayRef<Unit> units, double spare) {
+  while (true) {
+    Unit *best = nullptr;
+    size_t bestChoice = 0;
+    double bestRate = 0;
+    for (Unit &unit : units) {
+      for (auto [index, choice] : llvm::enumerate(unit.choices)) {
+        double cost = choice.bits - unit.get().bits,
+               rate = (unit.get().damage - choice.damage) / std::max(cost, 1.0);
+        if (cost <= spare && rate > bestRate)
+          std::tie(best, bestChoice, bestRate) = std::tuple(&unit, index, rate);
+      }
+    }
+    if (!best)
+      return;
+    spare -= best->choices[bestChoice].bits - best->get().bits;
+    best->chosen = bestChoice;
+  }
+}
+
+/// A pattern also matches the names that hold its own, so theirs come first.
+static void putLongerNamesFirst(std::vector<Unit> &units) {
+  auto rank = [](const Unit &unit) {
+    StringRef name = unit.name;
+    return std::pair(-static_cast<int64_t>(name.count('/') + name.count('.')),
+                     unit.layers.front());
+  };
+  llvm::sort(units, [&](const Unit &lhs, const Unit &rhs) {
+    return rank(lhs) < rank(rhs);
+  });
+}
+
+/// A weight's name could also be the path of another layer.
+static LogicalResult checkRules(const DamageTable &table, ArrayRef<Unit> units,
+                                ArrayRef<std::string> rules) {
+  auto layers = selectLayers(*table.raised, "none", rules, /*needsCodes=*/true,
+                             table.store);
+  if (failed(layers))
+    return failure();
+  for (const Unit &unit : units)
+    for (size_t number : unit.layers)
+      if ((*layers)[number].scheme != unit.get().scheme)
+        return emitError((*layers)[number].getOp()->getLoc())
+               << "no rule can select '" << unit.name
+               << "' alone, since its name is in the path of another layer; "
+                  "give it a rule of your own";
+  return success();
+}
+
+FailureOr<std::string>
+quant_peft::chooseRules(ModuleOp model, const CompileOptions &options,
+                        const Budget &budget,
+                        const CalibrationOptions &calibration) {
+  Location nowhere = UnknownLoc::get(model.getContext());
+  model.getContext()->loadDialect<QuantPeftDialect>();
+  if (budget.candidates.empty())
+    return emitError(nowhere, "a budget needs candidates");
+  for (StringRef candidate : budget.candidates)
+    if (!SchemeAttr::fromString([&] { return emitError(nowhere); },
+                                model.getContext(), candidate))
+      return failure();
+  FailureOr<DamageTable> table =
+      DamageTable::measure(model, options, budget.candidates, calibration);
+  if (failed(table))
+    return failure();
+  FailureOr<std::vector<Unit>> found = findUnits(*table);
+  if (failed(found))
+    return failure();
+  std::vector<Unit> &units = *found;
+  if (units.empty())
+    return emitError(nowhere, "the budget has no layer to choose a scheme for");
+
+  auto sum = [&](auto get) {
+    return std::transform_reduce(units.begin(), units.end(), 0.0, std::plus(),
+                                 get);
+  };
+  double weights = sum([](const Unit &unit) { return unit.weights; }),
+         least = chooseSmallest(units);
+  if (least > budget.bits * weights)
+    return emitError(nowhere)
+           << llvm::formatv("a budget of {0} bits is too small: the smallest "
+                            "candidates take {1:f3}",
+                            budget.bits,
+                            std::ceil(least / weights * 1000) / 1000)
+                  .str();
+  spend(units, budget.bits * weights - least);
+  putLongerNamesFirst(units);
+
+  std::string text =
+      "# PATTERN=SCHEME. The first rule that matches a layer decides.\n";
+  std::vector<std::string> rules = options.rules;
+  for (const std::string &rule : rules)
+    text += rule + "\n";
+  text += llvm::formatv(
+      "\n# Chosen for a budget of {0} bits: they take {1:f3}, with a damage of "
+      "{2:e2}.\n",
+      budget.bits,
+      sum([](const Unit &unit) { return unit.get().bits; }) / weights,
+      sum([](const Unit &unit) { return unit.get().damage; }));
+  for (const Unit &unit : units) {
+    rules.push_back(llvm::Regex::escape(unit.name) + "=" +
+                    unit.get().scheme.str());
+    text += llvm::formatv("{0}  # {1:f2} bits, damage {2:e2}\n", rules.back(),
+                          unit.get().bits / unit.weights, unit.get().damage);
+  }
+  if (failed(checkRules(*table, units, rules)))
+    return failure();
+  return text;
+}

@@ -1,0 +1,6 @@
+quant_peft_library(QuantPeftCalibration
+  Budget.cpp
+  Codes.cpp
+  Damage.cpp
+  Execution.cpp
+  LINK QuantPeftPipelines QuantPeftRuntime)

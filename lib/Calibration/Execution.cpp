@@ -1,0 +1,159 @@
+//===- Execution.cpp - Runs instrumented models ---------------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "Execution.h"
+
+#include "quant-peft/Pipelines/Compiler.h"
+#include "quant-peft/Transforms/Instrumentation.h"
+
+#include "mlir/Pass/PassManager.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+OwningOpRef<ModuleOp> quant_peft::raiseCopy(ModuleOp model,
+                                            const CompileOptions &options) {
+  if (!model.getOps<exec::EntryOp>().empty()) {
+    emitError(
+        model.getLoc(),
+        "this model is already planned, and has no layers to choose codes for");
+    return nullptr;
+  }
+  CompileOptions onHost;
+  onHost.weights = options.weights;
+  onHost.inputs = options.inputs;
+  OwningOpRef<ModuleOp> copy = model.clone();
+  // The model's own compilation will give the same warnings.
+  ScopedDiagnosticHandler quiet(model.getContext(), [](Diagnostic &diagnostic) {
+    return success(diagnostic.getSeverity() == DiagnosticSeverity::Warning);
+  });
+  if (failed(compileTo(*copy, onHost, Stage::Raise)))
+    return nullptr;
+  return copy;
+}
+
+OwningOpRef<ModuleOp> quant_peft::instrumentCopy(ModuleOp raised,
+                                                 std::unique_ptr<Pass> pass) {
+  OwningOpRef<ModuleOp> copy = raised.clone();
+  PassManager passes(raised.getContext());
+  passes.addPass(std::move(pass));
+  if (failed(passes.run(*copy)))
+    return nullptr;
+  return copy;
+}
+
+FailureOr<Samples> Samples::open(ArrayRef<std::string> paths, ModuleOp raised) {
+  Location nowhere = UnknownLoc::get(raised.getContext());
+  FailureOr<WeightStore> files = WeightStore::open(paths, nowhere);
+  FailureOr<func::FuncOp> function = findCalibratedFunction(raised);
+  if (failed(files) || failed(function))
+    return failure();
+  Samples samples(std::move(*files));
+  for (BlockArgument argument : function->getArguments()) {
+    unsigned index = argument.getArgNumber();
+    auto name = function->getArgAttrOfType<StringAttr>(index, nameAttrName);
+    if (argument.use_empty())
+      continue;
+    auto type = dyn_cast<RankedTensorType>(argument.getType());
+    if (!type)
+      return emitError(argument.getLoc())
+             << "calibration needs inputs that are tensors, which '"
+             << name.getValue() << "' is not";
+    qpf::TensorSpec wanted = getTensorSpec(
+        type, function->getArgAttr(index, unsignedAttrName) != nullptr);
+    wanted.shape.insert(wanted.shape.begin(), samples.count
+                                                  ? samples.count
+                                                  : qpf::TensorSpec::dynamic);
+    const qpf::TensorData *given = samples.files.find(name);
+    if (!given || !wanted.admits(given->spec) || given->spec.shape.front() == 0)
+      return emitError(nowhere)
+             << "calibration needs the input '" << name.getValue() << "' as "
+             << wanted.str()
+             << ", with samples along the first axis, but it is "
+             << (given ? given->spec.str() : "missing");
+    samples.count = given->spec.shape.front();
+  }
+  samples.count = std::max<int64_t>(samples.count, 1);
+  return samples;
+}
+
+qpf::TensorData Samples::get(int64_t sample, StringRef input) const {
+  qpf::TensorData one = *files.find(input);
+  size_t size = one.bytes.size() / count;
+  one.spec.shape.erase(one.spec.shape.begin());
+  one.bytes = one.bytes.subspan(sample * size, size);
+  return one;
+}
+
+Executable::Executable(Location location, const std::string &path)
+    : location(location),
+      module(qpf_module_open(path.c_str()), qpf_module_close),
+      context(module ? qpf_context_create(module.get(), 0) : nullptr,
+              qpf_context_destroy) {}
+
+FailureOr<Executable> Executable::compile(func::FuncOp function,
+                                          ArrayRef<std::string> weights) {
+  Location nowhere = UnknownLoc::get(function.getContext());
+  OwningOpRef<ModuleOp> module = ModuleOp::create(nowhere);
+  function->moveBefore(module->getBody(), module->end());
+  CompileOptions options;
+  options.weights = weights;
+  // Importing it again would take some inputs for weights.
+  PassManager passes(function.getContext());
+  buildRewritePipeline(passes, options);
+  buildPlanPipeline(passes, options);
+  ScratchFile scratch;
+  if (failed(passes.run(*module)) || failed(scratch.create("qpf", nowhere)))
+    return failure();
+  qpf::OutputFile file(scratch.getPath());
+  llvm::sys::RemoveFileOnSignal(file.getTemporaryPath());
+  if (failed(quant_peft::compile(*module, options, file)))
+    return failure();
+  if (qpf::Status status = file.commit(); !status)
+    return emitError(nowhere, status.getMessage());
+  Executable executable(nowhere, scratch.getPath());
+  if (!executable.context)
+    return emitError(nowhere, qpf_last_error());
+  return executable;
+}
+
+LogicalResult
+Executable::call(function_ref<qpf::TensorData(StringRef)> getInput,
+                 llvm::StringMap<Output> &outputs) {
+  const qpf_function *function = qpf_module_function(module.get(), 0);
+  auto describe = [](qpf::TensorSpec &spec, const char *data) {
+    // The runtime only reads an input that is not donated.
+    return qpf_tensor{spec.dtype.c_str(), std::ssize(spec.shape),
+                      spec.shape.data(), const_cast<char *>(data)};
+  };
+  auto given = llvm::map_to_vector<0>(
+      ArrayRef(function->inputs, function->input_count),
+      [&](const qpf_parameter &input) { return getInput(input.name); });
+  auto inputs = llvm::map_to_vector(given, [&](qpf::TensorData &input) {
+    return describe(input.spec, input.bytes.data());
+  });
+  ArrayRef<qpf_parameter> declared(function->results, function->result_count);
+  auto results =
+      llvm::map_to_vector(declared, [&](const qpf_parameter &result) {
+        qpf::TensorSpec &spec = outputs[result.name].spec;
+        spec = {result.dtype, std::vector<int64_t>(result.rank)};
+        return describe(spec, nullptr);
+      });
+  auto report = [&] {
+    return emitError(location)
+           << "on the calibration inputs, " << qpf_last_error();
+  };
+  if (qpf_infer_results(function, inputs.data(), results.data()))
+    return report();
+  for (auto [parameter, result] : llvm::zip(declared, results)) {
+    Output &output = outputs[parameter.name];
+    output.bytes.resize(output.spec.getByteSize().value_or(0));
+    result.data = output.bytes.data();
+  }
+  if (qpf_call(context.get(), function, inputs.data(), results.data()))
+    return report();
+  return success();
+}

@@ -1,0 +1,90 @@
+//===- Execution.h - Runs instrumented models -------------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_LIB_CALIBRATION_EXECUTION_H
+#define QUANT_PEFT_LIB_CALIBRATION_EXECUTION_H
+
+#include "quant-peft/Calibration/Calibration.h"
+#include "quant-peft/Pipelines/ScratchFile.h"
+#include "quant-peft/Runtime/qpf.h"
+#include "quant-peft/Weights/WeightStore.h"
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Pass/Pass.h"
+
+namespace mlir::quant_peft {
+
+/// A copy of `model` after its raise stage for this CPU, or null.
+OwningOpRef<ModuleOp> raiseCopy(ModuleOp model, const CompileOptions &options);
+
+/// A copy of `raised` after `pass`, or null.
+OwningOpRef<ModuleOp> instrumentCopy(ModuleOp raised,
+                                     std::unique_ptr<Pass> pass);
+
+/// Inputs, each with a leading axis of samples.
+class Samples {
+public:
+  /// Checks that the files fit the inputs that `raised` uses.
+  static FailureOr<Samples> open(ArrayRef<std::string> paths, ModuleOp raised);
+
+  int64_t size() const { return count; }
+  qpf::TensorData get(int64_t sample, StringRef input) const;
+
+private:
+  explicit Samples(WeightStore files) : files(std::move(files)) {}
+
+  WeightStore files;
+  int64_t count = 0;
+};
+
+/// A tensor that owns its bytes.
+struct Output {
+  qpf::TensorSpec spec;
+  std::vector<char> bytes;
+
+  ArrayRef<float> getFloats() const {
+    return {reinterpret_cast<const float *>(bytes.data()),
+            bytes.size() / sizeof(float)};
+  }
+};
+
+/// One function, compiled and loaded.
+class Executable {
+public:
+  /// Moves `function`, which has been raised, out of its module.
+  static FailureOr<Executable> compile(func::FuncOp function,
+                                       ArrayRef<std::string> weights);
+
+  /// `outputs` keeps its memory from call to call.
+  LogicalResult call(function_ref<qpf::TensorData(StringRef)> getInput,
+                     llvm::StringMap<Output> &outputs);
+
+private:
+  Executable(Location location, const std::string &path);
+
+  Location location;
+  std::unique_ptr<qpf_module, decltype(&qpf_module_close)> module;
+  std::unique_ptr<qpf_context, decltype(&qpf_context_destroy)> context;
+};
+
+class Progress {
+public:
+  explicit Progress(const CalibrationOptions &options) : options(options) {}
+
+  void expect(int64_t steps) { total += steps; }
+  void advance(StringRef what) {
+    if (options.progress)
+      options.progress(++done, total, what);
+  }
+
+private:
+  const CalibrationOptions &options;
+  int64_t done = 0, total = 0;
+};
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_LIB_CALIBRATION_EXECUTION_H

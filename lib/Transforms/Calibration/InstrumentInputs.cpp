@@ -1,0 +1,243 @@
+//===- InstrumentInputs.cpp - Moments of the inputs of layers -------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+//
+// The model is cut into stages, so that only a few layers' weights and moments
+// are in memory at once. Its activations pass from stage to stage instead.
+//
+//===----------------------------------------------------------------------===//
+
+#include "../OpInputs.h"
+#include "../Training/Signature.h"
+
+#include "quant-peft/Dialect/Exec/Exec.h"
+#include "quant-peft/Transforms/Instrumentation.h"
+#include "quant-peft/Transforms/LayerSelection.h"
+#include "quant-peft/Transforms/Passes.h"
+
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/IRMapping.h"
+
+namespace mlir::quant_peft {
+#define GEN_PASS_DEF_INSTRUMENTINPUTSPASS
+#include "quant-peft/Transforms/Passes.h.inc"
+} // namespace mlir::quant_peft
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+namespace {
+/// An input that layers contract in one way.
+struct Probe {
+  Value input;
+  SmallVector<int64_t> batchAxes, depthAxes;
+  SmallVector<int64_t> layers = {};
+
+  bool measures(const Probe &other) const {
+    return input == other.input && batchAxes == other.batchAxes &&
+           depthAxes == other.depthAxes;
+  }
+};
+
+struct Stage {
+  SmallVector<Probe, 0> probes;
+  /// Its last layer, which a later stage computes.
+  Operation *end = nullptr;
+  /// The values that later stages take from it.
+  SetVector<Value> carried = {};
+};
+
+class StageBuilder {
+public:
+  StageBuilder(func::FuncOp model, std::vector<Stage> stages);
+
+  /// From the last to the first, since each says what earlier ones must give.
+  LogicalResult build();
+
+private:
+  Stage *findEarlierSource(Value value, size_t number);
+  std::string nameCarried(Value value);
+  void copySlice(size_t number, Signature &signature, IRMapping &mapping);
+
+  func::FuncOp model;
+  std::vector<Stage> stages;
+  /// The values that depend on a layer. Others are cheap to compute again.
+  DenseSet<Value> costly;
+  DenseMap<Value, size_t> carriedNumbers;
+};
+} // namespace
+
+/// Returns the moments and the number of rows.
+static std::pair<Value, Value> sumMoments(TensorBuilder &b, const Probe &probe,
+                                          Value input) {
+  unsigned rank = getTensorType(input).getRank();
+  Contraction product;
+  product.input = product.kernel = llvm::to_vector(llvm::seq(rank));
+  product.output.assign(probe.batchAxes.begin(), probe.batchAxes.end());
+  product.output.append(probe.depthAxes.begin(), probe.depthAxes.end());
+  for (auto [number, axis] : llvm::enumerate(probe.depthAxes))
+    product.output.push_back(product.kernel[axis] = rank + number);
+
+  TensorBuilder::Shape rows;
+  for (auto [axis, extent] : llvm::enumerate(b.getShape(input)))
+    if (!llvm::is_contained(product.output, axis))
+      rows.push_back(extent);
+  input = b.convert(input, b.getF32Type());
+  return {
+      b.contract(product, input, input, b.getF32Type()),
+      b.fill({}, b.countElements(rows).to(b.getI64Type()).to(b.getF32Type()))};
+}
+
+StageBuilder::StageBuilder(func::FuncOp model, std::vector<Stage> stages)
+    : model(model), stages(std::move(stages)) {
+  for (Operation &op : model.front())
+    if (isa<LayerOpInterface>(op) ||
+        llvm::any_of(getInputs(&op),
+                     [&](Value input) { return costly.contains(input); }))
+      costly.insert_range(op.getResults());
+}
+
+/// The stage before stage `number` that should hand `value` on, or null.
+Stage *StageBuilder::findEarlierSource(Value value, size_t number) {
+  auto type = dyn_cast<RankedTensorType>(value.getType());
+  if (!costly.contains(value) || !type || !type.hasStaticShape() ||
+      !type.getElementType().isFloat())
+    return nullptr;
+  for (Stage &stage : MutableArrayRef(stages).take_front(number))
+    if (value.getDefiningOp()->isBeforeInBlock(stage.end))
+      return &stage;
+  return nullptr;
+}
+
+std::string StageBuilder::nameCarried(Value value) {
+  return (carriedPrefix +
+          Twine(carriedNumbers.try_emplace(value, carriedNumbers.size())
+                    .first->second))
+      .str();
+}
+
+/// Copies the ops that the results of a stage depend on.
+void StageBuilder::copySlice(size_t number, Signature &signature,
+                             IRMapping &mapping) {
+  SetVector<Value> needed = stages[number].carried;
+  for (const Probe &probe : stages[number].probes)
+    needed.insert(probe.input);
+  SmallVector<NamedValue> arguments = Signature(model).getArguments();
+  DenseSet<Operation *> slice;
+  for (size_t next = 0; next < needed.size(); ++next) {
+    Value value = needed[next];
+    if (auto argument = dyn_cast<BlockArgument>(value)) {
+      unsigned index = argument.getArgNumber();
+      mapping.map(value,
+                  signature.addArgument(
+                      arguments[index].name, value.getType(),
+                      model.getArgAttr(index, unsignedAttrName) != nullptr));
+    } else if (Stage *source = findEarlierSource(value, number)) {
+      source->carried.insert(value);
+      mapping.map(value,
+                  signature.addArgument(nameCarried(value), value.getType()));
+    } else if (slice.insert(value.getDefiningOp()).second) {
+      needed.insert_range(getInputs(value.getDefiningOp()));
+    }
+  }
+  OpBuilder builder(signature.getReturn());
+  for (Operation &op : model.front())
+    if (slice.contains(&op))
+      builder.clone(op, mapping);
+}
+
+LogicalResult StageBuilder::build() {
+  auto module = cast<ModuleOp>(model->getParentOp());
+  size_t probes = 0;
+  for (size_t number : llvm::reverse(llvm::seq(stages.size()))) {
+    Signature signature =
+        Signature::create(module, "stage" + std::to_string(number));
+    signature.function->moveAfter(model);
+    IRMapping mapping;
+    copySlice(number, signature, mapping);
+    TensorBuilder b(model.getLoc(), signature.getReturn());
+    for (const Probe &probe : stages[number].probes) {
+      b.setLoc(probe.input.getLoc());
+      auto [moments, rows] = sumMoments(b, probe, mapping.lookup(probe.input));
+      signature.addResult(momentsPrefix + Twine(probes), moments);
+      signature.addResult(rowsPrefix + Twine(probes++), rows);
+    }
+    for (Value value : stages[number].carried)
+      signature.addResult(nameCarried(value), mapping.lookup(value));
+    if (failed(signature.finish()))
+      return failure();
+    for (auto [index, probe] : llvm::enumerate(stages[number].probes))
+      signature.function.setResultAttr(2 * index, layersAttrName,
+                                       b.getDenseI64ArrayAttr(probe.layers));
+  }
+  return success();
+}
+
+static std::vector<Stage>
+planStages(func::FuncOp model, ArrayRef<SelectedLayer> layers, int64_t memory) {
+  std::vector<Stage> stages;
+  int64_t used = 0;
+  for (auto [number, layer] : llvm::enumerate(layers)) {
+    auto op = dyn_cast<LayerOpInterface>(layer.getOp());
+    if (!op || op->getParentOp() != model || !layer.needsRounding() ||
+        !layer.fitsContraction)
+      continue;
+    Contraction contraction = op.getContraction();
+    SmallVector<int64_t> batchAxes = contraction.getBatchAxes(),
+                         depthAxes = contraction.getContractedAxes();
+    auto findInInput = [&](ArrayRef<int64_t> axes) {
+      return Contraction::findAxes(contraction.getKernelLabels(axes),
+                                   contraction.input);
+    };
+    Probe probe{op.getInput(), findInInput(batchAxes), findInInput(depthAxes)};
+
+    Probe *shared = nullptr;
+    if (!stages.empty() && stages.back().probes.back().measures(probe))
+      shared = &stages.back().probes.back();
+    if (!shared) {
+      if (stages.empty() || used >= memory) {
+        stages.emplace_back();
+        used = 0;
+      }
+      shared = &stages.back().probes.emplace_back(probe);
+      int64_t bytes = sizeof(float);
+      for (int64_t axis :
+           llvm::concat<int64_t>(batchAxes, depthAxes, depthAxes))
+        bytes *= layer.weight.getShape()[axis];
+      used += bytes;
+    }
+    shared->layers.push_back(static_cast<int64_t>(number));
+    stages.back().end = op;
+    used += exec::getByteSize(op.getKernel().getType());
+  }
+  return stages;
+}
+
+namespace {
+struct InstrumentInputs
+    : quant_peft::impl::InstrumentInputsPassBase<InstrumentInputs> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    FailureOr<func::FuncOp> model = findCalibratedFunction(module);
+    FailureOr<WeightStore> store = WeightStore::open(*files, module.getLoc());
+    if (failed(model) || failed(store))
+      return signalPassFailure();
+    auto layers =
+        selectLayers(module, scheme, *rules, /*needsCodes=*/true, *store);
+    auto functions = llvm::to_vector(module.getOps<func::FuncOp>());
+    if (failed(layers) ||
+        failed(
+            StageBuilder(*model, planStages(*model, *layers, memory)).build()))
+      return signalPassFailure();
+    for (func::FuncOp function : functions)
+      function.erase();
+  }
+};
+} // namespace

@@ -1,0 +1,127 @@
+//===- Tuning.cpp - Methods, budgets and rules files ----------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "Tuning.h"
+
+#include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/Path.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+/// A comment starts at a `#` that begins a line or follows a space.
+static qpf::Status parseRules(StringRef text, StringRef path,
+                              std::vector<std::string> &rules) {
+  if (text.contains('\0'))
+    return qpf::fail("'", path.str(), "' is not a UTF-8 text file");
+  text.consume_front("\xef\xbb\xbf");
+  SmallVector<StringRef> lines;
+  text.split(lines, '\n');
+  for (auto [index, whole] : llvm::enumerate(lines)) {
+    StringRef line =
+        whole.take_front(std::min(whole.find(" #"), whole.find("\t#"))).trim();
+    if (line.empty() || line.starts_with("#"))
+      continue;
+    auto [pattern, scheme] = line.split('=');
+    if (pattern.empty() || scheme.empty())
+      return qpf::fail(path.str(), ":", index + 1, ": rule '", line.str(),
+                       "' must have the form PATTERN=SCHEME");
+    rules.push_back(line.str());
+  }
+  return qpf::ok();
+}
+
+qpf::Status TuningFlags::readRules(std::vector<std::string> &rules) const {
+  for (const std::string &path : rulesFiles) {
+    auto file = llvm::MemoryBuffer::getFile(path);
+    if (!file)
+      return qpf::fail("cannot open '", path, "': ", file.getError().message());
+    if (qpf::Status status = parseRules((*file)->getBuffer(), path, rules);
+        !status)
+      return status;
+  }
+  return qpf::ok();
+}
+
+static void printProgressLine(int64_t done, int64_t total, StringRef what) {
+  llvm::errs() << "progress: " << done << "/" << total << " " << what << "\n";
+}
+
+/// On a terminal, each step replaces the one before, and the last leaves none.
+static void redrawProgress(int64_t done, int64_t total, StringRef what) {
+  llvm::errs() << "\x1b[K";
+  if (done < total)
+    llvm::errs() << done << "/" << total << " " << what << "\r";
+}
+
+qpf::Result<Tuning> TuningFlags::get(const std::string &output) const {
+  bool hasBudget = budget.getNumOccurrences(), measures = hasBudget || damage;
+  if ((method == Method::Gptq || measures) == samples.empty())
+    return qpf::fail(
+        samples.empty()
+            ? "--method gptq, --budget and --damage need --calibration"
+            : "only --method gptq, --budget and --damage read --calibration");
+  if (!hasBudget && (!candidates.empty() || !saveRules.empty()))
+    return qpf::fail("--candidate and --save-rules need --budget");
+  if (logits && !measures)
+    return qpf::fail("--logits needs --budget or --damage");
+  if (hasBudget && !(budget > 0 && std::isfinite(budget)))
+    return qpf::fail("--budget must be a positive number of bits");
+
+  Tuning tuning{
+      method,       {{samples.begin(), samples.end()}, logits, stageMemory},
+      std::nullopt, saveCodes,
+      saveRules,    damage};
+  if (progress || llvm::errs().is_displayed())
+    tuning.calibration.progress = progress ? printProgressLine : redrawProgress;
+  if (hasBudget) {
+    tuning.budget = Budget{budget};
+    if (!candidates.empty())
+      tuning.budget->candidates.assign(candidates.begin(), candidates.end());
+    SmallString<128> beside(output.empty() ? saveCodes.getValue() : output);
+    if (saveRules.empty() && (beside.empty() || beside == "-"))
+      return qpf::fail("--budget needs -o or --save-rules, to know where to "
+                       "write its rules");
+    llvm::sys::path::replace_extension(beside, "rules");
+    tuning.rulesPath =
+        saveRules.empty() ? std::string(beside) : saveRules.getValue();
+  }
+  // Better now than after minutes of work.
+  for (const std::string &path : {tuning.codesPath, tuning.rulesPath})
+    if (qpf::Status status =
+            path.empty() ? qpf::ok() : qpf::OutputFile(path).getStatus();
+        !status)
+      return status.getFailure();
+  return tuning;
+}
+
+FailureOr<LayerDamages> Tuning::run(ModuleOp model, CompileOptions &options,
+                                    ScratchFile &scratch) const {
+  Location nowhere = UnknownLoc::get(model.getContext());
+  for (const std::string &input :
+       llvm::concat<const std::string>(options.weights, calibration.samples))
+    if (llvm::sys::fs::equivalent(input, codesPath))
+      return emitError(nowhere) << "--save-codes would replace '" << input
+                                << "', which is an input";
+  if (budget) {
+    FailureOr<std::string> text =
+        chooseRules(model, options, *budget, calibration);
+    options.rules.clear();
+    if (failed(text) || !writeText(rulesPath, *text) ||
+        !check(parseRules(*text, rulesPath, options.rules)))
+      return failure();
+  }
+  if (method != Method::Rtn || !codesPath.empty()) {
+    if (codesPath.empty() && failed(scratch.create("safetensors", nowhere)))
+      return failure();
+    std::string path = codesPath.empty() ? scratch.getPath() : codesPath;
+    if (failed(writeCodes(model, options, method, calibration, path)))
+      return failure();
+    options.weights.push_back(path);
+  }
+  return measuresDamage ? measureDamage(model, options, calibration)
+                        : LayerDamages();
+}

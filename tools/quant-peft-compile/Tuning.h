@@ -1,0 +1,99 @@
+//===- Tuning.h - Methods, budgets and rules files --------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_TOOLS_QUANT_PEFT_COMPILE_TUNING_H
+#define QUANT_PEFT_TOOLS_QUANT_PEFT_COMPILE_TUNING_H
+
+#include "../Reporting.h"
+
+#include "quant-peft/Calibration/Calibration.h"
+#include "quant-peft/Pipelines/ScratchFile.h"
+
+#include "llvm/Support/CommandLine.h"
+
+namespace mlir::quant_peft {
+
+/// What happens between reading a model and compiling it.
+struct Tuning {
+  /// Adds to `options` the rules and the file of codes that it makes, which may
+  /// be `scratch`. Gives the damage, if that was asked for.
+  FailureOr<LayerDamages> run(ModuleOp model, CompileOptions &options,
+                              ScratchFile &scratch) const;
+
+  Method method;
+  CalibrationOptions calibration;
+  std::optional<Budget> budget;
+  std::string codesPath, rulesPath;
+  bool measuresDamage;
+};
+
+struct TuningFlags {
+  /// `output` is the file that is compiled, if any.
+  qpf::Result<Tuning> get(const std::string &output) const;
+  /// Whether a file is asked for, so that nothing has to be compiled.
+  bool saveSomething() const {
+    return !saveCodes.empty() || !saveRules.empty();
+  }
+  /// Appends the rules of each `--rules` file.
+  qpf::Status readRules(std::vector<std::string> &rules) const;
+
+  llvm::cl::OptionCategory category{"Accuracy options"};
+  llvm::cl::list<std::string> rulesFiles{
+      "rules", llvm::cl::value_desc("file"),
+      llvm::cl::desc(
+          "A file with a rule on each line, which follow any --rule"),
+      llvm::cl::cat(category)};
+  llvm::cl::opt<Method> method{
+      "method", llvm::cl::desc("How codes are found"),
+      llvm::cl::values(
+          clEnumValN(Method::Rtn, "rtn", "Round to the nearest (default)"),
+          clEnumValN(Method::Mse, "mse",
+                     "Search for the scales with the least error"),
+          clEnumValN(Method::Gptq, "gptq",
+                     "Also make up for errors; needs --calibration")),
+      llvm::cl::cat(category)};
+  llvm::cl::list<std::string> samples{
+      "calibration", llvm::cl::value_desc("file"),
+      llvm::cl::desc("Safetensors inputs, each with a leading axis of samples"),
+      llvm::cl::cat(category)};
+  llvm::cl::opt<int64_t> stageMemory{
+      "stage-memory", llvm::cl::value_desc("bytes"),
+      llvm::cl::init(CalibrationOptions().stageBytes),
+      llvm::cl::desc("For gptq: the weights and moments to hold at once"),
+      llvm::cl::cat(category)};
+  llvm::cl::opt<std::string> saveCodes{
+      "save-codes", llvm::cl::value_desc("file"),
+      llvm::cl::desc("Write the codes, for --weights to read"),
+      llvm::cl::cat(category)};
+  llvm::cl::opt<double> budget{
+      "budget", llvm::cl::value_desc("bits"),
+      llvm::cl::desc("Choose schemes that take at most so many bits a weight"),
+      llvm::cl::cat(category)};
+  llvm::cl::list<std::string> candidates{
+      "candidate", llvm::cl::value_desc("scheme"),
+      llvm::cl::desc("A scheme for --budget to choose from"),
+      llvm::cl::cat(category)};
+  llvm::cl::opt<std::string> saveRules{
+      "save-rules", llvm::cl::value_desc("file"),
+      llvm::cl::desc(
+          "Where --budget writes its choice; by default beside the output"),
+      llvm::cl::cat(category)};
+  llvm::cl::opt<bool> damage{
+      "damage",
+      llvm::cl::desc("Report what each layer's rounding adds to the loss"),
+      llvm::cl::cat(category)};
+  llvm::cl::opt<bool> logits{
+      "logits",
+      llvm::cl::desc("That loss is a KL divergence, not a squared error"),
+      llvm::cl::cat(category)};
+  llvm::cl::opt<bool> progress{
+      "progress", llvm::cl::desc("Print a line for each step, even to a pipe"),
+      llvm::cl::cat(category)};
+};
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_TOOLS_QUANT_PEFT_COMPILE_TUNING_H

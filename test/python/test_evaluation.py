@@ -270,10 +270,13 @@ class Page(HTMLParser):
 
 
 def test_the_report_has_the_costs_of_each_layer(tiny, text, run, tmp_path):
+    # The estimate of damage is random, and settles with more windows.
+    text.write_text(TEXT * 10, encoding="utf-8")
     flags = "--activations=float", "--report", tmp_path / "report.html", "--json"
     result = run("eval", tiny, "--text", text, *flags)
     layers = {row["layer"].rpartition("/")[2]: row for row in result["layers"] if row["weight"]}
-    tokens, truth = make_tokenizer().encode(TEXT), load_float(tiny)
+    tokens, truth = make_tokenizer().encode(TEXT * 10), load_float(tiny)
+    true_rows = predict(truth, tokens)[0]
     projections = [(name, x) for name, x in truth.named_parameters() if "_proj" in name]
     assert len(layers) == len(projections) + 2
     for name, parameter in projections:
@@ -283,7 +286,7 @@ def test_the_report_has_the_costs_of_each_layer(tiny, text, run, tmp_path):
         assert row["error"] == pytest.approx(error, rel=1e-3)
         damaged = load_float(tiny)
         damaged.get_parameter(name).detach().numpy()[...] = round_to_q4_0(weight)
-        divergence = find_divergence(predict(damaged, tokens)[0], predict(truth, tokens)[0])
+        divergence = find_divergence(predict(damaged, tokens)[0], true_rows)
         assert divergence / 2 < row["damage"] < divergence * 2, name
         assert row["seconds"] is not None
     assert layers["embed_tokens"]["bytes"] == truth.config.vocab_size * (32 + 4)

@@ -92,13 +92,13 @@ def _score(
 ) -> Scores:
     spans, again = (plan_spans(length, model.window, stride) for _ in range(2))
     windows = corpus.cut((span.start, span.end) for span in again)
-    with following("Scoring") as follow:
-        follow(0, length, "tokens")
+    with following("Scoring", "token") as follow:
+        follow(0, length, "")
         for span, tokens in zip(spans, windows, strict=True):
             first = span.first - span.start
             rows = slice(first - 1, len(tokens) - 1)
             tally.add(tokens[first:], model(tokens)[rows], truth(tokens)[rows] if truth else None)
-            follow(span.end, length, f"tokens, perplexity {tally.summarize().perplexity:.2f}")
+            follow(span.end, length, f"perplexity {tally.summarize().perplexity:.2f}")
     return tally.summarize()
 
 

@@ -24,15 +24,21 @@ def spread_windows(corpus: Corpus, length: int, window: int, count: int) -> Toke
     return np.stack(list(corpus.cut((start, start + window) for start in starts)))
 
 
-def read_calibration(checkpoint: Checkpoint, path: Path, tokens: int) -> Tokens:
-    """So many tokens, rounded up to whole windows, as [sample, position]."""
+def open_calibration(checkpoint: Checkpoint, path: Path) -> Corpus:
+    """Reads only as far as it must to refuse a text that is too short."""
     corpus, window = Corpus(checkpoint, path), choose_window(checkpoint)
-    length, wanted = corpus.count(), -(-tokens // window)
-    if length < window:
+    if (length := corpus.count(window)) < window:
         raise Error(
             f"{path} has {length} tokens, and calibration needs at least a window of {window}; "
-            f"give it about {tokens} tokens of the kind of text that the model is going to see"
+            "give it some 150 kB of the kind of text that the model is going to see"
         )
+    return corpus
+
+
+def read_calibration(checkpoint: Checkpoint, path: Path, tokens: int) -> Tokens:
+    """So many tokens, rounded up to whole windows, as [sample, position]."""
+    corpus, window = open_calibration(checkpoint, path), choose_window(checkpoint)
+    length, wanted = corpus.count(), -(-tokens // window)
     count = min(wanted, length // window)
     if count < wanted:
         warnings.warn(

@@ -1,5 +1,6 @@
 """How a language model is compiled."""
 
+import functools
 import math
 import os
 import tempfile
@@ -14,6 +15,15 @@ from quant_peft.language.rules import read_rules
 
 METHODS = "rtn", "mse", "gptq"
 _EMPTY_MODEL = "func.func @main(%x: tensor<f32>) -> tensor<f32> { return %x : tensor<f32> }"
+
+
+@functools.cache
+def _try_scheme(scheme: str, activations: str, flags: tuple[str, ...]) -> None:
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        model, output = Path(scratch, "empty.mlir"), Path(scratch, "empty.qpf")
+        model.write_text(_EMPTY_MODEL, encoding="utf-8")
+        compile_files(model, output, quantize=scheme, activations=activations, flags=flags)
 
 
 @dataclass(frozen=True)
@@ -118,11 +128,6 @@ class CompileOptions:
             if "=" not in rule:
                 raise ValueError(f"the rule '{rule}' is not of the form PATTERN=SCHEME")
         schemes = {options.quantize, options.table, *(r.partition("=")[2] for r in rules)}
-        with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            model = Path(scratch) / "empty.mlir"
-            model.write_text(_EMPTY_MODEL, encoding="utf-8")
-            for scheme in sorted(schemes - {"none"}) or ["none"]:
-                arguments = self.to_arguments()
-                arguments.update(quantize=scheme, rules=())
-                compile_files(model, model.with_suffix(".qpf"), **arguments)
+        flags = tuple(options.to_arguments()["flags"])
+        for scheme in sorted(schemes - {"none"}) or ["none"]:
+            _try_scheme(scheme, options.activations, flags)

@@ -43,7 +43,7 @@ def progress_bar(
 
 
 @contextlib.contextmanager
-def following(title: str) -> Iterator[OnProgress]:
+def following(title: str, unit: str = "step") -> Iterator[OnProgress]:
     """For work that may take minutes, in phases whose lengths are known only as they start.
 
     Without a terminal, the log gets a line now and then.
@@ -56,7 +56,7 @@ def following(title: str) -> Iterator[OnProgress]:
         nonlocal advance, logged_at, position
         if advance is None or total != position[1] or done < position[0]:
             bars.close()
-            advance = bars.enter_context(progress_bar(title, total, "step", done=done))
+            advance = bars.enter_context(progress_bar(title, total, unit, done=done))
             position = done, total
         advance(done - position[0], what)
         position = done, total

@@ -8,7 +8,12 @@ from typing import Any
 
 from quant_peft.compiler import compile_files
 from quant_peft.language import cache
-from quant_peft.language.calibration import SENSITIVITY_TOKENS, choose_window, read_calibration
+from quant_peft.language.calibration import (
+    SENSITIVITY_TOKENS,
+    choose_window,
+    open_calibration,
+    read_calibration,
+)
 from quant_peft.language.checkpoint import Checkpoint
 from quant_peft.language.exporting import export_pass
 from quant_peft.language.fingerprint import digest_file, fingerprint_weights
@@ -26,7 +31,10 @@ def _run_once(
     """
     options.check()
     text = Path(options.calibration) if tokens and options.calibration else None
-    seen = text and (digest_file(text), checkpoint.read_text("tokenizer.json"), tokens)
+    seen = None
+    if text:
+        open_calibration(checkpoint, text)  # Before the slow export.
+        seen = digest_file(text), checkpoint.read_text("tokenizer.json"), tokens
     with progress_bar(f"Exporting {checkpoint.name}", 1, "step"):
         exported = export_pass(checkpoint, choose_window(checkpoint))
     given = options.to_arguments(exported.details["table_layers"], checkpoint.is_quantized)

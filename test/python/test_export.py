@@ -328,7 +328,8 @@ def test_schemes_that_compressed_tensors_lacks(wide, tmp_path, run, refuse, sche
 # Both
 
 
-@pytest.mark.parametrize("rule", ["lm_head=none", slow("embed_tokens=none"), slow("lm_head=q4_0")])
+@pytest.mark.full
+@pytest.mark.parametrize("rule", ["lm_head=none", "embed_tokens=none", "lm_head=q4_0"])
 def test_a_tied_table_needs_one_scheme(tmp_path, refuse, rule):
     save_model(tmp_path, "qwen3")
     cause = "the layers that share 'model.embed_tokens.weight' need one scheme"

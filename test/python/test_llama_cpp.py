@@ -57,22 +57,29 @@ def compute_perplexity(logits, tokens):
     return np.exp(-scores[range(len(scores)), tokens[1:]].mean().item())
 
 
-@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
-def test_real_models_have_the_same_perplexity(tmp_path, model):
+def quantize_with_peer(model, path):
     import llama_cpp
 
-    ours = quant_peft.export_model(model, tmp_path / "ours.gguf", "gguf").path
-    floats = quant_peft.export_model(model, tmp_path / "float.gguf", "gguf", quantize="none").path
-    theirs, options = tmp_path / "theirs.gguf", llama_cpp.llama_model_quantize_default_params()
+    floats = quant_peft.export_model(model, path.with_name("float.gguf"), "gguf", quantize="none")
+    options = llama_cpp.llama_model_quantize_default_params()
     options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_K_M
-    assert llama_cpp.llama_model_quantize(bytes(floats), bytes(theirs), ctypes.byref(options)) == 0
+    status = llama_cpp.llama_model_quantize(bytes(floats.path), bytes(path), ctypes.byref(options))
+    assert status == 0
 
-    text = (ROOT / "LICENSE").read_text()
+
+def check_perplexity(model, path):
+    peer, checkpoint, text = load_peer(path), open_checkpoint(path), (ROOT / "LICENSE").read_text()
     tokens = load_tokenizer(open_checkpoint(model)).encode(text).ids
-    for path in ours, theirs:
-        peer, checkpoint = load_peer(path), open_checkpoint(path)
-        assert peer.tokenize(text.encode()) == load_tokenizer(checkpoint).encode(text).ids == tokens
-        window = np.array(tokens[:512], np.int32)
-        expected = compute_perplexity(run_peer(peer, window), window)
-        got = compute_perplexity(run_compiled(checkpoint, tmp_path, window)[0], window)
-        assert got == pytest.approx(expected, rel=0.01)
+    assert peer.tokenize(text.encode()) == load_tokenizer(checkpoint).encode(text).ids == tokens
+    window = np.array(tokens[:512], np.int32)
+    expected = compute_perplexity(run_peer(peer, window), window)
+    got = compute_perplexity(run_compiled(checkpoint, path.parent, window)[0], window)
+    assert got == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("model", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
+def test_real_models_have_the_same_perplexity(tmp_path, model):
+    check_perplexity(model, quant_peft.export_model(model, tmp_path / "ours.gguf", "gguf").path)
+    quantize_with_peer(model, tmp_path / "theirs.gguf")
+    with pytest.warns(match="are dequantized"):
+        check_perplexity(model, tmp_path / "theirs.gguf")

@@ -91,7 +91,7 @@ def compile_scaled(framework, samples, **options):
     return lambda x: model(x, {"by": 1.0})
 
 
-@pytest.mark.parametrize("framework", ["jax", "torch"])
+@pytest.mark.parametrize("framework", ["jax", pytest.param("torch", marks=pytest.mark.full)])
 def test_gptq_on_samples_beats_ggml_on_unseen_inputs(framework):
     steps = []
     options = {"quantize": "q4_0", "method": "gptq", "on_progress": lambda *x: steps.append(x)}
@@ -315,6 +315,7 @@ def test_a_budget_writes_rules_that_can_be_edited(tiny, text, capfd):
     assert read_schemes(tiny, budget) == schemes and rules.read_text() == edited
 
 
+@pytest.mark.full
 def test_a_quantized_checkpoint_is_scored_as_it_is(tiny, text, tmp_path, run, refuse):
     folder, model = shutil.copytree(tiny, tmp_path / "quantized"), load_float(tiny)
     tensors = {name: x.detach().numpy() for name, x in model.named_parameters()}

@@ -31,6 +31,10 @@ MATMULS = [
     (64, 1500, 260, "int4:group=128", np.float16),
     (130, 1100, 132, "int8", ml_dtypes.bfloat16),
     (257, 384, 520, "int4:group=64", np.float32),
+    (2, 640, 48, "int4:group=128:asym:scale=f16", np.float16),
+    (70, 300, 96, "int8:group=64:asym", ml_dtypes.bfloat16),
+    (17, 260, 80, "q4_1", np.float16),
+    (66, 500, 72, "nf4", ml_dtypes.bfloat16),
 ]
 ATTENTION = [(4, 700, 64, ml_dtypes.bfloat16), (70, 150, 128, np.float16), (35, 90, 40, np.float32)]
 SANITIZED = "memcheck", "racecheck"

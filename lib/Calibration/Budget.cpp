@@ -60,9 +60,11 @@ static FailureOr<std::vector<Unit>> findUnits(const DamageTable &table) {
     StringRef name = layer.weight.getName();
     if (StringAttr path = getLayerPath(layer.getOp()); name.empty() && path)
       name = path;
-    if (name.empty() || name.find_first_of("=#\r\n") != StringRef::npos)
+    if (name.empty() || name != name.trim() ||
+        name.find_first_of("=#\r\n") != StringRef::npos)
       return emitError(layer.getOp()->getLoc())
-             << "a budget needs a name without '=', '#' or a line break for "
+             << "a budget needs a name without '=', '#', outer spaces or a "
+                "line break for "
                 "this layer's rule, "
              << "but its weight or path is '" << name << "'";
     units.try_emplace(name, Unit{name.str()})
@@ -70,6 +72,16 @@ static FailureOr<std::vector<Unit>> findUnits(const DamageTable &table) {
   }
   std::vector<Unit> list;
   for (Unit &unit : llvm::make_second_range(units)) {
+    if (llvm::none_of(unit.layers, [&](size_t number) {
+          return table.columns.front().damages[number].has_value();
+        }))
+      return emitError(table.columns.front()
+                           .layers[unit.layers.front()]
+                           .getOp()
+                           ->getLoc())
+             << "a budget cannot weigh '" << unit.name
+             << "', on which the first function's first float result does not "
+                "depend; give it a rule";
     for (const DamageTable::Column &column : table.columns)
       addChoice(unit, column);
     list.push_back(std::move(unit));

@@ -1,6 +1,7 @@
 quant_peft_library(QuantPeftCalibration
   Budget.cpp
   Codes.cpp
+  CodesWriter.cpp
   Damage.cpp
   Execution.cpp
   LINK QuantPeftPipelines QuantPeftRuntime)

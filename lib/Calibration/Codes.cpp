@@ -4,10 +4,10 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "CodesWriter.h"
 #include "Execution.h"
 
 #include "quant-peft/Transforms/Instrumentation.h"
-#include "quant-peft/Transforms/LayerSelection.h"
 #include "quant-peft/Transforms/Passes.h"
 #include "quant-peft/Weights/Evaluator.h"
 #include "quant-peft/Weights/Methods.h"
@@ -18,26 +18,6 @@ using namespace mlir;
 using namespace mlir::quant_peft;
 
 namespace {
-/// Collects codes on disk, since a header must come first, and all of them
-/// might not fit in memory.
-class CodesWriter {
-public:
-  CodesWriter(const WeightStore &store, const std::string &scratchPath)
-      : store(store), scratchPath(scratchPath), scratch(scratchPath) {
-    llvm::sys::RemoveFileOnSignal(scratch.getTemporaryPath());
-  }
-
-  void add(const SelectedLayer &layer, const QuantizedTensor &quantized);
-  qpf::Status write(const std::string &path);
-
-private:
-  const WeightStore &store;
-  std::string scratchPath;
-  qpf::OutputFile scratch;
-  std::vector<std::pair<std::string, qpf::TensorSpec>> tensors;
-  qpf::Metadata metadata;
-};
-
 /// One set of codes, and what its layers have seen.
 struct Job {
   const SelectedLayer *layer = nullptr;
@@ -72,116 +52,7 @@ private:
   bool hasWarnedOfRows = false;
 };
 
-/// Runs stages one after another, each over all samples.
-class StageRunner {
-public:
-  StageRunner(ModuleOp stages, const Samples &samples);
-
-  /// Returns the sum of each result that is not carried.
-  FailureOr<llvm::StringMap<std::vector<float>>>
-  run(func::FuncOp stage, ArrayRef<std::string> weights, Progress &progress);
-
-private:
-  const Samples &samples;
-  /// For each sample, what later stages take.
-  llvm::StringMap<std::vector<Output>> carried;
-  llvm::StringMap<int64_t> readersLeft;
-};
 } // namespace
-
-void CodesWriter::add(const SelectedLayer &layer,
-                      const QuantizedTensor &quantized) {
-  StoredCodes entry{"",
-                    StoredCodes::nameWeight(layer.weight),
-                    StoredCodes::describeView(layer.weight),
-                    layer.scheme,
-                    layer.axes,
-                    quantized.relativeError};
-  entry.name = entry.weight;
-  for (int number = 2;
-       store.find((entry.name + StoredCodes::codesSuffix).str()) ||
-       !metadata
-            .try_emplace((StoredCodes::keyPrefix + entry.name).str(),
-                         entry.describe())
-            .second;
-       ++number)
-    entry.name = entry.weight + "#" + std::to_string(number);
-  for (auto [suffix, tensor] :
-       {std::pair(StoredCodes::codesSuffix, &quantized.codes),
-        std::pair(StoredCodes::scaleSuffix, &quantized.scale)}) {
-    tensors.emplace_back((entry.name + suffix).str(),
-                         getTensorSpec(tensor->getType()));
-    scratch.append(tensor->getBytes());
-  }
-}
-
-qpf::Status CodesWriter::write(const std::string &path) {
-  if (qpf::Status status = scratch.commit(); !status)
-    return status;
-  qpf::Result<qpf::MappedFile> data = qpf::MappedFile::open(scratchPath);
-  if (!data)
-    return data.getFailure();
-  qpf::NamedTensors named;
-  qpf::Bytes rest = data->getBytes();
-  for (const auto &[name, spec] : tensors) {
-    size_t size = spec.getByteSize().value_or(0);
-    named[name] = {spec, std::exchange(rest, rest.subspan(size)).first(size)};
-  }
-  return qpf::writeSafetensors(path, named, metadata);
-}
-
-static SmallVector<StringRef> getCarriedInputs(func::FuncOp stage) {
-  SmallVector<StringRef> names;
-  for (unsigned index : llvm::seq(stage.getNumArguments()))
-    if (StringRef name =
-            stage.getArgAttrOfType<StringAttr>(index, nameAttrName);
-        name.starts_with(carriedPrefix))
-      names.push_back(name);
-  return names;
-}
-
-StageRunner::StageRunner(ModuleOp stages, const Samples &samples)
-    : samples(samples) {
-  for (auto stage : stages.getOps<func::FuncOp>())
-    for (StringRef name : getCarriedInputs(stage))
-      ++readersLeft[name];
-}
-
-FailureOr<llvm::StringMap<std::vector<float>>>
-StageRunner::run(func::FuncOp stage, ArrayRef<std::string> weights,
-                 Progress &progress) {
-  SmallVector<StringRef> taken = getCarriedInputs(stage);
-  FailureOr<Executable> executable = Executable::compile(stage, weights);
-  if (failed(executable))
-    return failure();
-  llvm::StringMap<std::vector<float>> sums;
-  llvm::StringMap<Output> outputs;
-  for (int64_t sample : llvm::seq(samples.size())) {
-    auto getInput = [&](StringRef name) -> qpf::TensorData {
-      auto found = carried.find(name);
-      if (found == carried.end())
-        return samples.get(sample, name);
-      return {found->second[sample].spec, found->second[sample].bytes};
-    };
-    if (failed(executable->call(getInput, outputs)))
-      return failure();
-    for (auto &[name, output] : outputs) {
-      if (name.starts_with(carriedPrefix)) {
-        carried[name].push_back(std::exchange(output, {}));
-        continue;
-      }
-      ArrayRef<float> terms = output.getFloats();
-      std::vector<float> &sum =
-          sums.try_emplace(name, terms.size()).first->second;
-      std::ranges::transform(sum, terms, sum.begin(), std::plus());
-    }
-    progress.advance("running the calibration inputs");
-  }
-  for (StringRef name : taken)
-    if (--readersLeft[name] == 0)
-      carried.erase(name);
-  return sums;
-}
 
 CodeFinder::CodeFinder(ArrayRef<SelectedLayer> layers, const WeightStore &store,
                        Method method, CodesWriter &writer)
@@ -312,8 +183,8 @@ LogicalResult CodeFinder::finishOthers(Progress &progress) {
     if (method == Method::Gptq && job.isMultiplied)
       emitWarning(job.layer->getOp()->getLoc())
           << "'" << nameLayer(*job.layer)
-          << "' takes mse, since calibration sees only "
-          << "the layers of the first function that are in no scf op";
+          << "' takes mse, since the first function has no layer that "
+             "contracts it along the axes of its codes";
     if (failed(finish(job, progress)))
       return failure();
   }
@@ -337,6 +208,12 @@ LogicalResult quant_peft::writeCodes(ModuleOp model,
                              /*needsCodes=*/true, *store);
   if (failed(layers))
     return failure();
+  for (const SelectedLayer &layer : *layers)
+    if (layer.stored && !store->findSubstitute(layer.weight.getName()))
+      return emitError(nowhere)
+             << "the weights files already have " << layer.scheme.str()
+             << " codes for '" << layer.stored->weight
+             << "'; leave that file out to find new ones";
   CodesWriter writer(*store, scratch.getPath());
   CodeFinder finder(*layers, *store, method, writer);
   Progress progress(calibration);

@@ -111,8 +111,8 @@ quant_peft::measureDamage(ModuleOp model, const CompileOptions &options,
     StringAttr path = getLayerPath(layer.getOp());
     // Without its floats, a weight has nothing to differ from.
     if (damage && !table->store.findSubstitute(layer.weight.getName()))
-      damages[{path ? path.str() : "", layer.weight.getName().str(),
-               StoredCodes::describeView(layer.weight)}] += *damage;
+      damages[{path ? path.str() : "", StoredCodes::identify(layer.weight)}] +=
+          *damage;
   }
   return damages;
 }

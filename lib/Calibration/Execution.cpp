@@ -157,3 +157,56 @@ Executable::call(function_ref<qpf::TensorData(StringRef)> getInput,
     return report();
   return success();
 }
+
+static SmallVector<StringRef> getCarriedInputs(func::FuncOp stage) {
+  SmallVector<StringRef> names;
+  for (unsigned index : llvm::seq(stage.getNumArguments()))
+    if (StringRef name =
+            stage.getArgAttrOfType<StringAttr>(index, nameAttrName);
+        name.starts_with(carriedPrefix))
+      names.push_back(name);
+  return names;
+}
+
+StageRunner::StageRunner(ModuleOp stages, const Samples &samples)
+    : samples(samples) {
+  for (auto stage : stages.getOps<func::FuncOp>())
+    for (StringRef name : getCarriedInputs(stage))
+      ++readersLeft[name];
+}
+
+FailureOr<llvm::StringMap<std::vector<float>>>
+StageRunner::run(func::FuncOp stage, ArrayRef<std::string> weights,
+                 Progress &progress) {
+  SmallVector<StringRef> taken = getCarriedInputs(stage);
+  FailureOr<Executable> executable = Executable::compile(stage, weights);
+  if (failed(executable))
+    return failure();
+  llvm::StringMap<std::vector<float>> sums;
+  llvm::StringMap<Output> outputs;
+  for (int64_t sample : llvm::seq(samples.size())) {
+    auto getInput = [&](StringRef name) -> qpf::TensorData {
+      auto found = carried.find(name);
+      if (found == carried.end())
+        return samples.get(sample, name);
+      return {found->second[sample].spec, found->second[sample].bytes};
+    };
+    if (failed(executable->call(getInput, outputs)))
+      return failure();
+    for (auto &[name, output] : outputs) {
+      if (name.starts_with(carriedPrefix)) {
+        carried[name].push_back(std::exchange(output, {}));
+        continue;
+      }
+      ArrayRef<float> terms = output.getFloats();
+      std::vector<float> &sum =
+          sums.try_emplace(name, terms.size()).first->second;
+      std::ranges::transform(sum, terms, sum.begin(), std::plus());
+    }
+    progress.advance("running the calibration inputs");
+  }
+  for (StringRef name : taken)
+    if (--readersLeft[name] == 0)
+      carried.erase(name);
+  return sums;
+}

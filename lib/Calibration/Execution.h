@@ -85,6 +85,22 @@ private:
   int64_t done = 0, total = 0;
 };
 
+/// Runs stages one after another, each over all samples.
+class StageRunner {
+public:
+  StageRunner(ModuleOp stages, const Samples &samples);
+
+  /// Returns the sum of each result that is not carried.
+  FailureOr<llvm::StringMap<std::vector<float>>>
+  run(func::FuncOp stage, ArrayRef<std::string> weights, Progress &progress);
+
+private:
+  const Samples &samples;
+  /// For each sample, what later stages take.
+  llvm::StringMap<std::vector<Output>> carried;
+  llvm::StringMap<int64_t> readersLeft;
+};
+
 } // namespace mlir::quant_peft
 
 #endif // QUANT_PEFT_LIB_CALIBRATION_EXECUTION_H

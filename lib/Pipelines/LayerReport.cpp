@@ -72,13 +72,13 @@ LayerReport::Row LayerReport::describeLayer(Operation *op,
     sources.insert(weight->source);
     StringRef name = weight->getOriginalName();
     row.weight = name.empty() ? "(constant)" : name;
-    row.view = StoredCodes::describeView(*weight);
+    row.identity = {row.layer, StoredCodes::identify(*weight)};
     row.quantization =
         axes ? getQuantizationKey(*weight, scheme, *axes) : Attribute();
     if (DictionaryAttr origin = weight->getOrigin()) {
       row.quantization = weight->getKey();
-      if (auto view = origin.getAs<StringAttr>("view"))
-        row.view = view.str();
+      if (auto identity = origin.getAs<StringAttr>("identity"))
+        row.identity.second = identity.str();
       if (auto error = origin.getAs<FloatAttr>("error"))
         row.error = error.getValueAsDouble();
     }
@@ -192,9 +192,7 @@ void LayerReport::complete(const QuantizationErrors &errors,
 
 void LayerReport::addDamages(const LayerDamages &damages) {
   for (Row &row : rows) {
-    auto found =
-        damages.find({row.layer == row.weight ? "" : row.layer,
-                      row.weight == "(constant)" ? "" : row.weight, row.view});
+    auto found = damages.find(row.identity);
     if (found != damages.end() && (row.isSimulated || row.reason.empty()))
       row.damage = found->second;
   }

@@ -20,7 +20,7 @@ static SmallVector<Value, 3> readCodes(TensorBuilder &b, Value source,
   NamedAttrList origin;
   auto named = source.getDefiningOp<WeightOp>();
   origin.set("weight", b.getStringAttr(named ? named.getName() : ""));
-  origin.set("view", b.getStringAttr(entry.view));
+  origin.set("identity", b.getStringAttr(entry.identify()));
   origin.set("bytes", b.getI64IntegerAttr(exec::getByteSize(source.getType())));
   if (entry.error)
     origin.set("error", b.getF64FloatAttr(*entry.error));

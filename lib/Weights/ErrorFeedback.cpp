@@ -40,15 +40,16 @@ struct Matrix {
 };
 } // namespace
 
-/// The median, since a few huge channels would set a mean. Dead ones do not
-/// count, and if all are dead, any size will do.
+/// A few huge channels would set a mean. But under the median alone, their
+/// chance correlations would move the weights of all others far. Dead channels
+/// do not count, and if all are dead, any size will do.
 static double findTypicalMoment(ArrayRef<double> ascending) {
   ArrayRef<double> live =
       ascending.drop_while([](double moment) { return moment <= 0; });
-  double share = getenv("QP_MEAN") ? atof(getenv("QP_MEAN")) : 0.1;
-  return live.empty() ? 1
-                      : std::max(live[live.size() / 2],
-                                 share * llvm::sum_of(live) / live.size());
+  if (live.empty())
+    return 1;
+  double mean = llvm::sum_of(live) / static_cast<double>(live.size());
+  return std::max(live[live.size() / 2], 0.1 * mean);
 }
 
 /// Damping makes singular moments regular. A dead channel is then unrelated to
@@ -82,7 +83,7 @@ Feedback::Feedback(ArrayRef<float> sums, int64_t depth, double damping)
   lower.setZero(depth, depth);
   for (int64_t column : llvm::seq(depth)) {
     double pivot = factor(column, column);
-    costs[channels[column]] = static_cast<float>(std::min(pivot * pivot, 1e30));
+    costs[channels[column]] = static_cast<float>(pivot * pivot);
     for (int64_t row : llvm::seq(column, depth))
       lower(row, column) = static_cast<float>(factor(row, column) / pivot);
   }

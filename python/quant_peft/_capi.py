@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import weakref
-from ctypes import POINTER, c_char_p, c_int, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint64, c_void_p
 from typing import Any
 
 from quant_peft._paths import find_built
@@ -40,6 +40,21 @@ class Tensor(ctypes.Structure):
     )
 
 
+class Launch(ctypes.Structure):
+    _fields_ = (
+        ("kind", c_char_p),
+        ("layer", c_char_p),
+        ("kernel", c_uint64),
+        ("bytes", c_uint64),
+        ("products", c_uint64),
+        ("cycles", c_uint64),
+        ("start_seconds", c_double),
+        ("end_seconds", c_double),
+    )
+
+
+LaunchReport = ctypes.CFUNCTYPE(None, c_void_p, POINTER(Launch))
+
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "qpf_last_error": (c_char_p,),
     "qpf_module_open": (c_void_p, c_char_p),
@@ -60,6 +75,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "qpf_device_copy": (c_int, c_void_p, c_void_p, c_void_p, c_size_t),
     "qpf_infer_results": (c_int, POINTER(Function), POINTER(Tensor), POINTER(Tensor)),
     "qpf_call": (c_int, c_void_p, POINTER(Function), POINTER(Tensor), POINTER(Tensor)),
+    "qpf_context_profile": (c_int, c_void_p, LaunchReport, c_void_p),
     "qpf_xla_bind": (None, c_int64, c_void_p, POINTER(Function)),
 }
 

@@ -69,9 +69,9 @@ class Scheme:
     def round(self, weight, axes):
         return in_groups(weight, axes, self.group, self.round_blocks)
 
-    def restore(self, codes, scale, axis):
+    def restore(self, codes, scale, axis, dtype=F32):
         """The values of codes that are grouped along one axis."""
-        codes, scale = codes.astype(F32), scale.astype(F32)
+        codes, scale = codes.astype(dtype), scale.astype(dtype)
         if self.group:
             scale = scale.take(np.arange(codes.shape[axis]) // self.group, axis)
         if self.has_zero:
@@ -86,7 +86,7 @@ class Scheme:
         """Random codes and scales."""
         groups = list(shape)
         groups[axis] = -(-shape[axis] // (self.group or shape[axis]))
-        scale = rng.uniform(0.5, 2, groups)
+        scale = rng.uniform(0.5, 9, groups)
         if self.has_zero:
             scale = np.stack([scale, rng.integers(-self.top - 1, self.top + 2, groups)], -1)
         if self.has_minimum:

@@ -88,6 +88,25 @@ def test_bad_budgets(build, tmp_path, options, message):
     assert not list(tmp_path.glob("*.rules*"))
 
 
+def test_damage_of_constants_beside_an_unused_input(build):
+    def constants(x, unused):
+        return x @ PARAMS["loud"] + 0.1 * (x @ PARAMS["quiet"])
+
+    x = RNG.standard_normal((4, 64, 64), F32)
+    text = jax.jit(constants, keep_unused=True).lower(x[0], x[0]).as_text(debug_info=True)
+    layers = build(text, quantize="q4_1", damage=True, calibration={"x": x}).report["layers"]
+    for layer, name, factor in zip(layers, ["loud", "quiet"], [1, 0.1], strict=True):
+        change = factor * x @ (Scheme("q4_1").round(PARAMS[name], [0]) - PARAMS[name])
+        assert layer["damage"] == pytest.approx(np.square(change).sum(-1).mean() / 2, rel=0.3)
+
+
+def test_a_budget_refuses_what_it_cannot_weigh(build):
+    x = RNG.standard_normal((1, 4, 64), F32)
+    text = quant_peft.export(lambda p, x: (x @ p["loud"], x @ p["quiet"]), PARAMS, x[0])
+    with pytest.raises(quant_peft.CompileError, match="a budget cannot weigh 'quiet'"):
+        build(text, PARAMS, budget=6, calibration={"x": x})
+
+
 def test_rules_files_as_editors_save_them(build, tmp_path):
     rules = tmp_path / "my.rules"
     rules.write_bytes("\ufeff# a=b\r\n\r\n  loud = Q8_0\t# é\r\n.*=int4:group=8:asym".encode())

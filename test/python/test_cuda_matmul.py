@@ -7,6 +7,7 @@ import quant_peft
 from conftest import CHIPS, list_kernels
 from handwritten import BF16, F16, F32, element, main, seeds, tensor
 from reference import assert_close, in_groups, round_q8
+from scheme_reference import Scheme
 
 SCHEMES = [
     "int4",
@@ -26,17 +27,11 @@ class Layer:
     """An `int_dense` with random codes and scales, a bias and an f32 result."""
 
     def __init__(self, rng, scheme, depth, columns):
-        self.scheme, self.bits = scheme, 8 if "int8" in scheme else 4
-        options = dict(option.split("=") for option in scheme.split(":")[1:])
-        group = 32 if scheme == "q4_0" else int(options.get("group", depth))
-        scale_type = {"f16": F16, "bf16": BF16}.get(options.get("scale"), F32)
-        top = 1 << self.bits - 1
-        codes = rng.integers(-top, top, (depth, columns), np.int8)
-        scale = rng.uniform(0.5, 9, (-(-depth // group), columns))
-        scale = scale.astype(F16 if scheme == "q4_0" else scale_type)
+        reference = Scheme(scheme)
+        self.scheme, self.bits = scheme, 8 if reference.top > 7 else 4
+        codes, scale = reference.draw(rng, (depth, columns), 0)
         self.weights = {"q": codes, "s": scale, "b": rng.standard_normal(columns, F32)}
-        spread = scale.astype(np.float64).repeat(group, 0)[:depth]
-        self.values = codes * spread if scheme == "q4_0" else codes / spread
+        self.values = reference.restore(codes, scale, 0, np.float64)
 
     def write(self, rows, dtype, option=""):
         depth, columns = self.values.shape

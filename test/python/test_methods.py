@@ -4,7 +4,6 @@ import json
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes  # noqa: F401 (lets safetensors read bf16)
 import numpy as np
 import pytest
 from safetensors import safe_open
@@ -79,7 +78,8 @@ def run_gptq(w, moments, steps):
     """Algorithm 1 of Frantar et al., in activation order, with the documented damping."""
     order = np.argsort(np.diag(moments), kind="stable")[::-1]
     diagonal = np.diag(moments)
-    damped = moments + np.diag(1e-4 * diagonal + 0.02 * np.sort(diagonal)[len(diagonal) // 2])
+    typical = max(np.sort(diagonal)[len(diagonal) // 2], diagonal.mean() / 10)
+    damped = moments + np.diag(1e-4 * diagonal + 0.02 * typical)
     upper = np.linalg.cholesky(np.linalg.inv(damped[np.ix_(order, order)])).T
     w, steps, codes = w[:, order].astype(np.float64), steps[:, order], np.empty(w.shape, int)
     for place, channel in enumerate(order):
@@ -197,11 +197,34 @@ def test_saved_codes_give_the_same_model(tmp_path, name):
 
     searched = run(method="mse", save_codes=codes)
     np.testing.assert_array_equal(run([*floats, codes]), searched)
+    with pytest.raises(quant_peft.CompileError, match="already have q4_0 codes for"):
+        run([*floats, codes], method="mse")
     nearest = run()
     assert not np.array_equal(nearest, searched)
     assert_close(run(save_codes=codes), nearest, 0)
     with safe_open(codes, "numpy") as file:
         assert {json.loads(text)["scheme"] for text in file.metadata().values()} == {"q4_0"}
+
+
+def test_a_method_without_quantized_layers(build):
+    w = np.ones((4, 8), F32)
+    with pytest.warns(UserWarning, match="no layer is quantized"):
+        model = build(
+            write_dense(1, 8, 4), {"w": w}, quantize="q4_0", rules=["w=none"], method="mse"
+        )
+    assert model(x=w[:1]).tolist() == [[8] * 4]
+
+
+def test_external_codes_are_checked(build, tmp_path):
+    w, options = np.ones((4, 8), F32), {"method": "mse", "save_codes": tmp_path / "codes"}
+    model = build(
+        write_dense(1, 8, 4), {"w": w}, quantize="q4_0", flags=["--external-weights"], **options
+    )
+    codes = load_file(tmp_path / "codes")
+    model.pack_weights(codes)
+    assert model(x=w[:1]).tolist() == [[8] * 4]
+    with pytest.raises(quant_peft.Error, match="needs weights that are finite"):
+        model.pack_weights(codes | {"w:scale": codes["w:scale"] * np.nan})
 
 
 X = np.ones((2, 70, 8), F32)
@@ -222,7 +245,10 @@ X = np.ones((2, 70, 8), F32)
         (["--budget=4"], {"x": X}, "excludes --quantize"),
         (["--method=mse", "--compile-to=plan"], None, "needs --save-codes"),
         (["--method=mse", "--external-weights"], None, "need --save-codes"),
-        (["--save-codes={weights}"], None, "which is an input"),
+        (["--save-codes={weights}"], None, "which is also an input"),
+        (["--save-codes={output}"], None, "or another output"),
+        (["--method=mse", "--grad=wrt=w"], None, "weight 'w' cannot be trained"),
+        (["--method=mse", "--train=weights=w"], None, "weight 'w' cannot be trained"),
         (["--save-codes={weights}/below"], None, "below"),
     ],
 )
@@ -230,7 +256,7 @@ def test_bad_requests(tmp_path, flags, samples, message):
     model, weights, inputs, output = (tmp_path / name for name in ("m.mlir", "w", "x", "m.qpf"))
     model.write_text(write_dense(70, 8, 4))
     save_file({"w": np.ones((4, 8), F32)}, weights)
-    flags = [flag.format(weights=weights) for flag in flags]
+    flags = [flag.format(weights=weights, output=output) for flag in flags]
     if samples:
         save_file(samples, inputs)
         flags.append(f"--calibration={inputs}")

@@ -84,7 +84,8 @@ def test_ops_and_the_host_give_the_references_bits(both, build, text):
     groups = [3, -(-70 // (scheme.group or 70)), 5] + [2] * (scheme.has_zero or scheme.has_minimum)
     floats, codes = tensor(shape, F32), tensor(shape, "i8" if scheme.top > 7 else "i4")
     scale = tensor(groups, scheme.scale_type)
-    body = f"""%r0, %r1 = quant_peft.quantize <{text}> %w along [1] : ({floats}) -> ({codes}, {scale})
+    body = f"""%r0, %r1 = quant_peft.quantize <{text}> %w along [1]
+            : ({floats}) -> ({codes}, {scale})
         %r2 = quant_peft.dequantize <{text}> %r0, %r1 along [1] : ({codes}, {scale}) -> {floats}
         %r3 = quant_peft.simulate_quant <{text}> %w along [1] : {floats}"""
     program = main({"w": floats}, [codes, scale, floats, floats], body)
@@ -99,10 +100,12 @@ def test_ops_and_the_host_give_the_references_bits(both, build, text):
 def test_a_zero_point_is_added_after_rounding(both):
     """Edge case 4: the range -9 to 6 has the step 1 and the zero point 1."""
     floats, codes, scale = tensor([5], F32), tensor([5], "i4"), tensor([1, 2], F32)
-    body = f"""%r0, %r1 = quant_peft.quantize <int4:asym> %w along [0] : ({floats}) -> ({codes}, {scale})
+    body = f"""%r0, %r1 = quant_peft.quantize <int4:asym> %w along [0]
+            : ({floats}) -> ({codes}, {scale})
         %r2 = quant_peft.simulate_quant <int4:asym> %w along [0] : {floats}
         %one = arith.constant 1.0 : f32
-        %r3 = quant_peft.affine_quantize %w scale %one offset %one : ({floats}, f32, f32) -> tensor<5xi8>"""
+        %r3 = quant_peft.affine_quantize %w scale %one offset %one
+            : ({floats}, f32, f32) -> tensor<5xi8>"""
     run = both(main({"w": floats}, [codes, scale, floats, "tensor<5xi8>"], body))
     found, steps, simulated, affine = run(w=np.array([-9, 6, 0.5, 1.5, 2.5], F32))
     assert (steps.tolist(), found.tolist()) == ([[1, 1]], [-8, 7, 1, 3, 3])

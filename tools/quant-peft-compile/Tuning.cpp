@@ -57,7 +57,37 @@ static void redrawProgress(int64_t done, int64_t total, StringRef what) {
     llvm::errs() << done << "/" << total << " " << what << "\r";
 }
 
-qpf::Result<Tuning> TuningFlags::get(const std::string &output) const {
+static bool isSameFile(const std::string &first, const std::string &second) {
+  auto normalize = [](const std::string &path) {
+    SmallString<128> whole(path);
+    std::ignore = llvm::sys::fs::make_absolute(whole);
+    llvm::sys::path::remove_dots(whole);
+    return whole;
+  };
+  return normalize(first) == normalize(second) ||
+         llvm::sys::fs::equivalent(first, second);
+}
+
+/// Better now than after minutes of work.
+static qpf::Status checkSavedFiles(ArrayRef<std::string> saved,
+                                   std::vector<std::string> others) {
+  for (const std::string &path : saved) {
+    if (path.empty())
+      continue;
+    if (llvm::any_of(others, [&](const std::string &other) {
+          return isSameFile(path, other);
+        }))
+      return qpf::fail("cannot save to '", path,
+                       "', which is also an input or another output");
+    if (qpf::Status status = qpf::OutputFile(path).getStatus(); !status)
+      return status;
+    others.push_back(path);
+  }
+  return qpf::ok();
+}
+
+qpf::Result<Tuning> TuningFlags::get(const std::string &output,
+                                     std::vector<std::string> inputs) const {
   bool hasBudget = budget.getNumOccurrences(), measures = hasBudget || damage;
   if ((method == Method::Gptq || measures) == samples.empty())
     return qpf::fail(
@@ -89,23 +119,19 @@ qpf::Result<Tuning> TuningFlags::get(const std::string &output) const {
     tuning.rulesPath =
         saveRules.empty() ? std::string(beside) : saveRules.getValue();
   }
-  // Better now than after minutes of work.
-  for (const std::string &path : {tuning.codesPath, tuning.rulesPath})
-    if (qpf::Status status =
-            path.empty() ? qpf::ok() : qpf::OutputFile(path).getStatus();
-        !status)
-      return status.getFailure();
+  llvm::append_range(inputs, samples);
+  llvm::append_range(inputs, rulesFiles);
+  inputs.push_back(output);
+  if (qpf::Status status =
+          checkSavedFiles({tuning.codesPath, tuning.rulesPath}, inputs);
+      !status)
+    return status.getFailure();
   return tuning;
 }
 
 FailureOr<LayerDamages> Tuning::run(ModuleOp model, CompileOptions &options,
                                     ScratchFile &scratch) const {
   Location nowhere = UnknownLoc::get(model.getContext());
-  for (const std::string &input :
-       llvm::concat<const std::string>(options.weights, calibration.samples))
-    if (llvm::sys::fs::equivalent(input, codesPath))
-      return emitError(nowhere) << "--save-codes would replace '" << input
-                                << "', which is an input";
   if (budget) {
     FailureOr<std::string> text =
         chooseRules(model, options, *budget, calibration);

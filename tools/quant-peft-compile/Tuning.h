@@ -31,8 +31,10 @@ struct Tuning {
 };
 
 struct TuningFlags {
-  /// `output` is the file that is compiled, if any.
-  qpf::Result<Tuning> get(const std::string &output) const;
+  /// `output` is the file that is compiled, if any. No file that is saved may
+  /// replace it, or one of `inputs`.
+  qpf::Result<Tuning> get(const std::string &output,
+                          std::vector<std::string> inputs) const;
   /// Whether a file is asked for, so that nothing has to be compiled.
   bool saveSomething() const {
     return !saveCodes.empty() || !saveRules.empty();

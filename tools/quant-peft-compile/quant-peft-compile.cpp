@@ -126,9 +126,10 @@ struct Flags {
     if (output.empty() && !lastStage.getNumOccurrences() &&
         !tuning.saveSomething())
       return qpf::fail("-o must name the file to write");
-    if (lastStage.getNumOccurrences() && (assembly || !report.empty()))
-      return qpf::fail(
-          "--compile-to writes only IR, and so excludes -S and --report");
+    if (lastStage.getNumOccurrences() &&
+        (assembly || !report.empty() || tuning.damage))
+      return qpf::fail("--compile-to writes only IR, and so excludes -S and "
+                       "--report, and --damage too");
     if (lastStage.getNumOccurrences() && tuning.method != Method::Rtn &&
         tuning.saveCodes.empty())
       return qpf::fail("the IR names the codes that --method finds, so "
@@ -227,7 +228,9 @@ static bool run(const Flags &flags) {
   qpf::Result<CompileOptions> options = flags.getOptions();
   if (!check(options))
     return false;
-  qpf::Result<Tuning> tuning = flags.tuning.get(flags.output);
+  std::vector<std::string> inputs = options->weights;
+  llvm::append_range(inputs, flags.models);
+  qpf::Result<Tuning> tuning = flags.tuning.get(flags.output, inputs);
   if (!check(tuning))
     return false;
 

@@ -34,8 +34,8 @@ struct CalibrationOptions {
 
 enum class Method : uint8_t { Rtn, Mse, Gptq };
 
-/// Writes a file of stored codes for the layers that `options` quantize, and
-/// that have none yet.
+/// Writes a file of stored codes for the layers that `options` quantize, but
+/// for those whose weights exist only as codes.
 LogicalResult writeCodes(ModuleOp model, const CompileOptions &options,
                          Method method, const CalibrationOptions &calibration,
                          const std::string &path);

@@ -16,8 +16,8 @@
 
 namespace mlir::quant_peft {
 
-/// By a layer's path, the name of its weight, and the view of that.
-using LayerDamages = std::map<std::array<std::string, 3>, double>;
+/// By a layer's path, and what StoredCodes::identify() gives for its weight.
+using LayerDamages = std::map<std::pair<std::string, std::string>, double>;
 
 /// One row for each layer, and for each float weight that belongs to none.
 class LayerReport {
@@ -53,7 +53,7 @@ private:
     std::string reason = {};
     std::string note = {};
     Attribute quantization = {};
-    std::string view = {};
+    LayerDamages::key_type identity = {};
     std::optional<double> damage = {};
   };
 

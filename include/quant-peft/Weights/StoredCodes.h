@@ -36,6 +36,11 @@ struct StoredCodes {
   static std::string nameWeight(const WeightPath &path);
   /// Empty for a path without views.
   static std::string describeView(const WeightPath &path);
+  /// Both, which tell the floats of `path` from all others.
+  static std::string identify(const WeightPath &path) {
+    return nameWeight(path) + " " + describeView(path);
+  }
+  std::string identify() const { return weight + " " + view; }
 
   std::string name, weight, view;
   SchemeAttr scheme;

@@ -133,7 +133,6 @@ struct InstrumentDamage
          llvm::make_early_inc_range(module.getOps<func::FuncOp>()))
       if (function != *model)
         function.erase();
-    eraseDeadOps(module);
   }
 
   LogicalResult instrument(func::FuncOp model,
@@ -171,6 +170,9 @@ struct InstrumentDamage
     int64_t rows =
         shape.empty() ? 1 : ShapedType::getNumElements(shape.drop_back());
     addDamages(tape, signature, selections, 0.5 / static_cast<double>(rows));
+    eraseDeadOps(model);
+    for (const NamedValue &argument : signature.getArguments())
+      signature.dropIfUnused(argument.name);
     return signature.finish();
   }
 

@@ -44,12 +44,15 @@ static Value getBytes(TensorBuilder &b, Value tensor) {
 /// The check that the compiler would make while it writes the file.
 static void requireFiniteWeights(Operation *op) {
   TensorBuilder b(op->getLoc(), op);
-  if (isa<QuantizeOp, SimulateQuantOp, exec::PackOp>(op) &&
-      getElementTypeOrSelf(op->getOperand(0)).isFloat())
-    op->setOperand(0, b.map(op->getOperand(0), [&](ArrayRef<Term> x) {
-      b.require(op, x[0].abs() < INFINITY, "weights that are finite");
-      return x[0];
-    }));
+  if (!isa<QuantizeOp, SimulateQuantOp, exec::PackOp>(op))
+    return;
+  for (OpOperand &operand : op->getOpOperands())
+    if (getElementTypeOrSelf(operand.get()).isFloat() &&
+        !operand.get().getDefiningOp<QuantizeOp>())
+      operand.set(b.map(operand.get(), [&](ArrayRef<Term> x) {
+        b.require(op, x[0].abs() < INFINITY, "weights that are finite");
+        return x[0];
+      }));
 }
 
 namespace {

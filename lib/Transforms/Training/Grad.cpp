@@ -80,7 +80,8 @@ struct Grad : quant_peft::impl::GradPassBase<Grad> {
         NameSelection::parse(wrt.empty() ? SmallVector<std::string>{"adapters"}
                                          : llvm::to_vector(*wrt),
                              nowhere);
-    if (failed(selection))
+    if (failed(selection) ||
+        failed(checkNoCodesSelected(getOperation(), *selection)))
       return signalPassFailure();
     for (auto function :
          llvm::to_vector(getOperation().getOps<func::FuncOp>())) {

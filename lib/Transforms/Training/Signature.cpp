@@ -6,10 +6,27 @@
 
 #include "Signature.h"
 
+#include "quant-peft/Analysis/WeightPath.h"
+
 #include "llvm/ADT/StringSet.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
+
+LogicalResult quant_peft::checkNoCodesSelected(Operation *root,
+                                               NameSelection &selection) {
+  return failure(root->walk([&](WeightOp op) -> WalkResult {
+                       WeightPath path{op, {}, {}};
+                       if (path.getOrigin() &&
+                           selection.matches(path.getOriginalName()))
+                         return emitError(op.getLoc())
+                                << "weight '" << path.getOriginalName()
+                                << "' cannot be trained, since it is read from "
+                                   "stored codes or those of a method";
+                       return WalkResult::advance();
+                     })
+                     .wasInterrupted());
+}
 
 Signature::Signature(func::FuncOp function) : function(function) {
   for (unsigned index : llvm::seq(function.getNumArguments()))

@@ -7,6 +7,7 @@
 #ifndef QUANT_PEFT_LIB_TRANSFORMS_TRAINING_SIGNATURE_H
 #define QUANT_PEFT_LIB_TRANSFORMS_TRAINING_SIGNATURE_H
 
+#include "quant-peft/Analysis/NamePattern.h"
 #include "quant-peft/Builders/TensorBuilder.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -19,6 +20,9 @@ inline constexpr StringLiteral adapterPrefix = "adapters/",
                                gradientPrefix = "gradients/",
                                lossSumName = "totals/loss",
                                countName = "totals/count";
+
+/// Fails if `selection` asks to train a weight that is stored as codes.
+LogicalResult checkNoCodesSelected(Operation *root, NameSelection &selection);
 
 struct NamedValue {
   std::string name;

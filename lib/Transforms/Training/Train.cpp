@@ -148,7 +148,8 @@ private:
 LogicalResult Train::exposeWeights(Signature &model) {
   FailureOr<NameSelection> selection =
       NameSelection::parse(*weights, getNowhere());
-  if (failed(selection))
+  if (failed(selection) ||
+      failed(checkNoCodesSelected(model.function, *selection)))
     return failure();
   for (const NamedValue &weight : model.uniteWeights()) {
     Operation *op = weight.value.getDefiningOp();

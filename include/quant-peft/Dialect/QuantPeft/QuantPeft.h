@@ -68,11 +68,12 @@ inline constexpr StringLiteral clippedAttrName = "quant_peft.clipped_gradient";
 /// On a module: a dictionary for each of its LoRA adapters.
 inline constexpr StringLiteral adaptersAttrName = "quant_peft.adapters";
 
-/// On a `weight` of stored codes: the `weight` that they stand for, its size in
-/// `bytes`, and any known `error`.
+/// On a `weight` of stored codes: the `weight` that they stand for, its
+/// `identity`, its size in `bytes`, and any known `error`.
 inline constexpr StringLiteral originAttrName = "quant_peft.origin";
-/// On a linalg op: it puts a layer's input in the order of its stored codes.
-inline constexpr StringLiteral reorderAttrName = "quant_peft.reorders_input";
+/// On a linalg op: it gathers a layer's "input" into the order of its stored
+/// codes, or their "kernel" out of that.
+inline constexpr StringLiteral reorderAttrName = "quant_peft.reorders";
 
 /// The rules for the shapes of attention, whose first operands are the query,
 /// the key and the value. `mask` and `bias` may be null.

@@ -1,0 +1,52 @@
+//===- CodesWriter.cpp - Writes a file of stored codes --------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "CodesWriter.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+void CodesWriter::add(const SelectedLayer &layer,
+                      const QuantizedTensor &quantized) {
+  StoredCodes entry{"",
+                    StoredCodes::nameWeight(layer.weight),
+                    StoredCodes::describeView(layer.weight),
+                    layer.scheme,
+                    layer.axes,
+                    quantized.relativeError};
+  entry.name = entry.weight;
+  for (int number = 2;
+       store.find((entry.name + StoredCodes::codesSuffix).str()) ||
+       store.find((entry.name + StoredCodes::scaleSuffix).str()) ||
+       !metadata
+            .try_emplace((StoredCodes::keyPrefix + entry.name).str(),
+                         entry.describe())
+            .second;
+       ++number)
+    entry.name = entry.weight + "#" + std::to_string(number);
+  for (auto [suffix, tensor] :
+       {std::pair(StoredCodes::codesSuffix, &quantized.codes),
+        std::pair(StoredCodes::scaleSuffix, &quantized.scale)}) {
+    tensors.emplace_back((entry.name + suffix).str(),
+                         getTensorSpec(tensor->getType()));
+    scratch.append(tensor->getBytes());
+  }
+}
+
+qpf::Status CodesWriter::write(const std::string &path) {
+  if (qpf::Status status = scratch.commit(); !status)
+    return status;
+  qpf::Result<qpf::MappedFile> data = qpf::MappedFile::open(scratchPath);
+  if (!data)
+    return data.getFailure();
+  qpf::NamedTensors named;
+  qpf::Bytes rest = data->getBytes();
+  for (const auto &[name, spec] : tensors) {
+    size_t size = spec.getByteSize().value_or(0);
+    named[name] = {spec, std::exchange(rest, rest.subspan(size)).first(size)};
+  }
+  return qpf::writeSafetensors(path, named, metadata);
+}

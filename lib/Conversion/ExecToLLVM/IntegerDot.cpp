@@ -132,6 +132,57 @@ Term quant_peft::lookUpNibbles(CpuBuilder &b,
                        f32);
 }
 
+/// Lanes from each in turn, out of one half of every 128 bits, as x86 unpacks.
+static Term unpack(CpuBuilder &b, Term even, Term odd, int64_t half,
+                   Type result) {
+  auto type = cast<VectorType>(even.getType());
+  int64_t count = type.getNumElements(),
+          per = 128 / type.getElementTypeBitWidth();
+  auto mask = llvm::map_to_vector(llvm::seq(count), [&](int64_t lane) {
+    return lane % 2 * count + lane / per * per + (half * per + lane % per) / 2;
+  });
+  return b.reinterpret(
+      b.term(Value(vector::ShuffleOp::create(b, even, odd, mask))), result);
+}
+
+/// AMD's permutations across a register are slow, and shuffles of bytes are
+/// not. So this looks up each byte of the floats by itself.
+SmallVector<Term> quant_peft::lookUpBytes(CpuBuilder &b,
+                                          const std::array<float, 16> &table,
+                                          Term words) {
+  if (!hasAvx2(b) || b.target.hasFeature("avx512f"))
+    return llvm::map_to_vector(llvm::seq(4), [&](int byte) {
+      return lookUpNibbles(b, table, words.shiftRightLogical(8 * byte));
+    });
+  Type i8 = b.getI8Type();
+  Term bytes = b.reinterpret(words & 0x0f0f0f0f, i8);
+  auto type = cast<VectorType>(bytes.getType());
+  auto shuffle = [&](Term source, Term indices) {
+    return callAvx2(b, "pshuf.b", i8, {source, indices});
+  };
+  auto repeat = [&](function_ref<uint32_t(int64_t)> getByte) {
+    auto values = llvm::map_to_vector(
+        llvm::seq(type.getNumElements()),
+        [&](int64_t lane) { return static_cast<uint8_t>(getByte(lane % 16)); });
+    return b.term(Value(arith::ConstantOp::create(
+        b, DenseElementsAttr::get(type, ArrayRef(values)))));
+  };
+  // Unpacking undoes this transpose of each four words.
+  Term indices =
+      shuffle(bytes, repeat([](int64_t at) { return at % 4 * 4 + at / 4; }));
+  auto planes = llvm::map_to_vector(llvm::seq(4), [&](int byte) {
+    return shuffle(repeat([&](int64_t at) {
+                     return std::bit_cast<uint32_t>(table[at]) >> 8 * byte;
+                   }),
+                   indices);
+  });
+  return llvm::map_to_vector(llvm::seq(4), [&](int byte) {
+    return unpack(b, unpack(b, planes[0], planes[1], byte / 2, b.getI16Type()),
+                  unpack(b, planes[2], planes[3], byte / 2, b.getI16Type()),
+                  byte % 2, b.getF32Type());
+  });
+}
+
 Term quant_peft::pin(CpuBuilder &b, Term sum) {
   if (!hasAvx2(b))
     return sum;

@@ -44,6 +44,11 @@ Term applySigns(CpuBuilder &b, Term values, Term signs);
 Term lookUpNibbles(CpuBuilder &b, const std::array<float, 16> &table,
                    Term indices);
 
+/// The same for the low four bits of each byte: result `i` is for byte `i` of
+/// each i32 lane.
+SmallVector<Term> lookUpBytes(CpuBuilder &b, const std::array<float, 16> &table,
+                              Term words);
+
 /// Keeps LLVM from reassociating a sum across this point, which would hold all
 /// its terms at once and spill them.
 Term pin(CpuBuilder &b, Term sum);

@@ -53,6 +53,7 @@ Term PanelReader::extractLevels(Term words, Term bitOffsets, Term offsets) {
 void PanelReader::forEachSlot(Address chunk, Term offsets,
                               function_ref<void(int64_t, Term)> visit) {
   Term words;
+  SmallVector<Term> found;
   for (int64_t slot : llvm::seq(DepthAttr::chunk)) {
     Address row = chunk + slot * panels.getBytesPerSlot();
     if (!scheme) {
@@ -64,7 +65,10 @@ void PanelReader::forEachSlot(Address chunk, Term offsets,
     Term bit =
         b.constant(b.getI32Type(),
                    PanelsAttr::getBitOffset(slot, panels.getSlotsPerWord()));
-    visit(slot, extractLevels(words, bit, offsets));
+    if (scheme.isNormalFloat() && slot % 4 == 0)
+      found = lookUpBytes(b, nf4::values, words.shiftRightLogical(bit));
+    visit(slot,
+          found.empty() ? extractLevels(words, bit, offsets) : found[slot % 4]);
   }
 }
 

@@ -7,6 +7,7 @@
 #ifndef QUANT_PEFT_LIB_TRANSFORMS_OPINPUTS_H
 #define QUANT_PEFT_LIB_TRANSFORMS_OPINPUTS_H
 
+#include "mlir/IR/Operation.h"
 #include "mlir/Transforms/RegionUtils.h"
 
 namespace mlir::quant_peft {

@@ -11,6 +11,7 @@ import quant_peft
 from conftest import MODELS, ROOT
 from reference import assert_close
 from test_layers import check_random_layer
+from test_schemes import check_layer
 
 pytestmark = [
     pytest.mark.full,
@@ -52,13 +53,16 @@ def test_kernels(runner, tmp_path, cpu):
 
         def call(**arrays):
             save_file({name: np.ascontiguousarray(x) for name, x in arrays.items()}, inputs)
-            return run(runner, "max", output, inputs)["output"]
+            results = run(runner, "max", output, inputs)
+            return results.get("output", dict(sorted(results.items())))
 
         call.report = compile_for(cpu, model, output, weights=stored, **options)
         return call
 
     for seed in range(30):
         check_random_layer(build, seed)
+    for seed in range(22):
+        check_layer(build, seed)
 
     for name in "llama_tiny", "gemma_decode":
         folder, output = MODELS / name, tmp_path / "model.qpf"

@@ -38,6 +38,9 @@ MatmulShape::MatmulShape(exec::MatmulOp op, const CudaTarget &target,
        layout.getBits() > 4 || layout.getScheme().hasOffsets() ||
        layout.getScheme().isNormalFloat()))
     tile.panels = 1;
+  // The products of several terms are alive together.
+  if (layout.getScheme().hasMinimum() || layout.getScheme().isNormalFloat())
+    tile.rows = std::min<int64_t>(tile.rows, tile.usesWarpGroups ? 64 : 32);
 
   shareOut(op, target, maxRows);
   while (getSharedBytes() > target.getSharedBytes()) {

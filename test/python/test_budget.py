@@ -109,7 +109,7 @@ def test_a_budget_refuses_what_it_cannot_weigh(build):
 
 def test_rules_files_as_editors_save_them(build, tmp_path):
     rules = tmp_path / "my.rules"
-    rules.write_bytes("\ufeff# a=b\r\n\r\n  loud = Q8_0\t# é\r\n.*=int4:group=8:asym".encode())
+    rules.write_bytes("\ufeff# a=b\r\n\r\n#\r  loud = Q8_0\t# é\r\n.*=int4:group=8:asym".encode())
     chosen = list_schemes(build(TEXT, PARAMS, rules=["head=none"], rules_file=rules))
     assert list(chosen.values()) == ["int4:group=8:asym", "q8_0", "int4:group=8:asym", "f32"]
     for content, message in [

@@ -19,7 +19,12 @@ static qpf::Status parseRules(StringRef text, StringRef path,
     return qpf::fail("'", path.str(), "' is not a UTF-8 text file");
   text.consume_front("\xef\xbb\xbf");
   SmallVector<StringRef> lines;
-  text.split(lines, '\n');
+  while (!text.empty()) {
+    lines.push_back(text.take_front(text.find_first_of("\r\n")));
+    text = text.drop_front(lines.back().size());
+    text.consume_front("\r");
+    text.consume_front("\n");
+  }
   for (auto [index, whole] : llvm::enumerate(lines)) {
     StringRef line =
         whole.take_front(std::min(whole.find(" #"), whole.find("\t#"))).trim();

@@ -36,7 +36,7 @@ def _stored_types(folder: Path) -> dict[str, str]:
 
 def export_checkpoint(folder: Path, context: int, output: Path) -> list[Path]:
     """Writes `prefill.mlir` and `decode.mlir` into `output`. No weight is read."""
-    config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
     if config.get("model_type") not in _ARCHITECTURES:
         raise ValueError(f"examples/ defines gpt2 and llama, not {config.get('model_type')!r}")
     model = _ARCHITECTURES[config["model_type"]](config)

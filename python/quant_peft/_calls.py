@@ -44,6 +44,7 @@ class Caller:
         self._native = function._model._context, ctypes.pointer(function._native), *self._tensors
         self._lock = threading.Lock()
         self._call_native = _capi.library().qpf_call
+        self._xla: XlaCall | None = None
         self._host_sharding: object = None
         """Of the last JAX array seen on one CPU device: to ask for the device is slow."""
 
@@ -144,11 +145,13 @@ class Caller:
         self._run(addresses + [result.data_ptr() for result in results])
         return results if device.type == "cpu" else [result.to(device) for result in results]
 
-    @cached_property
-    def _xla(self) -> "XlaCall":
+    def _register_with_xla(self) -> "XlaCall":
+        """Only once, whatever the threads: a second would withdraw the key as it is collected."""
         from quant_peft._xla import XlaCall
 
-        return XlaCall(self.function, self._key)
+        with self._lock:
+            self._xla = self._xla or XlaCall(self.function, self._key)
+            return self._xla
 
     def _call_jax(self, inputs: Sequence[Any], jax: Any) -> Sequence[Any]:
         arrays, is_traced, is_local = [], False, True
@@ -165,8 +168,7 @@ class Caller:
                 else:
                     is_local = False
             arrays.append(value)
-        if is_traced:
-            return self._xla.stage(*arrays)
-        if is_local:
-            return self._xla.run(arrays)
+        if is_traced or is_local:
+            xla = self._xla or self._register_with_xla()
+            return xla.stage(*arrays) if is_traced else xla.run(arrays)
         return [jax.numpy.asarray(result) for result in self._call_numpy(arrays)]

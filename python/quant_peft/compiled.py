@@ -116,5 +116,5 @@ def restore(model: Model) -> Model:
     try:
         fields = json.loads(metadata)[_METADATA_KEY]
         return Compiled(model._handles, read_signature(fields["signature"]), fields["report"])
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise Error(f"the model's metadata is malformed: {error}") from None

@@ -3,11 +3,13 @@
 import inspect
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from quant_peft._extras import require
+from quant_peft._files import drafting
 from quant_peft._trees import flatten
 
 
@@ -41,4 +43,6 @@ def save_weights(weights: Any, path: str | os.PathLike[str]) -> None:
         array = np.asarray(leaf, order="C")
         # safetensors has no 4-bit integers, so each takes a byte.
         arrays[name] = array.astype(np.int8) if array.dtype.name == "int4" else array
-    save_file(arrays, os.fspath(path))
+    # Older versions of safetensors write in place.
+    with drafting(Path(path).resolve()) as draft:
+        save_file(arrays, draft)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from quant_peft._files import check_output
 from quant_peft.cli.arguments import (
     add_compile_options,
     add_model,
@@ -20,7 +21,6 @@ from quant_peft.cli.output import (
 )
 from quant_peft.language import compile_checkpoint, open_checkpoint
 from quant_peft.language.compilation import CONTEXT_STEP, choose_context
-from quant_peft.language.tensor_files import check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 from pathlib import Path
 
+from quant_peft._files import check_output
 from quant_peft.cli.arguments import (
     DEFAULT_ACTIVATIONS,
     add_model,
@@ -17,7 +18,6 @@ from quant_peft.cli.output import print_json, print_table
 from quant_peft.evaluation import evaluate, write_report
 from quant_peft.evaluation.report import summarize
 from quant_peft.language.calibration import WINDOW
-from quant_peft.language.tensor_files import check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

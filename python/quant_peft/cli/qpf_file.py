@@ -1,10 +1,10 @@
 """Reads what a `.qpf` file says about itself, without loading its code. See Runtime/Format.h."""
 
-import json
 import struct
 from pathlib import Path
 from typing import Any
 
+from quant_peft._files import parse_json
 from quant_peft.errors import Error
 
 _MAGIC = b"\x89QPF\r\n\x1a\n"
@@ -53,7 +53,7 @@ def describe_qpf(path: Path) -> dict[str, Any]:
             raise Error(f"{path} is truncated")
         file.seek(offsets[0])
         try:
-            manifest = _describe_manifest(json.loads(file.read(sizes[0])))
+            manifest = _describe_manifest(parse_json(file.read(sizes[0])))
         except (ValueError, LookupError, TypeError) as error:
             raise Error(f"the manifest of {path} is damaged") from error
     return {"format_version": version, "code_bytes": sizes[1], "weight_bytes": sizes[2], **manifest}

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from quant_peft._files import parse_json
 from quant_peft.errors import Error
 from quant_peft.formats.schemes import Scheme, parse_scheme, spell_type
 from quant_peft.language.checkpoint import CODES_KEY
@@ -135,7 +136,7 @@ def read_weights(paths: Iterable[Path]) -> dict[str, Weight]:
                 continue
             entry_name = key.removeprefix(CODES_KEY)
             try:
-                entry = json.loads(text)
+                entry = parse_json(text)
                 name, scheme, axes = entry.get("weight", entry_name), entry["scheme"], entry["axes"]
                 codes, scale = (tensors.pop(f"{entry_name}:{part}") for part in ("codes", "scale"))
             except (ValueError, KeyError, AttributeError) as error:

@@ -16,6 +16,7 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import QuantizationConfig
 from numpy.typing import NDArray
 
+from quant_peft._files import write_text
 from quant_peft.errors import Error
 from quant_peft.formats.codes import Coded, Weight
 from quant_peft.formats.compressed_import import PACKED
@@ -24,7 +25,7 @@ from quant_peft.formats.packed import count_words
 from quant_peft.formats.schemes import spell_type
 from quant_peft.formats.source import Source
 from quant_peft.formats.steps import compute_steps, explain_rounding, find_obstacle
-from quant_peft.language.tensor_files import Deferred, read_tensor, write_tensors, write_text
+from quant_peft.language.tensor_files import Deferred, read_tensor, write_tensors
 
 _SMALLEST_GROUP = 16
 

@@ -1,6 +1,5 @@
 """Converts a GGUF file or a quantized folder, once, to a checkpoint in the cache."""
 
-import fcntl
 import functools
 import hashlib
 import json
@@ -11,13 +10,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from quant_peft._extras import require
+from quant_peft._files import parse_json, stamp_file, write_text
 from quant_peft.errors import Error
 from quant_peft.formats.awq import import_awq
 from quant_peft.formats.codes import write_weights
 from quant_peft.formats.compressed_import import import_compressed
 from quant_peft.formats.gptq import import_gptq
 from quant_peft.formats.model import Converted
-from quant_peft.language.cache import entry_path
+from quant_peft.language.cache import entry_path, locking
 from quant_peft.language.checkpoint import (
     DEQUANTIZED_KEY,
     ORIGIN_FILE,
@@ -25,7 +25,6 @@ from quant_peft.language.checkpoint import (
     SIDE_FILES,
     Checkpoint,
 )
-from quant_peft.language.tensor_files import write_text
 
 _IMPORTERS = {"gptq": import_gptq, "awq": import_awq, "compressed-tensors": import_compressed}
 
@@ -62,11 +61,7 @@ def write_converted(path: Path, model: Converted) -> None:
 
 
 def _make_key(files: Sequence[Path]) -> str:
-    digest = hashlib.sha256()
-    for path in files:
-        status = path.stat()
-        stamp = str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        digest.update(repr(stamp).encode())
+    digest = hashlib.sha256(repr([stamp_file(path) for path in files]).encode())
     for path in sorted(Path(__file__).parent.glob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:32]
@@ -80,7 +75,7 @@ def _stamp_files(folder: Path) -> dict[str, list[int]]:
 
 def _is_whole(folder: Path) -> bool:
     try:
-        return json.loads((folder / ORIGIN_FILE).read_bytes())["files"] == _stamp_files(folder)
+        return parse_json((folder / ORIGIN_FILE).read_bytes())["files"] == _stamp_files(folder)
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
@@ -106,9 +101,7 @@ def _open_converted(
 ) -> Checkpoint:
     folder = entry_path(_make_key(files), ".imported")
     if not _is_whole(folder):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with folder.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with locking(folder):
             if not _is_whole(folder):
                 _fill(folder, read(), source)
     checkpoint = Checkpoint(folder, name)

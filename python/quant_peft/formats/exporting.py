@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from quant_peft._extras import require
+from quant_peft._files import check_output, drafting
 from quant_peft.errors import Error
 from quant_peft.formats.codes import Weight, read_weights
 from quant_peft.formats.losses import InexactExportError, Losses
@@ -16,7 +17,6 @@ from quant_peft.language.checkpoint import Checkpoint
 from quant_peft.language.hub import open_checkpoint
 from quant_peft.language.options import CompileOptions
 from quant_peft.language.quantization import find_codes, settle_options
-from quant_peft.language.tensor_files import check_output, drafting
 
 TABLES = {"gguf": "q8_0", "compressed-tensors": "none"}
 """The formats, each with the default scheme of the vocabulary table."""

@@ -10,6 +10,7 @@ from quant_peft.errors import Error
 from quant_peft.formats.gguf_file import Settings
 from quant_peft.formats.gguf_rope import describe_rope, read_rope
 from quant_peft.formats.gguf_tensors import HEAD
+from quant_peft.language.checkpoint import check_depth
 
 _CLASSES = {
     "llama": ("llama", "LlamaForCausalLM"),
@@ -54,6 +55,7 @@ def _read_gpt2(settings: Settings) -> dict[str, Any]:
 def _read_windows(settings: Settings, prefix: str, config: Mapping[str, Any]) -> dict[str, Any]:
     """What Gemma 2 and Gemma 3 have more than Gemma."""
     is_third, layers = prefix == "gemma3", config["num_hidden_layers"]
+    check_depth(layers, settings.name)
     window = settings.get(f"{prefix}.attention.sliding_window", int, 0 if is_third else 4096)
     key = f"{prefix}.attention.sliding_window_pattern"
     if isinstance(settings.values.get(key), list):

@@ -37,6 +37,13 @@ class _Tensor:
     read: Callable[[], NDArray[Any]]
 
 
+class _Bytes(np.ndarray[Any, np.dtype[np.uint8]]):
+    """GGUFWriter calls `tofile`, and NumPy's own says nothing if the disk fills near the end."""
+
+    def tofile(self, file: Any, *_: Any, **__: Any) -> None:
+        file.write(self.reshape(-1).data)
+
+
 def _narrow(values: NDArray[Any], dtype: type, place: str) -> NDArray[Any]:
     with np.errstate(over="ignore"):
         narrow: NDArray[Any] = values.astype(dtype)
@@ -137,13 +144,10 @@ class GgufExport:
             weight = weights[self._source.stored[slot.name]]
             weight = transpose(weight) if slot.is_transposed else weight
             self._tensors[key] = _plan_tensor(weight, slot, self._losses)
-        return {kind.name: count for kind, count in self._count_elements().most_common()}
-
-    def _count_elements(self) -> Counter[Type]:
-        counts: Counter[Type] = Counter()
+        counts: Counter[str] = Counter()
         for tensor in self._tensors.values():
-            counts[tensor.type] += math.prod(tensor.shape)
-        return counts
+            counts[tensor.type.name] += math.prod(tensor.shape)
+        return dict(counts.most_common())
 
     def _start(self, writer: gguf.GGUFWriter) -> None:
         writer.add_name(Path(self._source.checkpoint.name).name.removesuffix(".gguf"))
@@ -168,7 +172,8 @@ class GgufExport:
             self._start(writer)
             with progress_bar("Writing", len(self._tensors), "tensor") as advance:
                 for tensor in self._tensors.values():
-                    writer.write_tensor_data(np.ascontiguousarray(tensor.read()).view(np.uint8))
+                    data = np.ascontiguousarray(tensor.read()).view(np.uint8)
+                    writer.write_tensor_data(data.view(_Bytes))
                     advance(1)
         finally:
             writer.close()

@@ -15,9 +15,12 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType,
 from numpy.typing import NDArray
 
 from quant_peft.errors import Error
+from quant_peft.language.tensor_files import MAX_HEADER_BYTES, MAX_RANK
 
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}
 """struct's letter for each GGUFValueType."""
+_MAX_ITEMS = 10_000_000
+"""In all the lists of a header. Each takes Python many times the bytes that it has in the file."""
 REQUIRED: Any = object()
 
 
@@ -64,12 +67,16 @@ class Settings:
 class _Cursor:
     def __init__(self, content: mmap.mmap, path: Path) -> None:
         self._content, self._path = content, path
-        self.position = 0
+        self.position, self._items = 0, 0
 
     def take(self, size: int) -> bytes:
         start, self.position = self.position, self.position + size
         if self.position > len(self._content):
             raise Error(f"{self._path} is truncated: it ends within its header")
+        if self.position > MAX_HEADER_BYTES:
+            raise Error(
+                f"the header of {self._path} is over the limit of {MAX_HEADER_BYTES:,} bytes"
+            )
         return self._content[start : self.position]
 
     def read_numbers(self, letter: str, count: int) -> list[Any]:
@@ -79,13 +86,25 @@ class _Cursor:
     def read_number(self, letter: str) -> Any:
         return self.read_numbers(letter, 1)[0]
 
+    def read_count(self) -> int:
+        count = self.read_number("Q")
+        self._items += count
+        if self._items > _MAX_ITEMS:
+            raise Error(f"the header of {self._path} is over the limit of {_MAX_ITEMS:,} items")
+        return count
+
+    def read_shape(self, name: str) -> tuple[int, ...]:
+        if (rank := self.read_number("I")) > MAX_RANK:
+            raise Error(f"'{name}' in {self._path} has rank {rank}, and the limit is {MAX_RANK}")
+        return tuple(reversed(self.read_numbers("Q", rank)))
+
     def read_string(self) -> str:
         return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
 
     def read_value(self, key: str) -> Any:
         kind, count = self.read_number("I"), None
         if kind == GGUFValueType.ARRAY:
-            kind, count = self.read_number("I"), self.read_number("Q")
+            kind, count = self.read_number("I"), self.read_count()
         if kind == GGUFValueType.STRING:
             return (
                 self.read_string() if count is None else [self.read_string() for _ in range(count)]
@@ -125,15 +144,14 @@ def _read_part(path: Path) -> tuple[Settings, dict[str, GgufTensor]]:
     if version not in (2, 3):
         found = "is big-endian" if version and not version & 0xFFFF else f"has version {version}"
         raise Error(f"{path} {found}; only little-endian GGUF of versions 2 and 3 is read")
-    tensor_count, setting_count = cursor.read_numbers("Q", 2)
+    tensor_count, setting_count = cursor.read_count(), cursor.read_count()
     keys = (cursor.read_string() for _ in range(setting_count))
     settings = Settings({key: cursor.read_value(key) for key in keys}, str(path))
     entries = {}
     for _ in range(tensor_count):
         if (name := cursor.read_string()) in entries:
             raise Error(f"{path} holds '{name}' twice")
-        shape = tuple(reversed(cursor.read_numbers("Q", cursor.read_number("I"))))
-        entries[name] = shape, cursor.read_number("I"), cursor.read_number("Q")
+        entries[name] = cursor.read_shape(name), cursor.read_number("I"), cursor.read_number("Q")
 
     alignment = settings.get("general.alignment", int, GGUF_DEFAULT_ALIGNMENT)
     if alignment < 1 or alignment.bit_count() != 1:

@@ -18,6 +18,8 @@ PREPEND_SPACE = {"type": "Prepend", "prepend": SPACE}
 ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 """GGUF's name for each role of a token."""
 _ADDED = TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED
+_MAX_TOKEN = 4096
+"""In characters. Each cut of a token is tried, which takes the square of its length."""
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>"}
 """llama.cpp stops at these tokens too, whatever the file says."""
 
@@ -44,6 +46,9 @@ def _read_pieces_model(
     scores = settings.get_list(f"{PREFIX}scores", float, [0.0] * len(tokens))
     if len(scores) != len(tokens):
         raise Error(f"{settings.name} has {len(scores)} scores for {len(tokens)} tokens")
+    if (longest := max(map(len, tokens), default=0)) > _MAX_TOKEN:
+        cause = f"a token of {longest:,} characters, and the limit is {_MAX_TOKEN:,}"
+        raise Error(f"{settings.name} has {cause}")
     known = set(tokens)
     merges = [
         [token[:cut], token[cut:]]

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from quant_peft._files import check_output
 from quant_peft._trees import flatten
 from quant_peft.errors import Error
 from quant_peft.formats.codes import count_elements
@@ -16,7 +17,7 @@ from quant_peft.formats.conversion import read_gguf_model, read_quantized_folder
 from quant_peft.formats.gemma_tree import import_tree
 from quant_peft.formats.model import Converted
 from quant_peft.language.hub import find_model, is_gguf
-from quant_peft.language.tensor_files import check_output, map_tensors
+from quant_peft.language.tensor_files import map_tensors
 
 Origin = str | os.PathLike[str] | Mapping[str, Any]
 

@@ -1,14 +1,18 @@
 """Compiled models on disk, each as KEY.qpf with a KEY.json that describes it."""
 
+import contextlib
 import fcntl
 import json
 import os
 import shutil
+import tempfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from quant_peft._files import drafting, parse_json
 
 
 @dataclass(frozen=True)
@@ -21,12 +25,8 @@ class CacheEntry:
 
     def save(self, output: str | os.PathLike[str]) -> None:
         """Copies the file. A failure leaves an older `output` whole."""
-        partial = Path(f"{os.fspath(output)}.{os.getpid()}.partial")
-        try:
-            shutil.copyfile(self.path, partial)
-            partial.replace(output)
-        finally:
-            partial.unlink(missing_ok=True)
+        with drafting(Path(output)) as draft:
+            shutil.copyfile(self.path, draft)
 
 
 def cache_folder() -> Path:
@@ -48,7 +48,7 @@ def _checksum(path: Path, details: dict[str, Any]) -> int:
 
 def _read_entry(path: Path, verify: bool) -> CacheEntry | None:
     try:
-        record = json.loads(path.with_suffix(".json").read_bytes())
+        record = parse_json(path.with_suffix(".json").read_bytes())
         details = dict(record["details"])
         if verify and record["checksum"] != _checksum(path, details):
             return None
@@ -62,6 +62,15 @@ def list_entries(checkpoint_folder: Path) -> list[CacheEntry]:
     return [e for e in entries if e and e.details.get("checkpoint") == str(checkpoint_folder)]
 
 
+@contextlib.contextmanager
+def locking(entry: Path) -> Iterator[None]:
+    """Whoever holds the lock is making this very entry, so waiting is the fastest way to get it."""
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    with entry.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def find_or_fill(
     key: str, write: Callable[[Path], dict[str, Any]], suffix: str = ".qpf"
 ) -> CacheEntry:
@@ -72,15 +81,15 @@ def find_or_fill(
     path = entry_path(key, suffix)
     if entry := _read_entry(path, verify=True):
         return entry
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.with_suffix(".lock").open("w") as lock:
-        # Whoever holds it is making this very entry, so waiting is the fastest way to get it.
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locking(path):
         if entry := _read_entry(path, verify=True):
             return entry
-        scratch = path.with_suffix(".partial")
-        scratch.mkdir(exist_ok=True)  # A process that was killed leaves its own behind.
+        # A process that was killed leaves its files here, and its children may still be writing.
+        partial = path.with_suffix(".partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(exist_ok=True)
         try:
+            scratch = Path(tempfile.mkdtemp(dir=partial))
             model, record = scratch / f"model{suffix}", scratch / "record.json"
             details = write(model)
             text = json.dumps({"details": details, "checksum": _checksum(model, details)})
@@ -88,5 +97,5 @@ def find_or_fill(
             record.replace(path.with_suffix(".json"))
             model.replace(path)
         finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            shutil.rmtree(partial, ignore_errors=True)
     return CacheEntry(path, json.loads(text)["details"], was_cached=False)

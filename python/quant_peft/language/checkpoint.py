@@ -1,16 +1,14 @@
 """The files of a model in the Hugging Face layout, read without transformers."""
 
 import functools
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
+from quant_peft._files import parse_json
 from quant_peft.errors import Error
-from quant_peft.language.tensor_files import read_metadata
+from quant_peft.language.tensor_files import read_header, read_metadata
 
 CODES_KEY = "quant_peft:"
 """With a weight's name, the metadata that gives the scheme of its codes."""
@@ -26,6 +24,7 @@ SIDE_FILES = [
 ]
 QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 """Where older checkpoints have their quantization_config, and the method that each implies."""
+MAX_LAYERS = 10_000
 
 
 @dataclass(frozen=True)
@@ -50,12 +49,18 @@ def read_json(path: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
     text = read_text(path)
     try:
-        content = {} if text is None else json.loads(text)
-    except json.JSONDecodeError as error:
+        content = {} if text is None else parse_json(text)
+    except ValueError as error:
         raise Error(f"{path} is not JSON: {error}") from error
     if not isinstance(content, dict):
         raise Error(f"{path} does not hold a JSON object")
     return content
+
+
+def check_depth(layers: object, name: str) -> None:
+    """A model is built layer by layer before any is looked for among its weights."""
+    if isinstance(layers, int) and layers > MAX_LAYERS:
+        raise Error(f"{name} has {layers:,} layers, and the limit is {MAX_LAYERS:,}")
 
 
 class Checkpoint:
@@ -67,6 +72,7 @@ class Checkpoint:
         self.config = self.read_json("config.json")
         if not self.config:
             raise Error(f"{self.name} has no config.json")
+        check_depth(self._find_setting("num_hidden_layers", "n_layer"), self.name)
         self.weight_files = self._find_weight_files()
 
     def read_text(self, file: str) -> str | None:
@@ -124,20 +130,16 @@ class Checkpoint:
 
     def list_tensors(self) -> dict[str, StoredTensor]:
         """Reads only the headers of the weight files. Codes count as the floats they stand for."""
-        tensors = {}
-        for path in self.weight_files:
-            try:
-                with safe_open(path, "numpy") as file:
-                    for name in list(file.keys()):
-                        tensor = file.get_slice(name)
-                        tensors[name] = StoredTensor(tensor.get_dtype(), tuple(tensor.get_shape()))
-            except SafetensorError as error:
-                raise Error(f"{path} is not a whole safetensors file: {error}") from error
+        tensors = {
+            name: StoredTensor(entry["dtype"], tuple(entry["shape"]))
+            for path in self.weight_files
+            for name, entry in sorted(read_header(path).entries.items())
+        }
         for key, entry in self._metadata.items():
             name = key.removeprefix(CODES_KEY)
             if name != key and (codes := tensors.pop(f"{name}:codes", None)):
                 try:
-                    scheme = json.loads(entry)["scheme"]
+                    scheme = parse_json(entry)["scheme"]
                 except (ValueError, KeyError, TypeError) as error:
                     raise Error(f"the codes of '{name}' in {self.name} have no scheme") from error
                 tensors.setdefault(name, StoredTensor("F32", codes.shape, scheme))

@@ -1,5 +1,8 @@
 """The definition of a checkpoint's model, from transformers' own classes and without weights."""
 
+import json
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,9 +31,10 @@ def read_config(checkpoint: Checkpoint) -> PreTrainedConfig:
         raise Error(f"{checkpoint.name} {problem}")
     if checkpoint.config.get("quantization_config"):
         raise Error(f"{checkpoint.name} is quantized already; open it with open_checkpoint")
-    config = AutoConfig.from_pretrained(
-        checkpoint.folder, trust_remote_code=False, local_files_only=True
-    )
+    with tempfile.TemporaryDirectory() as scratch:
+        # transformers would refuse a byte order mark in the checkpoint's own file.
+        Path(scratch, "config.json").write_text(json.dumps(checkpoint.config), encoding="utf-8")
+        config = AutoConfig.from_pretrained(scratch, trust_remote_code=False, local_files_only=True)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
         raise NotImplementedError("it is no decoder-only language model")
     return config

@@ -9,18 +9,13 @@ import shutil
 from pathlib import Path
 
 import quant_peft
+from quant_peft._files import stamp_file
 from quant_peft._paths import find_built
 from quant_peft.compiler import File
 from quant_peft.language.checkpoint import Checkpoint
 from quant_peft.language.options import CompileOptions
 
 _CPU_FIELDS = {"vendor_id", "cpu family", "model", "flags", "CPU part", "Features"}
-
-
-def _stamp(path: Path) -> tuple[str, int, int, int]:
-    """Stands in for the contents of a large file. Unlike mtime, ctime cannot be set back."""
-    status = path.stat()
-    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def digest_file(path: File) -> str:
@@ -44,7 +39,7 @@ def _describe_cuda() -> list[object]:
     """The compiler takes libdevice and ptxas from the CUDA Toolkit."""
     home = os.environ.get("CUDA_HOME")
     found = shutil.which("ptxas", path=f"{home}/bin" if home else None)
-    return [home, found and _stamp(Path(found))]
+    return [home, found and stamp_file(Path(found))]
 
 
 def describe_by_content(options: CompileOptions) -> CompileOptions:
@@ -60,8 +55,8 @@ def describe_by_content(options: CompileOptions) -> CompileOptions:
 def fingerprint_weights(checkpoint: Checkpoint, *more: object) -> str:
     """For what only the weights, the compiler and `more` decide."""
     inputs = [
-        [_stamp(path) for path in checkpoint.weight_files],
-        _stamp(find_built("bin/quant-peft-compile")),
+        [stamp_file(path) for path in checkpoint.weight_files],
+        stamp_file(find_built("bin/quant-peft-compile")),
         more,
     ]
     return hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]

@@ -181,9 +181,9 @@ class LanguageModel:
     def _prepare(self, context: int, adapter: Adapter | None) -> tuple[Model, dict[str, Any]]:
         """The model, and the adapter as its inputs."""
         key = context, adapter and tuple(adapter.list_ranks())
-        if key not in self._loaded:
-            self._loaded = {key: self._load(context, adapter)}  # Each holds a copy of the weights.
-        model, report = self._loaded[key]
+        # Only one is kept, since each holds a copy of the weights. Another thread may replace it.
+        model, report = self._loaded.get(key) or self._load(context, adapter)
+        self._loaded = {key: (model, report)}
         return model, adapter.to_inputs(report) if adapter else {}
 
     def make_decoder(self, context: int, adapter: Adapter | None = None) -> Decoder:

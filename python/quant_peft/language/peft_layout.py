@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from quant_peft._files import replacing
 from quant_peft.errors import Error
 from quant_peft.language.checkpoint import read_json
 from quant_peft.language.factors import Factors, lora_scale, read_factors
-from quant_peft.language.tensor_files import write_tensors, write_text
+from quant_peft.language.tensor_files import Tensors, put_tensors
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
@@ -76,6 +77,20 @@ def _split_exceptions(values: Mapping[str, float]) -> tuple[float, dict[str, flo
     return usual, {name: value for name, value in values.items() if value != usual}
 
 
+def _replace_both(folder: Path, tensors: Tensors, config: bytes) -> None:
+    """New factors beside an older config would load with a wrong scale.
+
+    So both are written before either is renamed, and a config that differs is removed first.
+    """
+    path = folder / CONFIG_FILE
+    with replacing(path) as config_file, replacing(folder / WEIGHTS_FILE) as weights_file:
+        config_file.write(config)
+        config_file.flush()
+        put_tensors(weights_file, tensors)
+        if path.exists() and path.read_bytes() != config:
+            path.unlink()
+
+
 def write_peft(folder: Path, layers: Mapping[str, Factors], options: Mapping[str, Any]) -> None:
     """`options` are further entries of the config."""
     tensors, alphas = {}, {}
@@ -92,7 +107,6 @@ def write_peft(folder: Path, layers: Mapping[str, Factors], options: Mapping[str
     ranks = {name: factors.rank for name, factors in layers.items()}
     numbers = [*_split_exceptions(ranks), *_split_exceptions(alphas)]
     keys = "r", "rank_pattern", "lora_alpha", "alpha_pattern"
-    folder.mkdir(parents=True, exist_ok=True)
-    write_tensors(folder / WEIGHTS_FILE, tensors)
     content = {**config, **dict(zip(keys, numbers, strict=True)), **options}
-    write_text(folder / CONFIG_FILE, json.dumps(content, indent=2) + "\n")
+    folder.mkdir(parents=True, exist_ok=True)
+    _replace_both(folder, tensors, (json.dumps(content, indent=2) + "\n").encode())

@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from quant_peft._files import write_text
 from quant_peft.compiler import compile_files
 from quant_peft.language import cache
 from quant_peft.language.calibration import (
@@ -19,7 +20,6 @@ from quant_peft.language.exporting import export_pass
 from quant_peft.language.fingerprint import digest_file, fingerprint_weights
 from quant_peft.language.options import CompileOptions
 from quant_peft.language.progress import LOG, following, progress_bar
-from quant_peft.language.tensor_files import write_text
 
 
 def _run_once(

@@ -1,12 +1,9 @@
-"""Files that are whole or absent, and safetensors files that need not fit in memory."""
+"""Safetensors files that need not fit in memory."""
 
-import contextlib
 import json
 import math
-import os
 import struct
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -16,10 +13,14 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from quant_peft._dtypes import find_dtype, name_dtype
+from quant_peft._files import parse_json, replacing
 from quant_peft.errors import Error
 
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
+MAX_RANK = 32
+MAX_HEADER_BYTES = 100_000_000
+_MAX_HEADER_DEPTH = 16
 
 
 @dataclass(frozen=True)
@@ -36,49 +37,6 @@ Tensors = Mapping[str, NDArray[Any] | Deferred]
 
 def read_tensor(tensor: NDArray[Any] | Deferred) -> NDArray[Any]:
     return tensor.read() if isinstance(tensor, Deferred) else tensor
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Gives a file that becomes `path` once it is on the disk. Until then an older one stays."""
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
-
-
-def check_output(path: Path, is_folder: bool = False) -> None:
-    """For use before the slow part. A folder must be new or empty."""
-    if is_folder and path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise Error(f"{path} exists, and is not an empty folder")
-    if not is_folder and path.exists() and not path.is_file():
-        raise Error(f"cannot write {path}: it is not a regular file")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-        raise Error(f"cannot write {path}: {path.parent} is not a writable folder")
-
-
-@contextlib.contextmanager
-def drafting(path: Path) -> Iterator[Path]:
-    """Gives the name for a file or a folder, which becomes `path` if all goes well."""
-    with tempfile.TemporaryDirectory(".partial", f"{path.name}.", path.parent) as scratch:
-        draft = Path(scratch, path.name)
-        yield draft
-        draft.replace(path)
-
-
-def write_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
-        file.write(text.encode())
 
 
 def _order(tensors: Tensors) -> list[str]:
@@ -100,12 +58,19 @@ def _make_header(tensors: Tensors, metadata: Mapping[str, str]) -> tuple[bytes, 
     return _LENGTH.pack(len(text)) + text, end
 
 
+def put_tensors(
+    file: IO[bytes], tensors: Tensors, metadata: Mapping[str, str] | None = None
+) -> None:
+    file.write(_make_header(tensors, metadata or {})[0])
+    for name in _order(tensors):
+        array = read_tensor(tensors[name])
+        file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    file.flush()
+
+
 def write_tensors(path: Path, tensors: Tensors, metadata: Mapping[str, str] | None = None) -> None:
     with replacing(path) as file:
-        file.write(_make_header(tensors, metadata or {})[0])
-        for name in _order(tensors):
-            array = read_tensor(tensors[name])
-            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        put_tensors(file, tensors, metadata)
 
 
 def write_hollow(path: Path, shapes: Mapping[str, tuple[int, ...]], dtype: Any) -> None:
@@ -117,30 +82,58 @@ def write_hollow(path: Path, shapes: Mapping[str, tuple[int, ...]], dtype: Any) 
         file.truncate(len(header) + size)
 
 
-def read_metadata(path: Path) -> dict[str, str]:
+@dataclass(frozen=True)
+class Header:
+    entries: dict[str, Any]
+    """The `dtype`, `shape` and `data_offsets` of each tensor."""
+    metadata: dict[str, str]
+    data_start: int
+
+
+def _check_shape(shape: list[int], place: str) -> None:
+    if len(shape) > MAX_RANK:
+        raise Error(f"{place} has rank {len(shape)}, and the limit is {MAX_RANK}")
+    # An empty tensor takes no bytes, so the file does not bound its other extents.
+    if math.prod(filter(None, shape)) > 1 << 48:
+        raise Error(f"{place} has the shape {shape}, and the limit is 2^48 elements")
+
+
+def read_header(path: Path) -> Header:
     """Also checks that the file is whole."""
     try:
-        with safe_open(path, "numpy") as file:
-            return file.metadata() or {}
-    except SafetensorError as error:
+        with path.open("rb") as file:
+            size = int.from_bytes(file.read(_LENGTH.size), "little")
+            if size > MAX_HEADER_BYTES:
+                raise ValueError(
+                    f"its header claims {size:,} bytes, and the limit is {MAX_HEADER_BYTES:,}"
+                )
+            entries = parse_json(file.read(size), _MAX_HEADER_DEPTH)
+        with safe_open(path, "numpy") as checked:
+            metadata = checked.metadata() or {}
+        entries.pop("__metadata__", None)
+        for name, entry in entries.items():
+            _check_shape(entry["shape"], f"'{name}' in {path}")
+    except (SafetensorError, ValueError, TypeError) as error:
         raise Error(f"{path} is not a whole safetensors file: {error}") from error
+    return Header(entries, metadata, _LENGTH.size + size)
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    return read_header(path).metadata
 
 
 def map_tensors(paths: Iterable[Path]) -> dict[str, NDArray[Any]]:
     """Read-only arrays, whose data stays in the files."""
     tensors = {}
     for path in paths:
-        read_metadata(path)
-        content = np.asarray(np.memmap(path, mode="r"))
-        start = _LENGTH.size + _LENGTH.unpack_from(content.data)[0]
-        header = json.loads(content[_LENGTH.size : start].tobytes())
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
+        header = read_header(path)
+        content = np.asarray(np.memmap(path, mode="r"))[header.data_start :]
+        for name, entry in header.entries.items():
             try:
                 dtype = find_dtype(entry["dtype"].encode())
             except KeyError:
                 raise Error(f"'{name}' in {path} has the unknown type {entry['dtype']}") from None
-            data = content[start:][slice(*entry["data_offsets"])]
+            data = content[slice(*entry["data_offsets"])]
             tensors[name] = data.view(dtype).reshape(entry["shape"])
     return tensors
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from quant_peft.language.tensor_files import write_text
+from quant_peft._files import write_text
 
 _WIDTH, _HEIGHT, _MARGIN = 640, 360, 50
 _MOST_POINTS = 500

@@ -1,10 +1,8 @@
 """Merges an adapter into a model's weights, and says how much of it survives quantization."""
 
-import contextlib
 import functools
 import os
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from quant_peft._files import check_output, drafting
 from quant_peft.errors import Error
 from quant_peft.language import Adapter, Checkpoint, CompileOptions, open_checkpoint
 from quant_peft.language.layers import Layer
@@ -55,19 +54,6 @@ def _untie(weights: dict[str, Any], layer: Layer) -> str:
     if layer.weight == own:
         weights |= dict.fromkeys(layer.tied_to, weights[own])
     return own
-
-
-@contextlib.contextmanager
-def _drafting(output: Path) -> Iterator[Path]:
-    """Gives a folder that becomes `output` if all goes well."""
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise Error(f"{output} exists, and is not an empty folder")
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", f"{output.name}.", output.parent) as scratch:
-        draft = Path(scratch, "model")
-        draft.mkdir()
-        yield draft
-        draft.replace(output)
 
 
 def _write_merged(
@@ -134,7 +120,11 @@ def merge(
     base, options = open_checkpoint(model, revision), CompileOptions(quantize, table).resolve()
     options.check()
     base.require_float("merging")
-    with _drafting(Path(output).resolve()) as draft:
+    folder = Path(output).resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    check_output(folder, is_folder=True)
+    with drafting(folder) as draft:
+        draft.mkdir()
         layers = _write_merged(draft, base, adapter, options, keep_type)
         if not force and any(layer.kept < threshold for layer in layers):
             raise LossyMergeError(layers, threshold)

@@ -4,17 +4,16 @@ import json
 from pathlib import Path
 from typing import Any
 
+from quant_peft._files import write_text
 from quant_peft.language import Checkpoint
-from quant_peft.language.hub import SIDE_FILES
-from quant_peft.language.tensor_files import Tensors, write_tensors, write_text
+from quant_peft.language.tensor_files import Tensors, write_tensors
 
 
 def write_model(folder: Path, base: Checkpoint, weights: Tensors, **changes: Any) -> None:
     """`changes` are to the config. That comes last, so a folder that has one is whole."""
     write_tensors(folder / "model.safetensors", weights)
-    for name in SIDE_FILES:
-        if (text := base.read_text(name)) is not None:
-            write_text(folder / name, text)
+    for name, text in base.read_side_files().items():
+        write_text(folder / name, text)
     config = base.config | changes
     if "dtype" in changes:
         config.pop("torch_dtype", None)

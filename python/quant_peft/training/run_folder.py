@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from quant_peft._files import parse_json
 from quant_peft.errors import Error
 from quant_peft.language.tensor_files import Deferred, map_tensors, read_metadata, write_tensors
 from quant_peft.training.history import Record
@@ -59,7 +60,7 @@ class RunFolder:
                 raise Error(f"{self.path} is not empty, and holds no run to resume")
             return []
         try:
-            saved = json.loads(read_metadata(self.checkpoint)[_METADATA_KEY])
+            saved = parse_json(read_metadata(self.checkpoint)[_METADATA_KEY])
             settings, history = dict(saved["settings"]), [Record(*r) for r in saved["history"]]
         except (ValueError, LookupError, TypeError) as error:
             raise Error(f"{self.checkpoint} is not the checkpoint of a run") from error

@@ -1,0 +1,97 @@
+"""Writes files that are whole or absent, and reads JSON of a bounded depth."""
+
+import contextlib
+import fcntl
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from quant_peft.errors import Error
+
+MAX_JSON_DEPTH = 64
+
+
+def _claim(partial: Path) -> IO[bytes]:
+    """Waits for any other writer. The name is fixed, so what a killed one left is used again."""
+    while True:
+        file = partial.open("ab")
+        with contextlib.ExitStack() as unless_claimed:
+            unless_claimed.enter_context(file)
+            # Some network file systems have no locks, and a lone writer needs none.
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_EX)
+            # The writer before may have renamed or removed it meanwhile.
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(partial.stat(), os.fstat(file.fileno())):
+                    file.truncate(0)
+                    unless_claimed.pop_all()
+                    return file
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Gives a file that becomes `path` once it is on the disk. Until then an older one stays."""
+    partial = path.with_name(f"{path.name}.partial")
+    with _claim(partial) as file:
+        try:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            partial.replace(path)
+        except BaseException:
+            partial.unlink(missing_ok=True)
+            raise
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Gives the name for a file or a folder, which becomes `path` if all goes well."""
+    with tempfile.TemporaryDirectory(".partial", f"{path.name}.", path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        yield draft
+        draft.replace(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def check_output(path: Path, is_folder: bool = False) -> None:
+    """For use before the slow part. A folder must be new or empty."""
+    if is_folder and path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise Error(f"{path} exists, and is not an empty folder")
+    if not is_folder and path.exists() and not path.is_file():
+        raise Error(f"cannot write {path}: it is not a regular file")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise Error(f"cannot write {path}: {path.parent} is not a writable folder")
+
+
+def stamp_file(path: Path) -> tuple[str, int, int, int]:
+    """Stands in for the contents of a large file. Unlike mtime, ctime cannot be set back."""
+    status = path.stat()
+    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def parse_json(text: str | bytes, max_depth: int = MAX_JSON_DEPTH) -> Any:
+    """Raises ValueError. Whatever later copies or prints a deeper value would run out of stack."""
+    too_deep = ValueError(f"it is nested more than {max_depth} deep")
+    try:
+        content = json.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    level = [content] if isinstance(content, dict | list) else []
+    for _ in range(max_depth):
+        children = (x for each in level for x in (each.values() if type(each) is dict else each))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise too_deep
+    return content

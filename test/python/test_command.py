@@ -314,8 +314,8 @@ def test_compile_applies_rules_and_writes_what_inspect_reads(tiny, run, tmp_path
     assert "mlp/up_proj=none" in run("inspect", tiny)
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("test/released/*.qpf")), ids=lambda p: p.stem)
-def test_inspect_reads_every_released_format(run, path):
+@pytest.mark.parametrize("path", sorted(ROOT.glob("test/compat/*.qpf")), ids=lambda p: p.stem)
+def test_inspect_reads_every_stored_format(run, path):
     described = run("inspect", path, "--json")
     assert path.stem.startswith(f"version-{described['format_version']}")
     assert (described["gpu"] is not None) == ("cuda" in path.stem)
@@ -476,7 +476,7 @@ def test_bad_paths(tiny, tmp_path, refuse):
     refuse("not a writable folder", "compile", tiny, "-o", tmp_path / "absent/out.qpf")
     refuse("not a .qpf file", "inspect", tiny / "config.json")
     refuse("No such file", "inspect", tmp_path / "absent.qpf")
-    whole, path = (ROOT / "test/released/version-3.qpf").read_bytes(), tmp_path / "bad.qpf"
+    whole, path = (ROOT / "test/compat/version-3.qpf").read_bytes(), tmp_path / "bad.qpf"
     for cause, content in {
         "truncated": whole[:-1],
         "is truncated": whole[:20],

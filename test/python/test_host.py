@@ -180,7 +180,7 @@ def test_reified_shapes_are_those_of_the_results(build, seed):
 def test_bytecode_of_a_later_dialect_is_refused(tmp_path):
     # The dialect's entry has a section of one byte: its version, as a varint.
     stamp, later = bytes([7, 3, 3]), bytes([7, 3, 5])
-    stored = (ROOT / "test/released/dialect-1.mlirbc").read_bytes()
+    stored = (ROOT / "test/compat/dialect-1.mlirbc").read_bytes()
     (tmp_path / "a.mlirbc").write_bytes(stored.replace(stamp, later, 1))
     done = run_tool("opt", tmp_path / "a.mlirbc")
     assert done.returncode == 1 and "version 2 of the quant_peft dialect" in done.stderr

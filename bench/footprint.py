@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -39,13 +39,19 @@ CONTEXT = 256
 CASES = "30-layers-compile-time", "30-layers-compile-memory", "30-layers-run-memory"
 
 
-def measure(tool: str, *arguments: Any) -> tuple[float, float]:
-    """Seconds, and peak resident megabytes."""
+class Usage(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+    """Resident, at the peak."""
+
+
+def measure(tool: str, *arguments: Any) -> Usage:
     program = str(find_built(f"bin/quant-peft-{tool}"))
-    command = ["/usr/bin/time", "--format=%e %M", program, *arguments]
+    command = ["/usr/bin/time", "--format=%e %U %S %M", program, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    seconds, kibibytes = done.stderr.split()[-2:]
-    return float(seconds), int(kibibytes) * 1024 / 1e6
+    seconds, user, system, kibibytes = map(float, done.stderr.split()[-4:])
+    return Usage(seconds, user + system, kibibytes * 1024 / 1e6)
 
 
 def write_checkpoint(folder: Path) -> float:
@@ -73,10 +79,10 @@ def run(only: re.Pattern[str]) -> Iterator[Row]:
         models = export_checkpoint(folder, CONTEXT, folder)
         flags = "--quantize=q4_0", "--activations=int8", "-o", output
         # The compiler's own share: the same work, but it stops before it reads any weight.
-        _, compiler = measure(
+        _, _, compiler = measure(
             "compile", *models, "--weights", folder / "model.safetensors", "-S", *flags
         )
-        seconds, compiling = measure(
+        seconds, _, compiling = measure(
             "compile", *models, "--weights", folder / "model.safetensors", *flags
         )
 
@@ -87,7 +93,7 @@ def run(only: re.Pattern[str]) -> Iterator[Row]:
             raise RuntimeError("the logits are not finite")
         cache = sum(array.nbytes for array in inputs.values())
         needed = (model.copy_weights().nbytes + cache + model.arena_size) / 1e6
-        _, running = measure(
+        _, _, running = measure(
             "run", output, "--function=prefill", "--inputs", inputs_file, "--benchmark"
         )
 

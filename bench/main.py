@@ -9,7 +9,7 @@ from chart import write_chart
 from timing import print_heading, print_row, write_json
 
 # Each is a module with a function `run`, imported on demand since their peers differ.
-SUITES = ["accuracy", "calls", "footprint", "llm", "matmul", "ops", "startup", "train"]
+SUITES = ["accuracy", "calls", "footprint", "llm", "matmul", "ops", "scaling", "startup", "train"]
 
 
 def main() -> None:

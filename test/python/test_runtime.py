@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import flax.linen as nn
@@ -13,6 +14,7 @@ from flax import nnx
 import quant_peft
 from conftest import BUILD, run_tool
 from reference import assert_close
+from test_dynamic import BIAS, LINALG_DENSE, W
 
 X = np.random.default_rng(0).standard_normal((2, 8), np.float32)
 
@@ -83,6 +85,24 @@ def test_calls_from_several_threads(build):
     with ThreadPoolExecutor(4) as pool:
         for factor, result in enumerate(pool.map(lambda n: model(x=x * n), range(40))):
             np.testing.assert_array_equal(result, x * factor * (x[-1] * factor))
+
+
+def test_many_threads_with_their_own_shapes_and_errors(build):
+    """The arena grows, and the weights are bound anew, while other threads are calling."""
+    model = build(LINALG_DENSE, {"w": W, "bias": BIAS}, threads=2)
+    packed, start = model.copy_weights(), threading.Barrier(16)
+
+    def call(number):
+        start.wait()
+        for turn in range(10):
+            x = np.random.default_rng([number, turn]).random((1 + 20 * turn + number, 70), "f4")
+            assert_close(model(x=x), np.tanh(x.astype("f8") @ W + BIAS), 1e-4)
+            with pytest.raises(quant_peft.Error, match=rf"is F32\[1, {number + 1}\]"):
+                model(x=x[:1, : number + 1])
+            model.bind_weights(packed.copy())
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(call, range(16)))
 
 
 def test_names_stay_text(tmp_path):

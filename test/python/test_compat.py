@@ -73,6 +73,14 @@ def test_a_tiled_program(path):
 
 
 @needs_x86
+@each_file("while/version-*.qpf")
+def test_a_loop_whose_length_depends_on_data(path):
+    """The steps that Collatz's rule takes to reach 1, as in OEIS A006577."""
+    model = quant_peft.load(path)
+    assert [model(n=np.int32(n)) for n in (1, 6, 27)] == [0, 8, 111]
+
+
+@needs_x86
 @each_file("schemes/version-*.qpf")
 def test_compiled_schemes(path):
     check_schemes(quant_peft.load(path))

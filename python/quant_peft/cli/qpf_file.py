@@ -8,7 +8,7 @@ from quant_peft._files import parse_json
 from quant_peft.errors import Error
 
 _MAGIC = b"\x89QPF\r\n\x1a\n"
-_NEWEST_VERSION = 4
+_NEWEST_VERSION = 5
 _HEADER = struct.Struct("<8sQ" + "QQ8x" * 3)
 """The magic bytes, the version, and each section's offset and size."""
 

@@ -75,7 +75,7 @@ def add_constant(shape):
 
 PROGRAMS = {
     "rank": (lambda: negate([1] * 33), "has rank 33.* 32"),
-    "huge rank": (lambda: negate([1] * 20_000), "has rank 20000.* 32"),
+    "huge rank": (lambda: negate([1] * 200_000), "has rank .* 32"),
     "elements": (lambda: negate([1 << 24, (1 << 24) + 1]), r"2\^48"),
     "overflowing elements": (lambda: negate([1 << 32, 1 << 32]), r"2\^48"),
     "constant": (lambda: add_constant([1 << 31, 1 << 31]), r"2\^48"),

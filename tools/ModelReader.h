@@ -26,8 +26,9 @@ public:
     context.printOpOnDiagnostic(false);
   }
 
-  OwningOpRef<ModuleOp> load(ArrayRef<std::string> paths) {
-    return loadModels(paths, sources, context);
+  OwningOpRef<ModuleOp> load(ArrayRef<std::string> paths,
+                             bool keepLongLoops = false) {
+    return loadModels(paths, sources, context, keepLongLoops);
   }
 
 private:

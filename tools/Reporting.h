@@ -26,8 +26,12 @@ bool check(const qpf::Result<T> &result) {
 /// To standard output if `path` is empty or "-".
 inline bool writeText(const std::string &path, StringRef text) {
   if (path.empty() || path == "-") {
-    llvm::outs() << text;
-    return true;
+    (llvm::outs() << text).flush();
+    std::error_code error = llvm::outs().error();
+    llvm::outs().clear_error();
+    return !error ||
+           check(qpf::Status(qpf::fail("cannot write to standard output: ",
+                                       error.message())));
   }
   qpf::OutputFile file(path);
   llvm::sys::RemoveFileOnSignal(file.getTemporaryPath());

@@ -1,4 +1,5 @@
 quant_peft_library(QuantPeftAnalysis
+  ControlFlow.cpp
   Extents.cpp
   KernelAccess.cpp
   LinalgMatchers.cpp

@@ -6,6 +6,7 @@
 
 #include "quant-peft/Analysis/Extents.h"
 #include "quant-peft/Dialect/Tiled/Tiled.h"
+#include "quant-peft/Support/Limits.h"
 
 #include "quant-peft/Dialect/Exec/Exec.h"
 
@@ -29,9 +30,12 @@ Term ExtentResolver::getExtent(Value tensor, int64_t axis) {
   if (auto argument = dyn_cast<BlockArgument>(tensor)) {
     if (auto loop = dyn_cast<scf::ForOp>(argument.getOwner()->getParentOp()))
       return getExtent(loop.getTiedLoopInit(argument)->get(), axis);
+    if (auto loop = dyn_cast<scf::WhileOp>(argument.getOwner()->getParentOp()))
+      return getExtent(loop.getInits()[argument.getArgNumber()], axis);
     return getArgumentExtent(argument, axis);
   }
 
+  unsigned number = cast<OpResult>(tensor).getResultNumber();
   return TypeSwitch<Operation *, Term>(tensor.getDefiningOp())
       // A kernel's first arguments are the dynamic extents of its result.
       .Case<tensor::EmptyOp, func::CallOp, exec::DrawOp, tiled::GridOp>(
@@ -62,8 +66,11 @@ Term ExtentResolver::getExtent(Value tensor, int64_t axis) {
         return getExtent(op.getTiedOpOperand(cast<OpResult>(tensor))->get(),
                          axis);
       })
-      .Case([&](scf::ForOp op) {
-        return getExtent(op.getInitArgs().front(), axis);
+      .Case([&](LoopLikeOpInterface op) {
+        return getExtent(op.getInits()[number], axis);
+      })
+      .Case([&](scf::IfOp op) {
+        return getExtent(op.thenYield().getOperand(number), axis);
       })
       .Case([&](exec::HistogramOp op) {
         return getExtent(op.getInput(), 0)
@@ -93,6 +100,24 @@ SmallVector<Value> ExtentResolver::getDynamicExtents(Value tensor) {
     if (getTensorType(tensor).isDynamicDim(axis))
       extents.push_back(getExtent(tensor, axis));
   return extents;
+}
+
+LogicalResult quant_peft::checkTensorLimits(Operation *op, TypeRange types) {
+  using namespace qpf::limits;
+  for (Type type : types) {
+    auto tensor = dyn_cast<RankedTensorType>(type);
+    if (!tensor)
+      continue;
+    if (tensor.getRank() > maxRank)
+      return emitError(op->getLoc())
+             << "a tensor of '" << op->getName() << "' has rank "
+             << tensor.getRank() << "; the limit is " << maxRank;
+    if (isTooLarge(tensor.getShape()))
+      return emitError(op->getLoc())
+             << "'" << op->getName() << "' has more than 2^" << maxElementsLog2
+             << " elements";
+  }
+  return success();
 }
 
 bool quant_peft::isBufferView(Operation *op) {

@@ -95,7 +95,15 @@ Value quant_peft::matchReshape(Value value) {
   if (!isa_and_present<tensor::CollapseShapeOp, tensor::ExpandShapeOp>(op))
     return {};
   Value source = op->getOperand(0);
-  return cast<ShapedType>(source.getType()).hasStaticShape() ? source : Value();
+  // Merging or splitting a dynamic axis changes one of these.
+  auto summarize = [](Value tensor) {
+    auto type = cast<ShapedType>(tensor.getType());
+    int64_t product = 1;
+    for (int64_t extent : type.getShape())
+      product *= ShapedType::isDynamic(extent) ? 1 : extent;
+    return std::pair(type.getNumDynamicDims(), product);
+  };
+  return summarize(source) == summarize(value) ? source : Value();
 }
 
 /// Whether the body is `init + input0 * input1` on floats, perhaps widened.

@@ -7,6 +7,7 @@
 #include "quant-peft/Analysis/Names.h"
 
 #include "mlir/IR/BuiltinAttributes.h"
+#include "mlir/IR/SymbolTable.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/ConvertUTF.h"
 
@@ -97,4 +98,16 @@ std::string quant_peft::getModulePath(Location location) {
   SmallVector<StringRef> scopes;
   appendScopes(location, scopes);
   return llvm::join(scopes, "/");
+}
+
+DenseSet<Operation *> quant_peft::findCalledComputations(Operation *module) {
+  SymbolTable symbols(module);
+  DenseSet<Operation *> functions;
+  module->walk([&](Operation *op) {
+    if (auto called = op->getAttrOfType<ArrayAttr>("called_computations"))
+      for (Attribute name : called)
+        if (auto symbol = dyn_cast<FlatSymbolRefAttr>(name))
+          functions.insert(symbols.lookup(symbol.getAttr()));
+  });
+  return functions;
 }

@@ -1,5 +1,6 @@
 quant_peft_library(QuantPeftBuilders
   Codes.cpp
+  ExtentProduct.cpp
   ScalarBuilder.cpp
   TensorBuilder.cpp
   LINK QuantPeftExecDialect)

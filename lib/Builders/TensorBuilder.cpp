@@ -5,9 +5,11 @@
 //===----------------------------------------------------------------------===//
 
 #include "quant-peft/Builders/TensorBuilder.h"
+#include "quant-peft/Builders/ExtentProduct.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -63,12 +65,30 @@ TensorBuilder::Access TensorBuilder::selecting(Value tensor,
   return access;
 }
 
+/// The value that the producer of `tensor` was given for a dynamic extent, or
+/// null.
+static Value findGivenExtent(Value tensor, unsigned axis) {
+  if (auto op = tensor.getDefiningOp<linalg::LinalgOp>())
+    return findGivenExtent(op.getTiedOpOperand(cast<OpResult>(tensor))->get(),
+                           axis);
+  unsigned number = getTensorType(tensor).getDynamicDimIndex(axis);
+  if (auto empty = tensor.getDefiningOp<tensor::EmptyOp>())
+    return empty.getDynamicSizes()[number];
+  if (auto slice = tensor.getDefiningOp<tensor::ExtractSliceOp>())
+    return slice.getSizes()[number];
+  if (auto expand = tensor.getDefiningOp<tensor::ExpandShapeOp>())
+    return dyn_cast<Value>(expand.getMixedOutputShape()[axis]);
+  return {};
+}
+
 TensorBuilder::Shape TensorBuilder::getShape(Value tensor) {
   Shape shape;
   for (auto [axis, extent] :
        llvm::enumerate(getTensorType(tensor).getShape())) {
     if (ShapedType::isStatic(extent))
       shape.push_back(getIndexAttr(extent));
+    else if (Value given = findGivenExtent(tensor, axis))
+      shape.push_back(given);
     else
       shape.push_back(
           tensor::DimOp::create(*this, tensor, static_cast<int64_t>(axis))
@@ -94,6 +114,12 @@ OpFoldResult TensorBuilder::toExtent(Term extent, bool isStatic) {
 
 Term TensorBuilder::loopIndex(int64_t loop) {
   return term(linalg::IndexOp::create(*this, loop).getResult());
+}
+
+SmallVector<Value> TensorBuilder::loopIndices(size_t count) {
+  return llvm::map_to_vector(
+      llvm::seq(static_cast<int64_t>(count)),
+      [&](int64_t loop) -> Value { return loopIndex(loop); });
 }
 
 Term TensorBuilder::extract(Value tensor, ValueRange indices) {
@@ -186,46 +212,106 @@ Value TensorBuilder::transpose(Value tensor, ArrayRef<int64_t> permutation) {
                   [](ArrayRef<Term> x) { return x[0]; });
 }
 
-Value TensorBuilder::reshape(Value tensor, ArrayRef<int64_t> shape) {
-  RankedTensorType type = getTensorType(tensor);
-  ArrayRef<int64_t> source = type.getShape();
-  if (source == shape)
-    return tensor;
-  if (type.getNumElements() == 0)
-    return empty(getShape(shape), type.getElementType());
+namespace {
+/// One side of a reshape, whose axes are cut into runs.
+struct Runs {
+  ArrayRef<OpFoldResult> extents;
+  SmallVector<ReassociationIndices> groups = {};
+  ExtentProduct product = {};
+  int64_t next = 0;
 
-  // Merge and split the shortest runs of axes that have equal products, which
-  // keeps the index arithmetic of a fused reshape small.
-  SmallVector<ReassociationIndices> merged, split;
-  SmallVector<int64_t> between;
-  int64_t from = 0, to = 0;
-  for (int64_t done = 1; done < type.getNumElements(); done *= between.back()) {
-    merged.emplace_back();
-    split.emplace_back();
-    int64_t left = 1, right = 1;
-    while (left == 1 || left != right) {
-      if (left <= right) {
-        merged.back().push_back(from);
-        left *= source[from++];
-      } else {
-        split.back().push_back(to);
-        right *= shape[to++];
-      }
-    }
-    between.push_back(left);
+  ArrayRef<OpFoldResult> getRest() const { return extents.drop_front(next); }
+  bool hasOnlyOnesLeft() const {
+    return llvm::all_of(getRest(), [](OpFoldResult extent) {
+      return isa<Attribute>(extent) && isOneInteger(extent);
+    });
   }
-  if (!between.empty()) {
-    llvm::append_range(merged.back(),
-                       llvm::seq<int64_t>(from, std::ssize(source)));
-    llvm::append_range(split.back(), llvm::seq<int64_t>(to, std::ssize(shape)));
+  void start() {
+    groups.emplace_back();
+    product = {};
   }
-  if (between.size() != source.size())
-    tensor = tensor::CollapseShapeOp::create(*this, type.clone(between), tensor,
-                                             merged);
-  if (between.size() != shape.size())
-    tensor =
-        tensor::ExpandShapeOp::create(*this, type.clone(shape), tensor, split);
-  return tensor;
+  void extend() {
+    product *= extents[next];
+    groups.back().push_back(next++);
+  }
+  void extendToEnd() {
+    while (!groups.empty() && !getRest().empty())
+      extend();
+  }
+  /// With an axis for each run.
+  SmallVector<int64_t> getMergedShape() const {
+    SmallVector<int64_t> whole = decomposeMixedValues(extents).first;
+    return llvm::map_to_vector(groups, [&](const ReassociationIndices &group) {
+      auto run = ArrayRef(whole).slice(group.front(), group.size());
+      return ShapedType::isDynamicShape(run) ? ShapedType::kDynamic
+                                             : ShapedType::getNumElements(run);
+    });
+  }
+};
+} // namespace
+
+/// Finds the shortest runs that have equal products, which keeps the index
+/// arithmetic of a fused reshape small. The last ones are taken to be equal.
+static void matchRuns(Runs &from, Runs &to) {
+  while (!from.hasOnlyOnesLeft() && !to.hasOnlyOnesLeft()) {
+    from.start();
+    to.start();
+    do {
+      bool extendsSource = to.getRest().empty() ||
+                           from.product == ExtentProduct() ||
+                           from.product.fallsShortOf(to.product);
+      if (to.groups.back().empty() && !from.groups.back().empty())
+        extendsSource = false;
+      (extendsSource && !from.getRest().empty() ? from : to).extend();
+    } while ((from.product == ExtentProduct() || from.product != to.product) &&
+             !(from.getRest().empty() && to.getRest().empty()));
+  }
+  from.extendToEnd();
+  to.extendToEnd();
+}
+
+Value TensorBuilder::reshape(Value tensor, ArrayRef<OpFoldResult> shape) {
+  RankedTensorType type = getTensorType(tensor),
+                   result = type.clone(decomposeMixedValues(shape).first);
+  if (type == result && type.getNumDynamicDims() < 2)
+    return tensor;
+  if (llvm::is_contained(type.getShape(), 0) ||
+      llvm::is_contained(result.getShape(), 0))
+    return empty(shape, type.getElementType());
+
+  Shape source = getShape(tensor);
+  Runs from{source}, to{shape};
+  matchRuns(from, to);
+  // Without runs there is one element, whatever the types know.
+  auto withOnes = [&](size_t rank) {
+    return type.clone(SmallVector<int64_t>(rank, 1));
+  };
+  if (from.groups.empty())
+    tensor = castTo(tensor, withOnes(source.size()));
+  if (from.groups.size() != source.size())
+    tensor = tensor::CollapseShapeOp::create(
+        *this, type.clone(from.getMergedShape()), tensor, from.groups);
+  tensor = castTo(tensor, type.clone(to.getMergedShape()));
+  if (to.groups.size() == shape.size())
+    return tensor;
+  if (to.groups.empty())
+    return castTo(tensor::ExpandShapeOp::create(*this, withOnes(shape.size()),
+                                                tensor, to.groups),
+                  result);
+  return tensor::ExpandShapeOp::create(*this, result, tensor, to.groups, shape);
+}
+
+Value TensorBuilder::reshape(Value tensor, ArrayRef<int64_t> shape) {
+  if (getTensorType(tensor).getShape() == shape)
+    return tensor;
+  return reshape(
+      tensor, getMixedValues(
+                  shape, decomposeMixedValues(getShape(tensor)).second, *this));
+}
+
+Value TensorBuilder::castTo(Value tensor, Type type) {
+  return tensor.getType() == type ? tensor
+                                  : tensor::CastOp::create(*this, type, tensor);
 }
 
 Value TensorBuilder::flatten(Value tensor) {
@@ -339,6 +425,25 @@ Value TensorBuilder::addBias(Value sum, ArrayRef<unsigned> labels, Value bias,
       [&](ArrayRef<Term> x) {
         return (x[0] + x[1].to(x[0].getType())).to(elementType);
       });
+}
+
+/// Halves the range, so that many cases nest only a little.
+SmallVector<Value>
+TensorBuilder::branchOn(Term number, int64_t count, TypeRange results,
+                        function_ref<SmallVector<Value>(int64_t)> body) {
+  if (std::optional<int64_t> known = number.getConstant(); known || count == 1)
+    return body(std::clamp<int64_t>(known.value_or(0), 0, count - 1));
+  int64_t half = count / 2;
+  auto branch = scf::IfOp::create(*this, results, number < half,
+                                  /*addThenBlock=*/true, /*addElseBlock=*/true);
+  InsertionGuard guard(*this);
+  setInsertionPointToStart(branch.thenBlock());
+  scf::YieldOp::create(*this, branchOn(number, half, results, body));
+  setInsertionPointToStart(branch.elseBlock());
+  scf::YieldOp::create(
+      *this, branchOn(number - half, count - half, results,
+                      [&](int64_t rest) { return body(half + rest); }));
+  return branch.getResults();
 }
 
 SmallVector<Type> TensorBuilder::buildScalarRegion(Region &region,

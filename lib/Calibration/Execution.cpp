@@ -16,7 +16,7 @@ using namespace mlir::quant_peft;
 
 OwningOpRef<ModuleOp> quant_peft::raiseCopy(ModuleOp model,
                                             const CompileOptions &options) {
-  if (!model.getOps<exec::EntryOp>().empty()) {
+  if (isPlanned(model)) {
     emitError(
         model.getLoc(),
         "this model is already planned, and has no layers to choose codes for");
@@ -25,6 +25,10 @@ OwningOpRef<ModuleOp> quant_peft::raiseCopy(ModuleOp model,
   CompileOptions onHost;
   onHost.weights = options.weights;
   onHost.inputs = options.inputs;
+  // These decide which layers there are.
+  onHost.preferControlFlow = options.preferControlFlow;
+  onHost.scheme = options.scheme;
+  onHost.rules = options.rules;
   OwningOpRef<ModuleOp> copy = model.clone();
   // The model's own compilation will give the same warnings.
   ScopedDiagnosticHandler quiet(model.getContext(), [](Diagnostic &diagnostic) {

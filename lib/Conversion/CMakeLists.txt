@@ -1,14 +1,22 @@
 quant_peft_library(QuantPeftStablehloToLinalg
+  StablehloToLinalg/ControlFlow.cpp
+  StablehloToLinalg/Converter.cpp
+  StablehloToLinalg/Devices.cpp
   StablehloToLinalg/Elementwise.cpp
-  StablehloToLinalg/Loops.cpp
+  StablehloToLinalg/KnownIntegers.cpp
+  StablehloToLinalg/Random.cpp
   StablehloToLinalg/Rearranging.cpp
+  StablehloToLinalg/RecognizeRandom.cpp
   StablehloToLinalg/Reducing.cpp
+  StablehloToLinalg/ScalarBodies.cpp
   StablehloToLinalg/Scatter.cpp
   StablehloToLinalg/Slicing.cpp
+  StablehloToLinalg/Sorting.cpp
   StablehloToLinalg/SourceOp.cpp
   StablehloToLinalg/SpecialFunctions.cpp
   StablehloToLinalg/StablehloToLinalg.cpp
-  LINK QuantPeftBuilders)
+  StablehloToLinalg/Windows.cpp
+  LINK QuantPeftAnalysis)
 
 quant_peft_library(QuantPeftFromQuant
   QuantToQuantPeft/QuantToQuantPeft.cpp

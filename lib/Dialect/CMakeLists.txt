@@ -25,5 +25,6 @@ quant_peft_library(QuantPeftTiledDialect
 
 quant_peft_library(QuantPeftStablehloReader
   StablehloReader/BooleanConstants.cpp
+  StablehloReader/ModelText.cpp
   StablehloReader/OpReader.cpp
   StablehloReader/StablehloReader.cpp)

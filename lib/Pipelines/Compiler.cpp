@@ -5,11 +5,12 @@
 //===----------------------------------------------------------------------===//
 
 #include "quant-peft/Pipelines/Compiler.h"
+#include "quant-peft/Conversion/Passes.h"
 #include "quant-peft/Dialect/Tiled/Tiled.h"
 #include "quant-peft/Target/DeviceCode.h"
 #include "quant-peft/Target/Pallas.h"
 
-#include "quant-peft/Dialect/StablehloReader/BooleanConstants.h"
+#include "quant-peft/Dialect/StablehloReader/ModelText.h"
 #include "quant-peft/Target/MachineCode.h"
 #include "quant-peft/Target/QpfWriter.h"
 #include "quant-peft/Transforms/Passes.h"
@@ -40,8 +41,12 @@ static OwningOpRef<ModuleOp> parseModel(const std::string &path,
                           "lowered.as_text(debug_info=True) instead";
     return nullptr;
   }
-  unsigned buffer = sources.AddNewSourceBuffer(
-      respellBooleanConstants(std::move(*file)), SMLoc());
+  auto prepared = prepareModelText(std::move(*file));
+  if (!prepared) {
+    emitError(nowhere, toString(prepared.takeError()));
+    return nullptr;
+  }
+  unsigned buffer = sources.AddNewSourceBuffer(std::move(*prepared), SMLoc());
   // The parser reads only the first buffer of a manager.
   llvm::SourceMgr one;
   one.AddNewSourceBuffer(
@@ -53,17 +58,20 @@ static OwningOpRef<ModuleOp> parseModel(const std::string &path,
 
 OwningOpRef<ModuleOp> quant_peft::loadModels(ArrayRef<std::string> paths,
                                              llvm::SourceMgr &sources,
-                                             MLIRContext &context) {
+                                             MLIRContext &context,
+                                             bool keepLongLoops) {
   if (paths.size() == 1)
     return parseModel(paths.front(), sources, context);
 
   OwningOpRef<ModuleOp> merged = ModuleOp::create(UnknownLoc::get(&context));
   for (const std::string &path : paths) {
-    // Inlining first leaves no private functions whose names could clash.
+    // These leave no helper functions and no meshes, whose names could clash.
     OwningOpRef<ModuleOp> model = parseModel(path, sources, context);
     PassManager passes(&context);
     passes.addPass(createNameSignaturePass());
+    passes.addPass(createRecognizeRandomPass());
     passes.addPass(createInlinePass());
+    passes.addPass(createConvertStablehloPass({keepLongLoops}));
     if (!model || failed(passes.run(*model)))
       return nullptr;
     for (auto function : model->getOps<func::FuncOp>()) {
@@ -89,12 +97,13 @@ static LogicalResult runStages(ModuleOp module, const CompileOptions &options,
   PassManager passes(module.getContext());
   // Fails only if the program has registered no such flags, which is fine.
   std::ignore = applyPassManagerCLOptions(passes);
+  applyDefaultTimingPassManagerCLOptions(passes);
   for (StageBuilder stage : stages)
     stage(passes, options);
   return passes.run(module);
 }
 
-static bool isPlanned(ModuleOp module) {
+bool quant_peft::isPlanned(ModuleOp module) {
   return !module.getOps<exec::EntryOp>().empty();
 }
 

@@ -140,17 +140,21 @@ LayerReport::LayerReport(ModuleOp module)
             .second)
       rows.push_back(std::move(row));
   };
-  DenseSet<Value> sources;
+  DenseSet<Value> sources, convolved;
   module.walk([&](Operation *op) {
     if (isa<LayerOpInterface, EmbedOp>(op))
       add(describeLayer(op, sources));
+    else if (auto kernel = op->hasAttr(convolutionAttrName)
+                               ? WeightPath::trace(op->getOperand(1))
+                               : std::nullopt)
+      convolved.insert(kernel->source);
   });
 
   llvm::StringSet<> counted;
   module.walk([&](Operation *op) {
     auto weight = dyn_cast<WeightOp>(op);
-    if (!weight &&
-        !(op->getNumResults() == 1 && sources.contains(op->getResult(0))))
+    Value value = op->getNumResults() == 1 ? op->getResult(0) : Value();
+    if (!weight && !sources.contains(value) && !convolved.contains(value))
       return;
     RankedTensorType type = getTensorType(op->getResult(0));
     if (WeightPath path{op->getResult(0), {}, {}};
@@ -160,16 +164,19 @@ LayerReport::LayerReport(ModuleOp module)
                                                    : path.getOriginalName())
             .second)
       sourceSize += countSourceBytes(path);
-    if (!weight || !hasOtherUse(weight) ||
+    if (!(convolved.contains(value) || (weight && hasOtherUse(weight))) ||
         !isa<FloatType>(type.getElementType()))
       return;
-    Row row{weight.getName().str(), weight.getName().str(), "other",
-            llvm::to_vector(type.getShape()), toString(type.getElementType())};
+    std::string name = weight ? weight.getName().str() : "(constant)";
+    Row row{name, name, "other", llvm::to_vector(type.getShape()),
+            toString(type.getElementType())};
     row.bitsPerWeight = type.getElementTypeBitWidth();
     row.reason = type.getRank() < 2
                      ? "a vector, such as a bias or a scale"
                      : "not the kernel of a layer or a lookup table";
-    if (sources.contains(weight))
+    if (convolved.contains(value))
+      row.reason = "convolutions are not quantized";
+    else if (sources.contains(value))
       row.reason = "a second copy, for a use that is no layer";
     add(std::move(row));
   });

@@ -49,8 +49,9 @@ static SmallVector<std::string> toList(const std::vector<std::string> &values) {
 void quant_peft::buildImportPipeline(OpPassManager &passes,
                                      const CompileOptions &options) {
   passes.addPass(createNameSignaturePass());
+  passes.addPass(createRecognizeRandomPass());
   passes.addPass(createInlinePass());
-  passes.addPass(createConvertStablehloPass());
+  passes.addPass(createConvertStablehloPass({options.preferControlFlow}));
   passes.addPass(createConvertQuantToQuantPeftPass());
   passes.addPass(createExposeKeysPass());
   passes.addPass(
@@ -60,6 +61,9 @@ void quant_peft::buildImportPipeline(OpPassManager &passes,
 
 void quant_peft::buildRaisePipeline(OpPassManager &passes,
                                     const CompileOptions &options) {
+  if (options.preferControlFlow &&
+      (options.scheme != "none" || !options.rules.empty()))
+    passes.addPass(createBranchOnStacksPass());
   passes.addPass(createRaisePass());
   if (options.target != TargetKind::Tiled && !options.plain) {
     passes.addNestedPass<func::FuncOp>(createCSEPass());
@@ -229,6 +233,9 @@ struct StageOptions : PassPipelineOptions<StageOptions> {
                            llvm::cl::desc("Options of quant-peft-grad")};
   Option<std::string> train{*this, "train",
                             llvm::cl::desc("Options of quant-peft-train")};
+  Option<bool> preferControlFlow{
+      *this, "prefer-control-flow",
+      llvm::cl::desc("Keep long loops, and branch on stacks")};
 
   CompileOptions get() const {
     auto ifGiven = [](const Option<std::string> &option) {
@@ -252,7 +259,8 @@ struct StageOptions : PassPipelineOptions<StageOptions> {
              llvm::to_vector(gridOrder), localMemory, alignment, scratch},
             ifGiven(lora),
             ifGiven(grad),
-            ifGiven(train)};
+            ifGiven(train),
+            preferControlFlow};
   }
 };
 } // namespace

@@ -86,6 +86,7 @@ void OutputFile::append(Bytes bytes) {
 }
 
 void OutputFile::overwrite(uint64_t offset, Bytes bytes) {
+  errno = ENOSPC; // For a short write, which sets none.
   if (!error && pwrite(descriptor, bytes.data(), bytes.size(),
                        static_cast<off_t>(offset)) != std::ssize(bytes))
     error = errno;

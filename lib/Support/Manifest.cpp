@@ -6,6 +6,8 @@
 
 #include "quant-peft/Support/Manifest.h"
 
+#include "Json.h"
+
 #include <nlohmann/json.hpp>
 
 namespace qpf {
@@ -24,6 +26,7 @@ using namespace qpf;
 using nlohmann::json;
 
 Result<Manifest> Manifest::parse(Bytes text) {
+  QPF_TRY(checkJsonNesting(text));
   Manifest manifest;
   try {
     json fields = {{"chip", ""},

@@ -6,6 +6,9 @@
 
 #include "quant-peft/Support/Safetensors.h"
 
+#include "Json.h"
+#include "quant-peft/Support/Limits.h"
+
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -15,8 +18,6 @@
 using namespace qpf;
 using nlohmann::json;
 
-/// The format's own limit.
-static constexpr uint64_t maxHeaderSize = 100'000'000;
 static constexpr std::string_view metadataKey = "__metadata__";
 
 static std::optional<std::vector<int64_t>> readSizes(const json &entry,
@@ -45,6 +46,10 @@ static Result<TensorData> readEntry(const json &entry, Bytes data) {
   TensorSpec spec{dtype->get<std::string>(), *shape};
   if (!getDtypeBits(spec.dtype))
     return fail("has the unknown dtype '", spec.dtype, "'");
+  if (std::ssize(*shape) > limits::maxRank)
+    return fail("has rank ", shape->size(), "; the limit is ", limits::maxRank);
+  if (limits::isTooLarge(*shape))
+    return fail("has more than 2^", limits::maxElementsLog2, " elements");
   if (spec.getByteSize() != end - begin)
     return fail("is ", spec.str(), ", which does not take the ", end - begin,
                 " bytes that its offsets span");
@@ -75,6 +80,7 @@ static Status checkCoverage(const NamedTensors &tensors, Bytes data) {
 }
 
 static Result<json> parseHeader(Bytes text) {
+  QPF_TRY(checkJsonNesting(text));
   std::set<std::string> names;
   std::optional<std::string> repeated;
   auto noteName = [&](int depth, json::parse_event_t event, json &value) {
@@ -99,9 +105,12 @@ Status SafetensorsFile::read() {
     return fail("it is too short to hold a header");
   std::memcpy(&headerSize, bytes.data(), sizeof(headerSize));
   bytes = bytes.subspan(sizeof(headerSize));
-  if (headerSize > std::min<uint64_t>(bytes.size(), maxHeaderSize))
+  if (headerSize > bytes.size())
     return fail("the header claims ", headerSize, " bytes, and ", bytes.size(),
                 " follow; is it truncated, or in another format?");
+  if (headerSize > limits::maxHeaderBytes)
+    return fail("the header has ", headerSize, " bytes; the limit is ",
+                limits::maxHeaderBytes);
   Result<json> header = parseHeader(bytes.first(headerSize));
   if (!header)
     return header.getFailure();

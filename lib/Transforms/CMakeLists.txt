@@ -1,5 +1,6 @@
 quant_peft_library(QuantPeftTransforms
   BindWeights.cpp
+  BranchOnStacks.cpp
   Calibration/InstrumentDamage.cpp
   Calibration/InstrumentInputs.cpp
   ExposeKeys.cpp
@@ -19,6 +20,7 @@ quant_peft_library(QuantPeftTransforms
   Plan/OutlineGlobals.cpp
   Plan/PackLayers.cpp
   Plan/PackWeights.cpp
+  Plan/Schedule.cpp
   Plan/StageActivations.cpp
   Quantize.cpp
   Raise.cpp

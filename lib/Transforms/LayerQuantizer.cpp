@@ -45,9 +45,7 @@ static Value gather(TensorBuilder &b, Value tensor, int64_t axis, Value order,
   shape[axis] = b.getIndexAttr(extent);
   Value gathered =
       b.generate(shape, b.along(order, axis), [&](ArrayRef<Term> x) {
-        auto position = llvm::map_to_vector(
-            llvm::seq<int64_t>(std::ssize(shape)),
-            [&](int64_t loop) -> Value { return b.loopIndex(loop); });
+        SmallVector<Value> position = b.loopIndices(shape.size());
         position[axis] = x[0].to(b.getIndexType()).clamp(0, extent - 1);
         return b.extract(tensor, position);
       });

@@ -110,8 +110,10 @@ static LogicalResult nameSignature(func::FuncOp function) {
 namespace {
 struct NameSignature : quant_peft::impl::NameSignaturePassBase<NameSignature> {
   void runOnOperation() override {
+    DenseSet<Operation *> regions = findCalledComputations(getOperation());
     for (auto function : getOperation().getOps<func::FuncOp>())
-      if (function.isPublic() && failed(nameSignature(function)))
+      if (function.isPublic() && !regions.contains(function) &&
+          failed(nameSignature(function)))
         return signalPassFailure();
   }
 };

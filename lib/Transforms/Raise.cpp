@@ -260,8 +260,7 @@ bool LayerBuilder::raise() {
                         matched.kernel, bias, getPathAttr(op));
   layer.setType(inferLayerType(cast<LayerOpInterface>(layer.getDefiningOp()))
                     .clone(type.getElementType()));
-  if (layer.getType() != type)
-    layer = tensor::CastOp::create(b, type, layer);
+  layer = b.castTo(layer, type);
   // Into the same destination, as a loop that accumulates needs to bufferize.
   if (matched.init)
     layer = b.reduce(type.getRank(), b.whole(layer), b.whole(matched.init),
@@ -402,6 +401,8 @@ struct Raise : quant_peft::impl::RaisePassBase<Raise> {
     SmallVector<linalg::LinalgOp> ops;
     getOperation().walk([&](linalg::LinalgOp op) { ops.push_back(op); });
     for (linalg::LinalgOp op : ops) {
+      if (op->hasAttr(convolutionAttrName))
+        continue;
       if (std::optional<MatchedContraction> matched = matchContraction(op))
         ++(LayerBuilder(op, std::move(*matched)).raise() ? numLayers
                                                          : numWithoutWeight);

@@ -12,6 +12,7 @@
 
 #include "DeadOps.h"
 
+#include "quant-peft/Analysis/ControlFlow.h"
 #include "quant-peft/Analysis/LinalgMatchers.h"
 #include "quant-peft/Analysis/Softmax.h"
 #include "quant-peft/Builders/TensorBuilder.h"
@@ -72,6 +73,14 @@ struct Scores {
         labels, [&](unsigned label) { return extents.lookup(label); });
   }
 
+  /// Dynamic if one of their extents is.
+  int64_t count(ArrayRef<unsigned> labels) const {
+    SmallVector<int64_t> shape = getShape(labels);
+    return ShapedType::isDynamicShape(shape)
+               ? ShapedType::kDynamic
+               : ShapedType::getNumElements(shape);
+  }
+
   /// Leaves `label` the `outer` part of its extent, and returns a new label for
   /// the rest.
   unsigned split(unsigned label, int64_t outer) {
@@ -97,9 +106,9 @@ struct Scores {
 // Matching
 //===----------------------------------------------------------------------===//
 
-static bool isNarrowAndStatic(Value value) {
+static bool holdsNarrowFloats(Value value) {
   auto type = dyn_cast<RankedTensorType>(value.getType());
-  return type && type.hasStaticShape() && type.getNumElements() > 0 &&
+  return type && !llvm::is_contained(type.getShape(), 0) &&
          isa<Float16Type, BFloat16Type, Float32Type>(type.getElementType());
 }
 
@@ -108,8 +117,17 @@ static std::optional<MatchedContraction> matchProduct(Value value) {
   std::optional<MatchedContraction> product =
       op ? matchContraction(op) : std::nullopt;
   if (!product || product->init ||
-      !llvm::all_of(op->getOperands(), isNarrowAndStatic))
+      !llvm::all_of(op->getOperands(), holdsNarrowFloats))
     return std::nullopt;
+  // Reshapes by labels need all operands to agree on what is dynamic.
+  DenseMap<unsigned, int64_t> extents;
+  for (auto [operand, map] :
+       llvm::zip(op->getOperands(), op.getIndexingMapsArray()))
+    for (auto [axis, extent] :
+         llvm::enumerate(getTensorType(operand).getShape()))
+      if (extents.try_emplace(map.getDimPosition(axis), extent).first->second !=
+          extent)
+        return std::nullopt;
   return product;
 }
 
@@ -136,6 +154,8 @@ static std::optional<Scores> reshape(Scores scores, Value value) {
   scores.current = {value, {}};
   for (int64_t needed : getTensorType(value).getShape()) {
     Labels &axis = scores.current.axes.emplace_back();
+    if (ShapedType::isDynamic(needed))
+      axis.push_back(rest.pop_back_val());
     while (needed > 1) {
       unsigned label = axis.emplace_back(rest.pop_back_val());
       int64_t extent = scores.extents[label];
@@ -162,9 +182,9 @@ static std::optional<Scores> rearrange(Scores scores, Value value,
       return std::nullopt;
     axes[loop.getPosition()] = labels;
   }
-  if (getTensorType(value).getNumElements() !=
-      getTensorType(scores.current.tensor).getNumElements())
-    return std::nullopt;
+  for (auto [labels, extent] : llvm::zip(axes, getTensorType(value).getShape()))
+    if (scores.count(labels) != extent)
+      return std::nullopt;
   scores.current = {value, axes};
   return scores;
 }
@@ -222,7 +242,7 @@ static std::optional<Scores> matchShares(Value value) {
 }
 
 static std::optional<Scores> matchScores(Value value, Stage stage) {
-  if (!isNarrowAndStatic(value))
+  if (!holdsNarrowFloats(value))
     return std::nullopt;
   if (Value source = matchReshape(value)) {
     std::optional<Scores> scores = matchScores(source, stage);
@@ -277,7 +297,7 @@ static Value arrange(TensorBuilder &b, const Scores &scores,
       b.transpose(b.reshape(source.tensor, scores.getShape(labels)),
                   Contraction::findAxes(join(leading, last), labels));
   SmallVector<int64_t> shape = scores.getShape(leading);
-  shape.push_back(ShapedType::getNumElements(scores.getShape(last)));
+  shape.push_back(scores.count(last));
   return b.reshape(tensor, shape);
 }
 
@@ -354,15 +374,15 @@ static Value raiseAt(TensorBuilder &b, Value result,
       !std::isnormal(cap))
     return {};
 
-  auto count = [&](const Labels &labels) {
-    return ShapedType::getNumElements(scores->getShape(labels));
-  };
-  if (count({keyLabel}) < limits.minKeys ||
-      std::max(count(depth), count(features)) > limits.maxHeadSize)
+  int64_t numKeys = scores->count(keyLabel),
+          numFeatures = scores->count(features);
+  if ((ShapedType::isStatic(numKeys) && numKeys < limits.minKeys) ||
+      ShapedType::isDynamicShape({scores->count(depth), numFeatures}) ||
+      std::max(scores->count(depth), numFeatures) > limits.maxHeadSize)
     return {};
 
   SmallVector<int64_t> shape = scores->getShape(rows);
-  shape.push_back(count(features));
+  shape.push_back(numFeatures);
   Value queries = arrange(b, *scores, query, rows, depth),
         allKeys = arrange(b, *scores, key, keys, depth),
         values = arrange(b, *scores, value, keys, features),
@@ -390,13 +410,15 @@ struct RaiseAttention
   void runOnOperation() override {
     RaiseAttentionPassOptions limits{minKeys, maxHeadSize};
     for (auto function : getOperation().getOps<func::FuncOp>()) {
-      for (auto op : function.getOps<linalg::LinalgOp>()) {
+      if (function.isExternal())
+        continue;
+      for (Operation *op : getPlanOps(function.front())) {
         std::optional<MatchedContraction> product =
             op->getNumResults() == 1 ? matchProduct(op->getResult(0))
                                      : std::nullopt;
         if (!product)
           continue;
-        TensorBuilder b(op.getLoc(), op);
+        TensorBuilder b(op->getLoc(), op);
         Value raised = raiseAt(b, op->getResult(0), *product, limits);
         if (!raised) {
           product->swapOperands();

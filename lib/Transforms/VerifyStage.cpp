@@ -4,6 +4,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "quant-peft/Analysis/ControlFlow.h"
 #include "quant-peft/Analysis/Extents.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
 #include "quant-peft/Dialect/Tiled/Tiled.h"
@@ -46,19 +47,10 @@ static LogicalResult verifySignature(func::FuncOp function) {
   return success();
 }
 
-/// Sizes in bytes are computed without checks from here on.
-static bool isTooLarge(Type type) {
-  constexpr double maxElements = 0x1p48;
-  auto tensor = dyn_cast<RankedTensorType>(type);
-  double count = 1;
-  for (int64_t extent : tensor ? tensor.getShape() : ArrayRef<int64_t>())
-    count *= static_cast<double>(std::max<int64_t>(extent, 1));
-  return count > maxElements;
-}
-
 static LogicalResult verifyModel(Operation *op) {
   if (auto function = dyn_cast<func::FuncOp>(op)) {
-    if (failed(verifySignature(function)))
+    if (failed(checkTensorLimits(op, function.getArgumentTypes())) ||
+        failed(verifySignature(function)))
       return failure();
     if (!function.isPublic() || !function.getBody().hasOneBlock())
       return emitError(op->getLoc()) << "function '" << function.getName()
@@ -66,8 +58,8 @@ static LogicalResult verifyModel(Operation *op) {
                                         "run quant-peft-inline first";
     return success();
   }
-  if (!isa<func::FuncOp, ModuleOp>(op->getParentOp()) &&
-      isIn(op, {"quant_peft"}))
+  if (isIn(op, {"quant_peft"}) && !isa<ModuleOp>(op->getParentOp()) &&
+      !isInPlan(op))
     return emitError(op->getLoc())
            << "unsupported op '" << op->getName() << "' inside '"
            << op->getParentOp()->getName() << "'";
@@ -77,9 +69,8 @@ static LogicalResult verifyModel(Operation *op) {
   if (!isKnown || isa<ModuleOp>(op->getParentOp()))
     return emitError(op->getLoc())
            << "unsupported op '" << op->getName() << "'";
-  if (llvm::any_of(op->getResultTypes(), isTooLarge))
-    return emitError(op->getLoc())
-           << "'" << op->getName() << "' has more than 2^48 elements";
+  if (failed(checkTensorLimits(op, op->getResultTypes())))
+    return failure();
   auto resource = op->getAttrOfType<DenseResourceElementsAttr>("value");
   if (resource && !resource.getRawHandle().getBlob())
     return emitError(op->getLoc())
@@ -119,7 +110,7 @@ static LogicalResult verifyPlan(Operation *op) {
   if (isa<ModuleOp>(op->getParentOp()))
     isAllowed = isa<exec::GlobalOp, exec::EntryOp>(op);
   else if (op->getParentOfType<exec::EntryOp>())
-    isAllowed = isIn(op, {"arith", "cf", "exec", "scf"}) &&
+    isAllowed = isIn(op, {"arith", "cf", "exec", "math", "scf"}) &&
                 llvm::none_of(op->getResultTypes(), llvm::IsaPred<TensorType>);
   else if (op->getParentOfType<func::FuncOp>())
     isAllowed =

@@ -101,8 +101,8 @@ static FailureOr<HostTensor> readConstant(arith::ConstantOp op) {
 }
 
 /// -inf is allowed outside layers, where checkpoints store it in masks.
-static LogicalResult checkFinite(const HostTensor &tensor,
-                                 const WeightPath &path, bool allowMasks) {
+static std::optional<int64_t> findNonFinite(const HostTensor &tensor,
+                                            bool allowMasks) {
   Type type = tensor.getType().getElementType();
   FloatCodec codec(type);
   for (int64_t index : llvm::seq(tensor.getNumElements())) {
@@ -112,12 +112,26 @@ static LogicalResult checkFinite(const HostTensor &tensor,
     if (type.isF64())
       std::memcpy(&value, tensor.at(index), sizeof(value));
     if (!std::isfinite(value) && !(allowMasks && value < 0))
-      return emitAbout(path)
-             << " holds " << (std::isnan(value) ? "NaN" : "an infinity")
-             << " at [" << delinearize(index, computeStrides(tensor.getShape()))
-             << "]";
+      return index;
   }
-  return success();
+  return std::nullopt;
+}
+
+/// Reads only the part that is `used`, since a stack has many parts. The place
+/// is given in the tensor as it is `stored`.
+static LogicalResult checkFinite(const HostTensor &used,
+                                 const HostTensor &stored,
+                                 const WeightPath &path, bool allowMasks) {
+  if (!findNonFinite(used, allowMasks))
+    return success();
+  int64_t index = findNonFinite(stored, allowMasks).value_or(0);
+  bool isNaN = std::isnan(
+      FloatCodec(stored.getType().getElementType()).load(stored.at(index)));
+  return emitAbout(path) << " holds " << (isNaN ? "NaN" : "an infinity")
+                         << " at ["
+                         << delinearize(index,
+                                        computeStrides(stored.getShape()))
+                         << "]";
 }
 
 FailureOr<HostTensor> Evaluator::follow(const WeightPath &path) {
@@ -128,10 +142,6 @@ FailureOr<HostTensor> Evaluator::follow(const WeightPath &path) {
   if (failed(stored))
     return failure();
   HostTensor tensor = *stored;
-  if ((weight || isLayerWeight) &&
-      isa<FloatType>(tensor.getType().getElementType()) &&
-      failed(checkFinite(tensor, path, /*allowMasks=*/!isLayerWeight)))
-    return failure();
 
   for (const WeightPath::View &view : path.views) {
     ArrayRef<int64_t> parameters = view.parameters;
@@ -144,6 +154,10 @@ FailureOr<HostTensor> Evaluator::follow(const WeightPath &path) {
           tensor.slice(parameters.take_front(view.shape.size()), view.shape,
                        parameters.take_back(view.shape.size()));
   }
+  if ((weight || isLayerWeight) &&
+      isa<FloatType>(tensor.getType().getElementType()) &&
+      failed(checkFinite(tensor, *stored, path, /*allowMasks=*/!isLayerWeight)))
+    return failure();
   for (Type type : path.conversions)
     tensor = tensor.convert(type);
   return tensor;

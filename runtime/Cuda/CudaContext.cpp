@@ -51,9 +51,10 @@ private:
   Status reserve(Pool &pool, uint64_t size, const char *purpose);
   Result<std::vector<void *>> placeTensors(const Function &function,
                                            const std::vector<Bytes> &tensors);
-  Result<const Graph *> findGraph(const Function &function,
-                                  const CallSizes &sizes,
-                                  const std::vector<void *> &bindings);
+  Status launch(const Function &function, const CallSizes &sizes,
+                const std::vector<void *> &bindings, int64_t &requirement);
+  Status launchDirectly(const WorkList &work);
+  Status wait(const WorkList &work, int64_t &requirement);
   Status replay(const Function &function, const CallSizes &sizes,
                 const std::vector<Bytes> &tensors, int64_t &requirement);
   Status copyUnlessSame(const void *target, const void *source, size_t size);
@@ -158,31 +159,72 @@ CudaContext::placeTensors(const Function &function,
   return places;
 }
 
-Result<const CudaContext::Graph *>
-CudaContext::findGraph(const Function &function, const CallSizes &sizes,
-                       const std::vector<void *> &bindings) {
+/// Sets `requirement` if a check in `work` has failed.
+Status CudaContext::wait(const WorkList &work, int64_t &requirement) {
+  uint64_t failure = 0;
+  if (work.hasChecks())
+    QPF_TRY(copyUnlessSame(&failure, status.memory.get(), sizeof(failure)));
+  QPF_TRY(driver.check(driver.synchronize(stream.get()), failureAdvice));
+  if (failure == 0)
+    return ok();
+  requirement = work.findRequirement(failure);
+  return clearStatus();
+}
+
+Status CudaContext::launchDirectly(const WorkList &work) {
+  QPF_TRY(reserve(workspace, work.getWorkspaceSize(), "scratch memory"));
+  return work.enqueue(*device, stream.get(), status.memory.get(),
+                      workspace.memory.get());
+}
+
+/// A plan that decides by its data cannot be a graph, and runs piece by piece.
+Status CudaContext::launch(const Function &function, const CallSizes &sizes,
+                           const std::vector<void *> &bindings,
+                           int64_t &requirement) {
   std::vector<uintptr_t> key = {reinterpret_cast<uintptr_t>(&function),
                                 reinterpret_cast<uintptr_t>(weights)};
   key.insert(key.end(), sizes.inputExtents.begin(), sizes.inputExtents.end());
   for (void *binding : bindings)
     key.push_back(reinterpret_cast<uintptr_t>(binding));
-  if (auto known = graphs.find(key); known != graphs.end())
-    return &known->second;
+  auto known = graphs.find(key);
+  if (known == graphs.end()) {
+    Status progress = ok();
+    auto readFlag = [&](const WorkList &work, const void *address) {
+      uint8_t flag = 0;
+      progress = [&]() -> Status {
+        QPF_TRY(launchDirectly(work));
+        QPF_TRY(copyUnlessSame(&flag, address, sizeof(flag)));
+        return wait(work, requirement);
+      }();
+      return progress && !requirement ? std::optional<bool>(flag & 1)
+                                      : std::nullopt;
+    };
+    WorkList work(function.run,
+                  createFrame(function, arena.memory.get(), bindings, sizes),
+                  readFlag);
+    QPF_TRY(progress);
+    if (!work.isWhole()) {
+      QPF_TRY(launchDirectly(work));
+      return wait(work, requirement);
+    }
 
-  if (graphs.size() == maxGraphs)
-    graphs.clear();
-  WorkList work(function.run,
-                createFrame(function, arena.memory.get(), bindings, sizes));
-  QPF_TRY(reserve(workspace, work.getWorkspaceSize(), "scratch memory"));
-  Result<Resource> instance =
-      work.instantiate(*device, captureStream.get(), status.memory.get(),
-                       workspace.memory.get());
-  if (!instance)
-    return instance.getFailure();
-  return &graphs
-              .try_emplace(std::move(key),
-                           Graph{std::move(work), std::move(*instance)})
-              .first->second;
+    if (graphs.size() == maxGraphs)
+      graphs.clear();
+    QPF_TRY(reserve(workspace, work.getWorkspaceSize(), "scratch memory"));
+    Result<Resource> instance =
+        work.instantiate(*device, captureStream.get(), status.memory.get(),
+                         workspace.memory.get());
+    if (!instance)
+      return instance.getFailure();
+    known = graphs
+                .try_emplace(std::move(key),
+                             Graph{std::move(work), std::move(*instance)})
+                .first;
+  }
+  const Graph &graph = known->second;
+  QPF_TRY(driver.check(driver.launchGraph(graph.instance.get(), stream.get()),
+                       failureAdvice));
+  return graph.work.hasChecks() ? wait(graph.work, requirement) : ok();
 }
 
 Status CudaContext::copyUnlessSame(const void *target, const void *source,
@@ -201,25 +243,13 @@ Status CudaContext::replay(const Function &function, const CallSizes &sizes,
   Result<std::vector<void *>> places = placeTensors(function, tensors);
   if (!places)
     return places.getFailure();
-  Result<const Graph *> graph = findGraph(function, sizes, *places);
-  if (!graph)
-    return graph.getFailure();
 
   for (int64_t i = 0; i < function.input_count; ++i)
     QPF_TRY(copyUnlessSame((*places)[i], tensors[i].data(), tensors[i].size()));
-  QPF_TRY(
-      driver.check(driver.launchGraph((*graph)->instance.get(), stream.get()),
-                   failureAdvice));
-  uint64_t failure = 0;
-  if ((*graph)->work.hasChecks())
-    QPF_TRY(copyUnlessSame(&failure, status.memory.get(), sizeof(failure)));
+  QPF_TRY(launch(function, sizes, *places, requirement));
   for (size_t i = function.input_count; i < tensors.size(); ++i)
     QPF_TRY(copyUnlessSame(tensors[i].data(), (*places)[i], tensors[i].size()));
-  QPF_TRY(driver.check(driver.synchronize(stream.get()), failureAdvice));
-  if (failure == 0)
-    return ok();
-  requirement = (*graph)->work.findRequirement(failure);
-  return clearStatus();
+  return driver.check(driver.synchronize(stream.get()), failureAdvice);
 }
 
 Result<int64_t> CudaContext::run(const Function &function,

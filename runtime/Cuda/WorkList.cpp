@@ -14,7 +14,8 @@ static WorkList &getList(const Frame *frame) {
   return *static_cast<WorkList *>(frame->workList);
 }
 
-WorkList::WorkList(format::RunFunction plan, Frame frame) {
+WorkList::WorkList(format::RunFunction plan, Frame frame, FlagReader reader)
+    : reader(std::move(reader)) {
   frame.workList = this;
   frame.launchOnDevice = [](const Frame *frame,
                             const format::DeviceLaunch *launch) {
@@ -30,12 +31,25 @@ WorkList::WorkList(format::RunFunction plan, Frame frame) {
     while (list.numPlaced < list.steps.size())
       list.steps[list.numPlaced++].numEarlierRequirements = numEarlier;
   };
+  frame.readFlag = [](const Frame *frame, const void *flag) -> int64_t {
+    return getList(frame).readFlag(flag);
+  };
   plan(&frame);
+}
+
+bool WorkList::readFlag(const void *flag) {
+  std::optional<bool> value = reader ? reader(*this, flag) : std::nullopt;
+  if (!value)
+    reader = nullptr;
+  hasReadFlag = true;
+  steps.clear();
+  numPlaced = 0;
+  return value.value_or(false);
 }
 
 void WorkList::add(const format::DeviceLaunch &launch,
                    std::optional<format::DeviceTensor> tensor) {
-  if (launch.blocks == 0)
+  if (launch.blocks == 0 || !reader)
     return;
   steps.push_back({launch,
                    {launch.arguments, launch.arguments + launch.numArguments},

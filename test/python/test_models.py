@@ -1,14 +1,9 @@
 """Exported models through the command line, against what JAX and gemma.peft recorded."""
 
-import platform
-
-import jax
-import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-import quant_peft
-from conftest import CHIPS, MODELS, ROOT, run_tool
+from conftest import CHIPS, MODELS, run_tool
 from reference import assert_close
 
 NAMES = sorted(path.name for path in MODELS.iterdir() if path.is_dir())
@@ -61,7 +56,7 @@ def test_int4(tmp_path, name, prefix, lowering):
     check(run_model(tmp_path, name, VARIANTS[prefix], *lowering), name, prefix)
 
 
-@pytest.mark.parametrize("name", ["gpt2_tiny", "gemma_prefill"])
+@pytest.mark.parametrize("name", ["gpt2_tiny", "gpt2_scan", "gpt2_symbolic", "gemma_prefill"])
 def test_tuned_plain_and_simulated_agree(tmp_path, name):
     plain = run_model(tmp_path, name, "--quantize=q4_0", "--plain")
     for flags in "--quantize=q4_0", "--simulate=q4_0", "--quantize=q4_0 --target=cuda --gpu=sm_90a":
@@ -69,16 +64,13 @@ def test_tuned_plain_and_simulated_agree(tmp_path, name):
             assert_close(value, plain[key])
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the files hold x86-64 code")
-@pytest.mark.parametrize(
-    "file", sorted((ROOT / "test/released").glob("*.qpf")), ids=lambda path: path.stem
-)
-def test_files_of_every_format_version_run(file):
-    inputs = load_file(MODELS / "small_module/inputs.safetensors")
-    check(quant_peft.load(file)(inputs), "small_module", "int4/")
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the file holds x86-64 code")
-def test_a_released_tiled_file_runs():
-    got = quant_peft.load(ROOT / "test/released/tiled/version-4.qpf")(key=np.uint32([0, 42]))
-    np.testing.assert_array_equal(got, jax.random.uniform(jax.random.key(42), (20, 300)))
+def test_a_symbolic_model_runs_at_other_sizes(build):
+    """It is causal, so part of the recorded tokens gives part of the recorded logits."""
+    folder = MODELS / "gpt2_symbolic"
+    weights, inputs, expected = (
+        load_file(folder / f"{name}.safetensors") for name in ("weights", "inputs", "expected")
+    )
+    model = build((folder / "model.mlir").read_text(), weights)
+    for rows, length in ([1], 1), ([0, 1, 1, 0, 1], 5):
+        got = model(tokens=inputs["tokens"][rows, :length])
+        assert_close(got, expected["output"][rows, :length])

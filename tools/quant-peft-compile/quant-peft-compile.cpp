@@ -170,6 +170,11 @@ struct Flags {
       return flag.getNumOccurrences() ? std::optional(flag.getValue())
                                       : std::nullopt;
     };
+    // IR from before the plan may yet be trained or calibrated.
+    bool preferControlFlow =
+        !isTiled && !ifGiven(lora) && !ifGiven(grad) && !ifGiven(train) &&
+        tuning.samples.empty() &&
+        (!lastStage.getNumOccurrences() || lastStage >= Stage::Plan);
     return CompileOptions{{weights.begin(), weights.end()},
                           {inputs.begin(), inputs.end()},
                           scheme,
@@ -188,7 +193,8 @@ struct Flags {
                           tiling.get(),
                           ifGiven(lora),
                           ifGiven(grad),
-                          ifGiven(train)};
+                          ifGiven(train),
+                          preferControlFlow};
   }
 };
 } // namespace
@@ -249,7 +255,8 @@ static bool run(const Flags &flags) {
     llvm::sys::RemoveFileOnSignal(output->getTemporaryPath());
   }
   ModelReader reader;
-  OwningOpRef<ModuleOp> module = reader.load(flags.models);
+  OwningOpRef<ModuleOp> module =
+      reader.load(flags.models, options->preferControlFlow);
   if (!module)
     return false;
   ScratchFile codes;
@@ -276,6 +283,7 @@ int main(int argc, char **argv) {
   llvm::InitLLVM init(argc, argv);
   Flags flags;
   registerPassManagerCLOptions();
+  registerDefaultTimingManagerCLOptions();
   cl::HideUnrelatedOptions(
       {&flags.category, &flags.tiling.category, &flags.tuning.category});
   cl::ParseCommandLineOptions(argc, argv,

@@ -4,7 +4,9 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "quant-peft/Dialect/StablehloReader/BooleanConstants.h"
+#include "../Reporting.h"
+
+#include "quant-peft/Dialect/StablehloReader/ModelText.h"
 #include "quant-peft/Dialect/StablehloReader/StablehloReader.h"
 #include "quant-peft/Pipelines/Pipelines.h"
 
@@ -12,7 +14,6 @@
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
 #include "mlir/Transforms/Passes.h"
 #include "llvm/Support/InitLLVM.h"
-#include "llvm/Support/ToolOutputFile.h"
 #include "llvm/Support/WithColor.h"
 
 using namespace mlir;
@@ -29,15 +30,21 @@ int main(int argc, char **argv) {
       argc, argv, "quant-peft optimizer driver\n", registry);
   std::string problem;
   auto input = openInputFile(inputPath, &problem);
-  auto output = input ? openOutputFile(outputPath, &problem) : nullptr;
-  if (!output) {
-    llvm::WithColor::error() << problem << "\n";
+  auto prepared = input ? quant_peft::prepareModelText(std::move(input))
+                        : llvm::createStringError(problem);
+  if (!prepared) {
+    llvm::WithColor::error() << toString(prepared.takeError()) << "\n";
     return 1;
   }
-  if (failed(MlirOptMain(output->os(),
-                         quant_peft::respellBooleanConstants(std::move(input)),
-                         registry, MlirOptMainConfig::createFromCLOptions())))
+
+  // A file is written only once all of it is there.
+  bool isFile = outputPath != "-";
+  std::string text;
+  llvm::raw_string_ostream buffer(text);
+  if (failed(MlirOptMain(isFile ? buffer
+                                : static_cast<raw_ostream &>(llvm::outs()),
+                         std::move(*prepared), registry,
+                         MlirOptMainConfig::createFromCLOptions())))
     return 1;
-  output->keep();
-  return 0;
+  return quant_peft::writeText(outputPath, text) ? 0 : 1;
 }

@@ -32,6 +32,9 @@ private:
   ScalarBuilder &b;
 };
 
+/// Reports at `op` the first of `types` whose rank or size is too large.
+LogicalResult checkTensorLimits(Operation *op, TypeRange types);
+
 /// Whether `op` gives its operand's bytes another shape.
 bool isBufferView(Operation *op);
 

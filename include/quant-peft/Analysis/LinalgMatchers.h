@@ -54,7 +54,7 @@ Value matchUnary(Value value) {
   return {};
 }
 
-/// If `value` is a collapse or an expansion between static shapes, its source.
+/// If `value` is a collapse or an expansion of static axes, its source.
 Value matchReshape(Value value);
 
 /// `init` plus a contraction of floats. `init` is null if it is zero.

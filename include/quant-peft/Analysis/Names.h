@@ -7,7 +7,8 @@
 #ifndef QUANT_PEFT_ANALYSIS_NAMES_H
 #define QUANT_PEFT_ANALYSIS_NAMES_H
 
-#include "mlir/IR/Location.h"
+#include "mlir/IR/Operation.h"
+#include "llvm/ADT/DenseSet.h"
 
 #include <string>
 
@@ -20,6 +21,10 @@ std::string joinTreePath(StringRef path);
 /// The modules that enclose an op, such as `Llama/layers_0/q_proj`, without
 /// what JAX adds for transformations, equations and primitives. May be empty.
 std::string getModulePath(Location location);
+
+/// The functions that stand for the regions of StableHLO's custom calls. They
+/// may be public, but are not for callers.
+llvm::DenseSet<Operation *> findCalledComputations(Operation *module);
 
 } // namespace mlir::quant_peft
 

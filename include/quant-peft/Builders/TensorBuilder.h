@@ -45,6 +45,8 @@ public:
   OpFoldResult toExtent(Term extent, bool isStatic);
   /// The position in loop `loop`, inside a body.
   Term loopIndex(int64_t loop);
+  /// Those in the first `count` loops.
+  SmallVector<Value> loopIndices(size_t count);
   Term extract(Value tensor, ValueRange indices);
 
   Value empty(ArrayRef<OpFoldResult> shape, Type elementType);
@@ -63,15 +65,21 @@ public:
   Value convert(Value tensor, Type elementType);
   /// Axis `i` of the result is axis `permutation[i]` of `tensor`.
   Value transpose(Value tensor, ArrayRef<int64_t> permutation);
-  /// For static shapes.
+  Value reshape(Value tensor, ArrayRef<OpFoldResult> shape);
+  /// The dynamic extents of `shape` are those of `tensor`, in order.
   Value reshape(Value tensor, ArrayRef<int64_t> shape);
+  Value reshape(Value tensor, std::initializer_list<int64_t> shape) {
+    return reshape(tensor, ArrayRef(shape));
+  }
+  /// `tensor` as a `type` that knows more or less of its shape.
+  Value castTo(Value tensor, Type type);
   /// Merges all axes into one.
   Value flatten(Value tensor);
   /// Merges the axes from `first` on, which must exist.
   Value mergeAxes(Value tensor, int64_t first);
   /// Replaces the last axis by `extents`, which have its number of elements.
   Value splitLastAxis(Value tensor, ArrayRef<OpFoldResult> extents);
-  /// Surrounds a tensor of static shape with `scalar`.
+  /// Surrounds a tensor with `scalar`.
   Value pad(Value tensor, Value scalar, ArrayRef<int64_t> low,
             ArrayRef<int64_t> high);
 
@@ -90,6 +98,11 @@ public:
   /// converts to `elementType`. `bias` may be null.
   Value addBias(Value sum, ArrayRef<unsigned> labels, Value bias,
                 ArrayRef<unsigned> biasLabels, Type elementType);
+
+  /// Branches to what `body` builds for the number below `count` that is
+  /// nearest to `number`.
+  SmallVector<Value> branchOn(Term number, int64_t count, TypeRange results,
+                              function_ref<SmallVector<Value>(int64_t)> body);
 
   /// Fills a region of an `exec` op, and returns the types that it yields.
   SmallVector<Type> buildScalarRegion(Region &region, TypeRange arguments,

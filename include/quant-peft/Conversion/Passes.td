@@ -16,16 +16,35 @@ defvar tensorDialects = [
 
 defvar loopDialects = ["::mlir::cf::ControlFlowDialect", "::mlir::scf::SCFDialect"];
 
+def RecognizeRandomPass : Pass<"quant-peft-recognize-random", "ModuleOp"> {
+  let summary = "Find the hash behind jax.random";
+  let description = [{
+    JAX spells Threefry out in a function whose name starts with `threefry2x32`.
+    If that function gives Threefry's known answer, each call of it becomes a
+    `custom_call`, which `quant-peft-convert-stablehlo` turns into `bits` or
+    `threefry2x32`. It must run before calls are inlined.
+  }];
+  let dependentDialects = tensorDialects;
+}
+
 def ConvertStablehloPass : Pass<"quant-peft-convert-stablehlo", "ModuleOp"> {
   let summary = "Convert StableHLO and CHLO to linalg on tensors";
   let description = [{
     Matches ops by name, so it works on the real dialects, on what the
     syntax-only reader gives, and on unregistered ops. Calls must already be
     inlined. Unsigned integers become signless, and signatures are marked with
-    `quant_peft.unsigned`. Each kind of unsupported op is reported once. A
-    `while` is unrolled, so its condition must follow from constants.
+    `quant_peft.unsigned`. Each kind of unsupported op is reported once.
+
+    Arithmetic on small integer tensors is folded, or becomes scalar if it is on
+    extents. A `while` whose steps follow from constants is unrolled, up to
+    200,000 ops, or up to 1,024 steps if it goes through a stack of layers. Other
+    loops, and branches, become `scf` ops on tensors.
   }];
-  let dependentDialects = !listconcat(tensorDialects, ["QuantPeftDialect", "::mlir::scf::SCFDialect"]);
+  let options = [
+    Option<"keepLongLoops", "keep-long-loops", "bool", "false",
+           "Unroll more than 32 steps only for a stack of layers">
+  ];
+  let dependentDialects = !listconcat(tensorDialects, loopDialects, ["QuantPeftDialect"]);
 }
 
 def ConvertQuantToQuantPeftPass : Pass<"convert-quant-to-quant-peft", "ModuleOp"> {

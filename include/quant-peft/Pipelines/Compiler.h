@@ -15,10 +15,14 @@
 namespace mlir::quant_peft {
 
 /// Parses models into one module, so that their functions share weights. With
-/// several files, each one's `main` takes the stem of its file's name.
+/// several files, each one's `main` takes the stem of its file's name, and
+/// StableHLO is converted at once, with `keepLongLoops` as its pass has it.
 OwningOpRef<ModuleOp> loadModels(ArrayRef<std::string> paths,
-                                 llvm::SourceMgr &sources,
-                                 MLIRContext &context);
+                                 llvm::SourceMgr &sources, MLIRContext &context,
+                                 bool keepLongLoops = false);
+
+/// Whether `module` is past the stages that know of layers.
+bool isPlanned(ModuleOp module);
 
 enum class OutputKind : uint8_t { Qpf, Assembly };
 

@@ -44,6 +44,9 @@ struct CompileOptions {
   /// The options of `quant-peft-lora`, `-grad` and `-train`, each of which runs
   /// if it has any, even empty ones.
   std::optional<std::string> lora = {}, grad = {}, train = {};
+  /// Keep long loops, and branch on weights that data picks so that they can be
+  /// quantized. Gradients, calibration and the tiled target take neither.
+  bool preferControlFlow = false;
 };
 
 /// Reads the options of a stage's pipeline, such as "scheme=int4 target=cuda".

@@ -20,9 +20,10 @@ namespace qpf::format {
 
 inline constexpr std::array<char, 8> magic = {'\x89', 'Q',  'P',    'F',
                                               '\r',   '\n', '\x1a', '\n'};
-inline constexpr uint64_t formatVersion = 4;
+inline constexpr uint64_t formatVersion = 5;
 /// Code of version 1 uses only the fields of a Frame up to `threadPool`, of
-/// version 2 those up to `failure`, and of version 3 those up to `workList`.
+/// version 2 those up to `failure`, of version 3 those up to `workList`, and of
+/// version 4 those up to `localMemories`.
 inline constexpr uint64_t oldestFormatVersion = 1;
 
 /// The weights section starts on a page boundary.
@@ -124,6 +125,10 @@ struct Frame {
   /// For the tiled target: that of each of the `threads`, which starts on a
   /// page and has the size in the manifest.
   void *const *localMemories;
+
+  /// For a GPU: waits for the launches so far, and returns the boolean at
+  /// `flag`. After a failure it returns 0, which ends every loop.
+  int64_t (*readFlag)(const Frame *frame, const void *flag);
 };
 
 /// Stores the dynamic extents of the results and returns the bytes of arena

@@ -7,6 +7,8 @@
 #ifndef QUANT_PEFT_TRANSFORMS_INSTRUMENTATION_H
 #define QUANT_PEFT_TRANSFORMS_INSTRUMENTATION_H
 
+#include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
+
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/BuiltinOps.h"
 
@@ -25,9 +27,21 @@ inline std::string nameDamage(size_t layer, size_t scheme) {
 
 /// The function that calibration runs: the first public one.
 inline FailureOr<func::FuncOp> findCalibratedFunction(ModuleOp module) {
-  for (auto function : module.getOps<func::FuncOp>())
-    if (function.isPublic() && function.getBody().hasOneBlock())
-      return function;
+  for (auto function : module.getOps<func::FuncOp>()) {
+    if (!function.isPublic() || !function.getBody().hasOneBlock())
+      continue;
+    WalkResult walked = function.walk([&](Operation *op) -> WalkResult {
+      if (!isa<LayerOpInterface, EmbedOp>(op) || op->getParentOp() == function)
+        return success();
+      return emitError(
+          op->getLoc(),
+          "calibration cannot observe a layer in a branch, or in a "
+          "loop that is not unrolled");
+    });
+    if (walked.wasInterrupted())
+      return failure();
+    return function;
+  }
   return emitError(module.getLoc(),
                    "calibration needs a public function of one block");
 }

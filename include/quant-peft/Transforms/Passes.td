@@ -32,7 +32,8 @@ def InlinePass : Pass<"quant-peft-inline", "ModuleOp"> {
   let summary = "Inline every call and composite, and drop private functions";
   let description = [{
     Unlike the stock inliner it accepts unregistered ops. Recursion and calls to
-    functions without a body are errors.
+    functions without a body are errors, and so are calls nested over 256 deep and
+    a function that would grow past 4,000,000 ops.
   }];
 }
 
@@ -63,6 +64,16 @@ def BindWeightsPass : Pass<"quant-peft-bind-weights", "ModuleOp"> {
 //===----------------------------------------------------------------------===//
 // Raise and rewrite
 //===----------------------------------------------------------------------===//
+
+def BranchOnStacksPass : Pass<"quant-peft-branch-on-stacks", "ModuleOp"> {
+  let summary = "Give each weight that data may pick from a stack its own layer";
+  let description = [{
+    A contraction with `stack[i]`, where `i` is known only at run time, becomes
+    a branch for each `i`, up to 1,024 of them. So a routed expert, or a layer in
+    a loop that may end early, can be raised and quantized.
+  }];
+  let dependentDialects = !listconcat(builderDialects, ["::mlir::scf::SCFDialect"]);
+}
 
 def RaisePass : Pass<"quant-peft-raise", "ModuleOp"> {
   let summary = "Find the dense, einsum and embedding layers";
@@ -324,6 +335,7 @@ def NormalizePass : Pass<"quant-peft-normalize", "ModuleOp"> {
   let description = [{
     Also asserts that dynamic extents agree, and computes each from the extents
     of the function's arguments. An assertion about data moves into a kernel.
+    What loops and branches compute or check of extents moves out of them.
   }];
   let dependentDialects = !listconcat(builderDialects, [
     "::mlir::affine::AffineDialect", "::mlir::cf::ControlFlowDialect"]);
@@ -349,9 +361,11 @@ def AssignBuffersPass : Pass<"quant-peft-assign-buffers", "ModuleOp"> {
   let description = [{
     Results are written where the caller wants them. Slices and scatters update a
     dead value in place, and so does an elementwise kernel whose result goes to
-    that donated buffer. Buffers that are never live together share memory.
+    that donated buffer. Buffers that are never live together share memory. A loop
+    keeps its state in the same buffers from step to step.
   }];
-  let dependentDialects = ["exec::ExecDialect", "::mlir::arith::ArithDialect"];
+  let dependentDialects = ["exec::ExecDialect", "::mlir::arith::ArithDialect",
+                           "::mlir::cf::ControlFlowDialect", "::mlir::scf::SCFDialect"];
   let statistics = [Statistic<"numCopies", "copies", "Copies between buffers">];
 }
 

@@ -41,6 +41,9 @@ private:
   LLVM::LLVMFuncOp generateLauncher(func::FuncOp kernel,
                                     size_t number) override;
   void handleChecks(Address frame, int64_t numEarlier) override;
+  Term readFlag(Address, Address flag) override {
+    return b.load(b.getI1Type(), 1, flag);
+  }
 
   std::unique_ptr<KernelGenerator>
   createGenerator(func::FuncOp kernel, CpuEmitter &elements, Address output);

@@ -173,6 +173,10 @@ private:
     callRuntime(frame, offsetof(Frame, placeChecks),
                 b.constant(word, numEarlier));
   }
+  Term readFlag(Address frame, Address flag) override {
+    return b.term(callRuntime(frame, offsetof(Frame, readFlag), flag, word)) >
+           0;
+  }
 
   void generateKernel(func::FuncOp kernel, StringRef name, const Grid &onHost,
                       size_t gridNumber);
@@ -288,8 +292,10 @@ void ModuleGenerator::launch(Address frame, const std::string &name,
        b.constant(word, grid.threads), b.constant(word, grid.sharedBytes),
        grid.workspaceBytes ? grid.workspaceBytes.to(word) : b.constant(word, 0),
        arguments, b.constant(word, numArguments)});
-  if (!grid.mapped)
-    return callRuntime(frame, offsetof(Frame, launchOnDevice), launch);
+  if (!grid.mapped) {
+    callRuntime(frame, offsetof(Frame, launchOnDevice), launch);
+    return;
+  }
   SmallVector<Value> tensor = {grid.mapped->data};
   for (const Term &extent : grid.mapped->extents)
     tensor.push_back(extent.to(word));

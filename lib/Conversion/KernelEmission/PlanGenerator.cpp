@@ -65,12 +65,15 @@ Address PlanGenerator::storeWords(ValueRange values) {
   return stored;
 }
 
-void PlanGenerator::callRuntime(Address frame, size_t offset,
-                                ArrayRef<Value> operands) {
+Value PlanGenerator::callRuntime(Address frame, size_t offset,
+                                 ArrayRef<Value> operands, Type result) {
   SmallVector<Value> all = {b.loadAddress(frame + offset), frame};
   all.append(operands.begin(), operands.end());
   auto types = llvm::to_vector(ValueRange(all).drop_front().getTypes());
-  LLVM::CallOp::create(b, LLVM::LLVMFunctionType::get(nothing, types), all);
+  return LLVM::CallOp::create(
+             b, LLVM::LLVMFunctionType::get(result ? result : nothing, types),
+             all)
+      .getResult();
 }
 
 /// Moves the ops of an entry's region to the builder's block, which it returns.
@@ -131,6 +134,10 @@ void PlanGenerator::lowerPlanOp(Operation *op, Address frame) {
       .Case([&](exec::CopyOp copy) {
         LLVM::MemcpyOp::create(b, op->getOperand(1), op->getOperand(0),
                                toWord(copy.getSize()), /*isVolatile=*/false);
+      })
+      .Case([&](exec::ReadFlagOp read) {
+        read.replaceAllUsesWith(
+            Value(readFlag(frame, Address(b, op->getOperand(0)))));
       })
       .Case([&](exec::LaunchOp launch) {
         SmallVector<Value> operands = {frame};

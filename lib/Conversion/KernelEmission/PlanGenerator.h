@@ -42,6 +42,7 @@ protected:
   /// Follows a launch that has checks. A kernel counts them from its own first,
   /// and the runtime from the entry's, which is `numEarlier` before.
   virtual void handleChecks(Address frame, int64_t numEarlier) = 0;
+  virtual Term readFlag(Address frame, Address flag) = 0;
 
   LLVM::LLVMFuncOp
   startFunction(const Twine &name, Type result, ArrayRef<Type> arguments,
@@ -51,7 +52,9 @@ protected:
   /// Stores `values`, a word each, on the stack.
   Address storeWords(ValueRange values);
   /// Calls the function at `offset` in the frame with the frame and `operands`.
-  void callRuntime(Address frame, size_t offset, ArrayRef<Value> operands);
+  /// It returns nothing unless a `result` is given.
+  Value callRuntime(Address frame, size_t offset, ArrayRef<Value> operands,
+                    Type result = {});
 
   ModuleOp module;
   Type pointer, word, nothing;

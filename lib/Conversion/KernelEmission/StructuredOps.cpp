@@ -22,7 +22,8 @@ std::optional<unsigned> quant_peft::findContiguousLoop(linalg::LinalgOp op) {
 
   SmallVector<double> scores(op.getNumLoops());
   for (OpOperand *input : op.getDpsInputOperands()) {
-    if (!isa<RankedTensorType>(input->get().getType()))
+    if (!isa<RankedTensorType>(input->get().getType()) ||
+        !op.payloadUsesValueFromOperand(input))
       continue;
     MappedOperand operand =
         skipRearrangements({input->get(), op.getMatchingIndexingMap(input)});

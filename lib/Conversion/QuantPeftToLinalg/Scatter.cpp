@@ -89,7 +89,8 @@ Value quant_peft::lowerScatter(TensorBuilder &b, ScatterOp op,
   data = b.convert(data, sumType);
   Value result =
       b.convert(build(data, targets, b.convert(updates, sumType)), element);
-  return op.getType().getRank() ? result : b.reshape(result, {});
+  return op.getType().getRank() ? result
+                                : b.reshape(result, op.getType().getShape());
 }
 
 Value quant_peft::lower(TensorBuilder &b, ScatterOp op) {

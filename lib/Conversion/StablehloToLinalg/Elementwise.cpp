@@ -9,7 +9,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "SourceOp.h"
+#include "Rules.h"
 #include "SpecialFunctions.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -126,6 +126,13 @@ static Term buildLogistic(const Elements &e) {
   return (x.like(1) / ((-x).apply<math::ExpOp>() + 1)).to(e.x.getType());
 }
 
+/// Flips the magnitude of negative floats.
+Term quant_peft::getTotalOrder(ScalarBuilder &builder, Term value) {
+  unsigned width = value.getType().getIntOrFloatBitWidth();
+  Term bits = value.bitcast(builder.getIntegerType(width));
+  return bits ^ (bits >> (width - 1)).shiftRightLogical(1);
+}
+
 static Term buildCompare(const Elements &e) {
   std::string direction =
       StringRef(e.op.readEnum("comparison_direction")).lower();
@@ -140,14 +147,9 @@ static Term buildCompare(const Elements &e) {
   }
   if (!e.x.isFloat())
     return e.compare(*predicate, e.x, e.y);
-  if (e.op.readEnum("compare_type") == "TOTALORDER") {
-    // Flipping the magnitude of negative floats orders them as integers.
-    auto getRank = [&](Term value) {
-      Term bits = e.getPattern(value);
-      return bits ^ (bits >> (e.getBits() - 1)).shiftRightLogical(1);
-    };
-    return e.compare(*predicate, getRank(e.x), getRank(e.y));
-  }
+  if (e.op.readEnum("compare_type") == "TOTALORDER")
+    return e.compare(*predicate, getTotalOrder(e.builder, e.x),
+                     getTotalOrder(e.builder, e.y));
   auto ordered = arith::symbolizeCmpFPredicate((direction == "ne" ? "u" : "o") +
                                                direction);
   return e.builder.term(Value(arith::CmpFOp::create(
@@ -190,7 +192,7 @@ static Term buildConvert(const Elements &e) {
 
 static Term buildBitcast(const Elements &e) {
   if (!e.op.expect(e.getResultType().getIntOrFloatBitWidth() == e.getBits(),
-                   "types of one width; others are not supported"))
+                   "types of one width inside a region"))
     return {};
   return e.x.bitcast(e.getResultType());
 }
@@ -262,6 +264,7 @@ static const llvm::StringMap<Rule> &getRules() {
       {"exponential", {1, Float, unary<math::ExpOp>}},
       {"exponential_minus_one", {1, Float, unary<math::ExpM1Op>}},
       {"floor", {1, Float, unary<math::FloorOp>}},
+      {"imag", {1, Float, [](E e) { return e.x.like(0); }}},
       {"is_finite", {1, Float, [](E e) { return e.x.abs() < infinity; }}},
       {"is_inf", {1, Float, [](E e) { return e.x.abs().equals(infinity); }}},
       {"is_neg_inf", {1, Float, [](E e) { return e.x.equals(-infinity); }}},
@@ -279,6 +282,7 @@ static const llvm::StringMap<Rule> &getRules() {
       {"or", {2, Integer, binary<arith::OrIOp>}},
       {"popcnt", {1, Integer, unary<math::CtPopOp>}},
       {"power", {2, Any, buildPower}},
+      {"real", {1, Float, [](E e) { return e.x; }}},
       {"reduce_precision", {1, Float, buildReducePrecision}},
       {"remainder", {2, Any, buildDivision<false>}},
       {"round_nearest_afz", {1, Float, unary<math::RoundOp>}},
@@ -325,4 +329,40 @@ Value quant_peft::buildElement(ScalarBuilder &builder, SourceOp &op,
   SmallVector<Term> padded(elements);
   padded.resize(3);
   return rule.build({builder, op, padded[0], padded[1], padded[2]});
+}
+
+Values quant_peft::convertElementwise(TensorBuilder &b, SourceOp &op) {
+  if (!op.expect(op->getNumResults() == 1, "one result"))
+    return {};
+  RankedTensorType type = op.getResultType();
+  SmallVector<TensorBuilder::Access> inputs;
+  Shape shape;
+  for (auto [index, operand] : llvm::enumerate(op.getOperands())) {
+    inputs.push_back(b.whole(operand));
+    // select and clamp take scalars for some operands.
+    if (op.getRank(index) == 0 ||
+        !op.expect(succeeded(verifyCompatibleShape(operand.getType(), type)),
+                   "operands of its result's shape"))
+      continue;
+    if (shape.empty())
+      shape = op.completeShape(b, b.getShape(operand));
+  }
+  if (!op.expect(std::ssize(shape) == type.getRank(),
+                 "operands of its result's shape"))
+    return {};
+
+  // A weight can be traced through these conversions once they are plain steps.
+  if (op.getKind() == "convert" && inputs.size() == 1) {
+    Value source = op.getOperand(0);
+    if (source.getType() == type)
+      return {source};
+    if (isa<Float16Type, BFloat16Type>(type.getElementType()) &&
+        isa<Float16Type, BFloat16Type>(getElementTypeOrSelf(source)))
+      return {
+          b.convert(b.convert(source, b.getF32Type()), type.getElementType())};
+  }
+  return {b.generate(shape, inputs, [&](ArrayRef<Term> elements) {
+    Value element = buildElement(b, op, elements);
+    return element ? element : b.index(0);
+  })};
 }

@@ -4,16 +4,39 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "SourceOp.h"
+#include "Rules.h"
 
-#include "mlir/IR/IRMapping.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/StringSwitch.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-using Values = SmallVector<Value>;
+Value quant_peft::multiply(TensorBuilder &b, SourceOp &op,
+                           const Contraction &contraction, Value lhs, Value rhs,
+                           StringRef mark) {
+  Type resultType = op.getResultType().getElementType();
+  Type sumType = isa<FloatType>(resultType)
+                     ? getSumType({resultType, lhs.getType(), rhs.getType()})
+                     : resultType;
+  std::array operands = {lhs, rhs};
+  for (auto [index, operand] : llvm::enumerate(operands)) {
+    Type type = getElementTypeOrSelf(operand);
+    op.expect(isa<FloatType>(sumType) || !isa<FloatType>(type),
+              "a float result from floats");
+    if (op.isUnsigned(index) && type.getIntOrFloatBitWidth() < 64 &&
+        type != sumType)
+      operand = b.map(operand, [&](ArrayRef<Term> x) {
+        return x[0].zeroExtend(b.getI64Type());
+      });
+  }
+  if (!op.isValid())
+    return {};
+  Value sum = b.contract(contraction, operands[0], operands[1], sumType);
+  if (!mark.empty())
+    sum.getDefiningOp()->setDiscardableAttr(mark, b.getUnitAttr());
+  return b.convert(sum, resultType);
+}
 
 static Values convertDotGeneral(TensorBuilder &b, SourceOp &op) {
   auto read = [&](StringRef field) {
@@ -38,7 +61,7 @@ static Values convertDotGeneral(TensorBuilder &b, SourceOp &op) {
   for (auto [left, right] :
        llvm::zip(llvm::concat<int64_t>(lhsBatch, lhsSummed),
                  llvm::concat<int64_t>(rhsBatch, rhsSummed))) {
-    op.expect(op.getShape(0)[left] == op.getShape(1)[right],
+    op.expect(mayEqual(op.getShape(0)[left], op.getShape(1)[right]),
               "paired axes of one extent, found " +
                   Twine(op.getShape(0)[left]) + " and " +
                   Twine(op.getShape(1)[right]));
@@ -51,115 +74,84 @@ static Values convertDotGeneral(TensorBuilder &b, SourceOp &op) {
                      contraction.getKernelLabels(
                          getOtherAxes(op.getRank(1), rhsBatch, rhsSummed)));
 
-  Type resultType = op.getResultType().getElementType();
-  Type sumType = isa<FloatType>(resultType)
-                     ? getSumType({resultType, op.getOperand(0).getType(),
-                                   op.getOperand(1).getType()})
-                     : resultType;
-  Values operands(op.getOperands());
-  for (auto [index, operand] : llvm::enumerate(operands)) {
-    Type type = getElementTypeOrSelf(operand);
-    op.expect(isa<FloatType>(sumType) || !isa<FloatType>(type),
-              "a float result from floats");
-    if (op.isUnsigned(index) && type.getIntOrFloatBitWidth() < 64 &&
-        type != sumType)
-      operand = b.map(operand, [&](ArrayRef<Term> x) -> Value {
-        return arith::ExtUIOp::create(b, b.getI64Type(), x[0]);
-      });
-  }
-  if (!op.isValid())
-    return {};
-  return {b.convert(b.contract(contraction, operands[0], operands[1], sumType),
-                    resultType)};
+  return {multiply(b, op, contraction, op.getOperand(0), op.getOperand(1))};
 }
 
-bool quant_peft::hasReducer(SourceOp &op, size_t count) {
-  if (op->getNumRegions() != 1 || !op->getRegion(0).hasOneBlock())
-    return false;
-  Block &block = op->getRegion(0).front();
-  return block.getNumArguments() == 2 * count && block.mightHaveTerminator() &&
-         block.back().getNumOperands() == count;
-}
-
-Values quant_peft::applyReducer(TensorBuilder &b, SourceOp &parent,
-                                ArrayRef<Term> running,
-                                ArrayRef<Term> incoming) {
-  Block &block = parent->getRegion(0).front();
-  IRMapping scalars;
-  scalars.map(block.getArguments().take_front(running.size()), running);
-  scalars.map(block.getArguments().take_back(incoming.size()), incoming);
-  auto lookUp = [&](Value value) {
-    if (Value scalar = scalars.lookupOrNull(value))
-      return b.term(scalar);
-    // Constants may be defined outside the reducer.
-    Operation *source = value.getDefiningOp();
-    auto splat =
-        source ? source->getAttrOfType<SplatElementsAttr>("value") : nullptr;
-    if (!parent.expect(splat != nullptr,
-                       "a reducer of elementwise ops and constants"))
-      return running.front();
-    splat = cast<SplatElementsAttr>(
-        splat.bitcast(getSignless(splat.getElementType())));
-    return b.term(
-        Value(arith::ConstantOp::create(b, splat.getSplatValue<TypedAttr>())));
-  };
-  for (Operation &inner : block.without_terminator()) {
-    SourceOp source(&inner, {});
-    if (!isElementwise(source.getKind()))
-      continue;
-    Value result = buildElement(
-        b, source, llvm::map_to_vector(inner.getOperands(), lookUp));
-    if (!parent.expect(result != nullptr, "a valid reducer"))
-      return Values(running.begin(), running.end());
-    scalars.map(inner.getResult(0), result);
-  }
-  return llvm::map_to_vector(
-      block.back().getOperands(),
-      [&](Value value) -> Value { return lookUp(value); });
-}
-
-static Values convertReduce(TensorBuilder &b, SourceOp &op) {
-  SmallVector<int64_t> axes = op.readList("dimensions");
+Reducer::Reducer(TensorBuilder &b, SourceOp &op, size_t numOthers)
+    : b(b), op(op) {
   size_t count = op->getNumResults();
+  body = op.getBody(2 * count, count);
   if (!op.expect(
-          count && op.getOperands().size() == 2 * count &&
-              hasReducer(op, count),
-          "an input, an initial value and two reducer arguments per result") ||
-      !op.expectAxes({axes}, op.getRank(0)))
-    return {};
-
-  SmallVector<int64_t> kept = getOtherAxes(op.getRank(0), axes);
-  auto shape = llvm::map_to_vector(
-      kept, [&](int64_t axis) { return op.getShape(0)[axis]; });
+          count && op.getOperands().size() == 2 * count + numOthers && body,
+          "an input, an initial value and two reducer arguments per result"))
+    return;
   // A plain sum of 16-bit floats runs in f32.
-  Block &block = op->getRegion(0).front();
-  bool isSum = block.getOperations().size() == 2 &&
-               block.front().getName().stripDialect() == "add";
-  SmallVector<TensorBuilder::Access> inputs, inits;
+  bool isSum = body->getOperations().size() == 2 &&
+               body->front().getName().stripDialect() == "add" &&
+               llvm::all_of(body->front().getOperands(), [&](Value term) {
+                 return term.getParentBlock() == body;
+               });
   for (size_t i : llvm::seq(count)) {
-    if (!op.expect(op.getShape(i) == op.getShape(0) &&
-                       op.getRank(count + i) == 0,
-                   "inputs of one shape and scalar initial values"))
-      return {};
-    Term init = getScalar(b, op.getOperand(count + i));
-    if (isSum && init.isFloat())
-      init = init.to(getSumType(init.getType()));
-    inputs.push_back(b.whole(op.getOperand(i)));
-    inits.push_back(b.along(b.fill(b.getShape(shape), init), kept));
+    Type given = getElementTypeOrSelf(op.getOperand(i)),
+         type = op.getResultType(i).getElementType();
+    op.expect(
+        succeeded(verifyCompatibleShape(op.getShape(i), op.getShape(0))) &&
+            op.getRank(count + i) == 0,
+        "inputs of one shape and scalar initial values");
+    if (!op.expect(getElementTypeOrSelf(op.getOperand(count + i)) == given &&
+                       given.isFloat() == type.isFloat(),
+                   "initial values and results that fit the inputs' types"))
+      return;
+    inits.push_back(getScalar(b, op.getOperand(count + i)));
+    types.push_back(isSum && type.isFloat() ? getSumType(type) : type);
   }
-  Values results =
-      b.reduce(op.getRank(0), inputs, inits, [&](ArrayRef<Term> x) {
-        SmallVector<Term> incoming;
-        for (size_t i : llvm::seq(count))
-          incoming.push_back(x[i].to(x[count + i].getType()));
-        return applyReducer(b, op, x.take_back(count), incoming);
-      });
-  if (count > 1)
+}
+
+SmallVector<Term> Reducer::promote(ArrayRef<Term> elements) const {
+  SmallVector<Term> promoted;
+  for (auto [i, type] : llvm::enumerate(types))
+    promoted.push_back(
+        quant_peft::promote(elements[i], op.isUnsigned(i), type));
+  return promoted;
+}
+
+Values Reducer::combine(ArrayRef<Term> running, ArrayRef<Term> incoming) const {
+  return applyBody(
+      b, op, *body,
+      llvm::to_vector_of<Term>(llvm::concat<const Term>(running, incoming)),
+      types);
+}
+
+Values Reducer::reduce(int64_t numLoops, ArrayRef<TensorBuilder::Access> inputs,
+                       ArrayRef<int64_t> kept,
+                       ArrayRef<OpFoldResult> shape) const {
+  auto outputs = llvm::map_to_vector(promote(inits), [&](Term init) {
+    return b.along(b.fill(shape, init), kept);
+  });
+  Values results = b.reduce(numLoops, inputs, outputs, [&](ArrayRef<Term> x) {
+    return combine(x.take_back(types.size()), promote(x));
+  });
+  if (results.size() > 1)
     results.front().getDefiningOp()->setDiscardableAttr(associativeAttrName,
                                                         b.getUnitAttr());
   for (auto [i, result] : llvm::enumerate(results))
     result = b.convert(result, op.getResultType(i).getElementType());
   return results;
+}
+
+static Values convertReduce(TensorBuilder &b, SourceOp &op) {
+  SmallVector<int64_t> axes = op.readList("dimensions");
+  Reducer reducer(b, op);
+  if (!op.isValid() || !op.expectAxes({axes}, op.getRank(0)))
+    return {};
+  SmallVector<int64_t> kept = getOtherAxes(op.getRank(0), axes);
+  Shape extents = b.getShape(op.getOperand(0));
+  return reducer.reduce(
+      op.getRank(0),
+      llvm::map_to_vector(op.getOperands().take_front(op->getNumResults()),
+                          [&](Value input) { return b.whole(input); }),
+      kept,
+      llvm::map_to_vector(kept, [&](int64_t axis) { return extents[axis]; }));
 }
 
 TensorRule quant_peft::findReducingRule(StringRef kind) {

@@ -10,7 +10,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "SourceOp.h"
+#include "Rules.h"
 
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -41,70 +41,84 @@ struct DimensionNumbers {
 /// An i64 for each update, or null if `op` is not valid.
 static Value findTargets(TensorBuilder &b, SourceOp &op) {
   DimensionNumbers axes(op);
-  ArrayRef<int64_t> data = op.getShape(0), indices = op.getShape(1),
-                    updates = op.getShape(2);
-  op.expectAxes({axes.windowLoops}, op.getRank(2));
-  op.expectAxes({axes.inserted, axes.batching}, op.getRank(0));
-  op.expectAxes({axes.started, axes.batching}, op.getRank(0));
-  op.expectAxes({axes.indexBatching}, op.getRank(1));
-  if (!op.expectAxes({axes.indexBatching, axes.vectorAxis}, op.getRank(1) + 1))
+  size_t ofIndices = op->getNumResults(), ofUpdates = ofIndices + 1;
+  ArrayRef<int64_t> indices = op.getShape(ofIndices);
+  int64_t rank = op.getRank(0), indexRank = std::ssize(indices);
+  op.expectAxes({axes.windowLoops}, op.getRank(ofUpdates));
+  op.expectAxes({axes.inserted, axes.batching}, rank);
+  op.expectAxes({axes.started, axes.batching}, rank);
+  op.expectAxes({axes.indexBatching}, indexRank);
+  if (!op.expectAxes({axes.indexBatching, axes.vectorAxis}, indexRank + 1))
     return {};
-  bool hasVectorAxis = axes.vectorAxis < op.getRank(1);
+
+  bool hasVectorAxis = axes.vectorAxis < indexRank;
   SmallVector<int64_t> indexLoops =
-      getOtherAxes(op.getRank(2), axes.windowLoops);
+      getOtherAxes(op.getRank(ofUpdates), axes.windowLoops);
   SmallVector<int64_t> windowAxes =
-      getOtherAxes(op.getRank(0), axes.inserted, axes.batching);
-  if (!op.expect(std::ssize(indexLoops) == op.getRank(1) - hasVectorAxis &&
+      getOtherAxes(rank, axes.inserted, axes.batching);
+  if (!op.expect(std::ssize(indexLoops) == indexRank - hasVectorAxis &&
                      windowAxes.size() == axes.windowLoops.size() &&
                      axes.batching.size() == axes.indexBatching.size() &&
                      std::ssize(axes.started) ==
                          (hasVectorAxis ? indices[axes.vectorAxis] : 1) &&
-                     getElementTypeOrSelf(op.getOperand(1)).isInteger(),
+                     getElementTypeOrSelf(op.getOperand(ofIndices)).isInteger(),
                  "integer indices and dimension numbers that fit the ranks"))
     return {};
   for (auto [axis, loop] :
-       llvm::zip(getOtherAxes(op.getRank(1), axes.vectorAxis), indexLoops))
-    op.expect(indices[axis] == updates[loop], "updates for each index");
+       llvm::zip(getOtherAxes(indexRank, axes.vectorAxis), indexLoops))
+    op.expect(mayEqual(indices[axis], op.getShape(ofUpdates)[loop]),
+              "updates for each index");
 
+  Shape shape = b.getShape(op.getOperand(ofUpdates));
+  auto toTerms = [&](const Shape &extents) {
+    return llvm::map_to_vector(
+        extents, [&](OpFoldResult extent) { return b.term(extent); });
+  };
+  SmallVector<Term> data = toTerms(b.getShape(op.getOperand(0))),
+                    updates = toTerms(shape);
   // The loop, if any, that walks each axis of the operand.
   SmallVector<std::optional<int64_t>> loops(data.size());
   for (auto [axis, loop] : llvm::zip(windowAxes, axes.windowLoops))
-    op.expect(updates[loops[axis].emplace(loop)] <= data[axis],
-              "a window that fits in the operand");
+    op.require(b, updates[loops[axis].emplace(loop)] <= data[axis],
+               "a window that fits in the operand");
   for (auto [axis, indexAxis] : llvm::zip(axes.batching, axes.indexBatching))
-    op.expect(updates[loops[axis].emplace(
-                  indexLoops[indexAxis - (indexAxis > axes.vectorAxis)])] ==
-                  data[axis],
-              "equal batch extents");
+    op.require(
+        b,
+        updates[loops[axis].emplace(
+                    indexLoops[indexAxis - (indexAxis > axes.vectorAxis)])]
+            .equals(data[axis]),
+        "equal batch extents");
   if (!op.isValid())
     return {};
 
   SmallVector<TensorBuilder::Access> starts;
   for (int64_t component : llvm::seq<int64_t>(std::ssize(axes.started))) {
     auto &place =
-        starts.emplace_back(b.along(op.getOperand(1), indexLoops)).indices;
+        starts.emplace_back(b.along(op.getOperand(ofIndices), indexLoops))
+            .indices;
     if (hasVectorAxis)
       place.insert(place.begin() + axes.vectorAxis,
                    b.getAffineConstantExpr(component));
   }
-  return b.generate(b.getShape(updates), starts, [&](ArrayRef<Term> start) {
+  return b.generate(shape, starts, [&](ArrayRef<Term> start) {
     auto position =
         llvm::map_to_vector(loops, [&](std::optional<int64_t> loop) -> Value {
           return loop ? b.loopIndex(*loop) : b.index(0);
         });
     Term fits = b.constant(b.getI1Type(), 1);
     for (auto [axis, given] : llvm::zip(axes.started, start)) {
-      Term offset = (op.isUnsigned(1) && !given.getType().isInteger(64)
-                         ? given.zeroExtend(b.getI64Type())
-                         : given)
-                        .to(b.getIndexType());
+      Term offset = toIndex(b, given, op.isUnsigned(ofIndices));
       std::optional<int64_t> loop = loops[axis];
       fits = fits & (offset >= 0) &
-             (offset <= data[axis] - (loop ? updates[*loop] : 1));
+             (offset <= data[axis] - (loop ? updates[*loop] : b.index(1)));
       position[axis] = offset + position[axis];
     }
-    return fits.select(b.linearize(position, data),
-                       ShapedType::getNumElements(data));
+    Term number = b.index(0), size = b.index(1);
+    for (auto [index, extent] : llvm::zip(position, data)) {
+      number = number * extent + index;
+      size = size * extent;
+    }
+    return fits.select(number, size).to(b.getI64Type());
   });
 }
 
@@ -128,50 +142,114 @@ static std::optional<ScatterKind> matchKind(Block &region, Type element) {
       .Default(std::nullopt);
 }
 
-SmallVector<Value> quant_peft::convertScatter(TensorBuilder &b, SourceOp &op) {
-  if (!op.expectOperands(3) ||
-      !op.expect(hasReducer(op, 1), "a region that combines two values"))
-    return {};
-  Type element = getElementTypeOrSelf(op.getOperand(0));
-  Block &region = op->getRegion(0).front();
-  auto holdsElement = [&](Type type) {
-    return getSignless(getElementTypeOrSelf(type)) == element;
+/// Applies the updates to one `line` of elements, one after the other.
+static Value updateInTurn(TensorBuilder &b, SourceOp &op, Block &body,
+                          Value line, Value targets, Value updates) {
+  auto update = [&](Term number, ArrayRef<Term> current) {
+    Value place = b.extract(targets, Value(number)).to(b.getIndexType());
+    Term old = b.extract(current[0], place);
+    Values combined = applyBody(
+        b, op, body, {old, b.extract(updates, Value(number))}, old.getType());
+    return ScalarBuilder::Terms{b.term(
+        Value(tensor::InsertOp::create(b, combined[0], current[0], place)))};
   };
-  op.expect(holdsElement(op.getOperand(2).getType()) &&
-                llvm::all_of(region.getArgumentTypes(), holdsElement) &&
-                holdsElement(region.back().getOperand(0).getType()),
-            "updates and a region of the operand's element type");
+  return b.loop(0, b.countElements(b.getShape(targets)), b.term(line), update)
+      .front();
+}
+
+/// A kernel writes one tensor, so for several the updates are sorted by their
+/// targets, and each element looks up its own.
+static Values updateTogether(TensorBuilder &b, SourceOp &op, Block &body,
+                             ArrayRef<Value> lines, Value targets,
+                             ArrayRef<Value> updates) {
+  Shape shape = b.getShape(targets);
+  Term count = b.term(shape.front());
+  Value order = findOrder(b, shape, 0, count, [&](ValueRange x, ValueRange y) {
+    return b.extract(targets, x) < b.extract(targets, y);
+  });
+  auto getUpdate = [&](Term rank) -> Value {
+    return b.extract(order, Value(rank)).to(b.getIndexType());
+  };
+  auto findUpdates = [&](Term target) {
+    return findFirst(b, b.index(0), count, [&](Term rank) {
+      return b.extract(targets, getUpdate(rank)) >= target.to(b.getI64Type());
+    });
+  };
+
+  auto update = [&](Term rank, ArrayRef<Term> current) {
+    SmallVector<Term> arguments(current);
+    Value number = getUpdate(rank);
+    for (Value tensor : updates)
+      arguments.push_back(b.extract(tensor, number));
+    return llvm::map_to_vector(
+        applyBody(b, op, body, arguments,
+                  llvm::map_to_vector(current, std::mem_fn(&Term::getType))),
+        [&](Value value) { return b.term(value); });
+  };
+  return b.reduce(
+      1, {}, llvm::map_to_vector(lines, [&](Value x) { return b.whole(x); }),
+      [&](ArrayRef<Term> old) {
+        Term target = b.loopIndex(0), begin = findUpdates(target);
+        return llvm::to_vector_of<Value>(
+            b.loop(begin, findUpdates(target + 1), old, update));
+      });
+}
+
+Values quant_peft::convertScatter(TensorBuilder &b, SourceOp &op) {
+  size_t count = op->getNumResults();
+  Block *body = op.getBody(2 * count, count);
+  if (!op.expect(count && op.getOperands().size() == 2 * count + 1,
+                 "indices, and an operand and updates for each result") ||
+      !op.expect(body != nullptr, "a region that combines two values"))
+    return {};
+
+  Values lines, updates;
+  for (size_t i : llvm::seq(count)) {
+    size_t ofUpdates = count + 1 + i;
+    Type given = getElementTypeOrSelf(op.getOperand(i)),
+         element = op.getResultType(i).getElementType();
+    auto holdsElement = [&](Value value) {
+      return getSignless(getElementTypeOrSelf(value)) == element;
+    };
+    op.expect(getElementTypeOrSelf(op.getOperand(ofUpdates)) == given &&
+                  given.isFloat() == element.isFloat() &&
+                  holdsElement(body->getArgument(i)) &&
+                  holdsElement(body->getArgument(count + i)) &&
+                  holdsElement(body->back().getOperand(i)),
+              "updates and a region of the operand's element type");
+    if (!op.expect(op.getShape(i) == op.getShape(0) &&
+                       op.getShape(ofUpdates) == op.getShape(count + 1),
+                   "operands of one shape, and updates of one shape"))
+      return {};
+    auto toLine = [&](Value tensor) {
+      if (given != element)
+        tensor = b.map(tensor, [&](ArrayRef<Term> x) {
+          return promote(x[0], op.isUnsigned(i), element);
+        });
+      return b.flatten(tensor);
+    };
+    lines.push_back(toLine(op.getOperand(i)));
+    updates.push_back(toLine(op.getOperand(ofUpdates)));
+  }
   Value targets = findTargets(b, op);
   if (!targets)
     return {};
-  int64_t size = ShapedType::getNumElements(op.getShape(0)),
-          count = ShapedType::getNumElements(op.getShape(2));
-  if (count == 0)
-    return {op.getOperand(0)};
 
-  Value line = b.pad(b.flatten(op.getOperand(0)), b.constant(element, 0), 0, 1);
-  if (std::optional<ScatterKind> kind = matchKind(region, element)) {
-    line = b.scatter(*kind, line, targets, op.getOperand(2));
-  } else {
-    Value places = b.flatten(targets), updates = b.flatten(op.getOperand(2));
-    line = b.loop(0, count, b.term(line),
-                  [&](Term number,
-                      ArrayRef<Term> current) -> ScalarBuilder::Terms {
-                    Value place =
-                        b.extract(places, Value(number)).to(b.getIndexType());
-                    Value combined =
-                        applyReducer(b, op, b.extract(current[0], place),
-                                     b.extract(updates, Value(number)))
-                            .front();
-                    return {b.term(Value(tensor::InsertOp::create(
-                        b, combined, current[0], place)))};
-                  })
-               .front();
+  targets = b.flatten(targets);
+  bool hasUpdates = getTensorType(targets).getDimSize(0) != 0;
+  if (hasUpdates && count > 1) {
+    lines = updateTogether(b, op, *body, lines, targets, updates);
+  } else if (hasUpdates) {
+    Type element = getElementTypeOrSelf(lines[0]);
+    Value line = b.pad(lines[0], b.constant(element, 0), 0, 1);
+    std::optional<ScatterKind> kind = matchKind(*body, element);
+    line = kind ? b.scatter(*kind, line, targets, updates[0])
+                : updateInTurn(b, op, *body, line, targets, updates[0]);
+    lines[0] = tensor::ExtractSliceOp::create(b, line, Shape{b.getIndexAttr(0)},
+                                              b.getShape(lines[0]),
+                                              Shape{b.getIndexAttr(1)});
   }
-  auto only = [&](int64_t number) {
-    return TensorBuilder::Shape{b.getIndexAttr(number)};
-  };
-  return {b.reshape(
-      tensor::ExtractSliceOp::create(b, line, only(0), only(size), only(1)),
-      op.getShape(0))};
+  for (Value &line : lines)
+    line = b.reshape(line, b.getShape(op.getOperand(0)));
+  return lines;
 }

@@ -4,7 +4,9 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "SourceOp.h"
+#include "Rules.h"
+
+#include "quant-peft/Builders/ExtentProduct.h"
 
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -12,8 +14,6 @@
 
 using namespace mlir;
 using namespace mlir::quant_peft;
-
-using Values = SmallVector<Value>;
 
 static Values convertSlice(TensorBuilder &b, SourceOp &op) {
   SmallVector<int64_t> starts = op.readList("start_indices"),
@@ -26,7 +26,8 @@ static Values convertSlice(TensorBuilder &b, SourceOp &op) {
     return {};
   for (auto [start, limit, stride, extent] :
        llvm::zip(starts, limits, strides, op.getShape(0))) {
-    if (!op.expect(0 <= start && start <= limit && limit <= extent &&
+    if (!op.expect(0 <= start && start <= limit &&
+                       (limit <= extent || ShapedType::isDynamic(extent)) &&
                        stride > 0,
                    "ranges within the operand"))
       return {};
@@ -37,111 +38,172 @@ static Values convertSlice(TensorBuilder &b, SourceOp &op) {
                                          b.getShape(strides))};
 }
 
-static Values convertPad(TensorBuilder &b, SourceOp &op) {
-  SmallVector<int64_t> low = op.readList("edge_padding_low"),
-                       high = op.readList("edge_padding_high");
-  SmallVector<int64_t> interior = op.readList("interior_padding");
-  if (!op.expectOperands(2))
+/// `real_dynamic_slice`, which JAX uses for both kinds of slice.
+static Values convertComputedSlice(TensorBuilder &b, SourceOp &op) {
+  if (!op.expectOperands(4))
     return {};
-  op.expect(llvm::all_equal({low.size(), high.size(), interior.size(),
-                             op.getShape(0).size()}) &&
-                op.getRank(1) == 0,
-            "a scalar and amounts for each axis");
-  SmallVector<int64_t> shape;
-  for (auto [extent, before, after, gap] :
-       llvm::zip(op.getShape(0), low, high, interior))
-    if (op.expect(gap >= 0 &&
-                      llvm::all_of(ArrayRef<int64_t>{before, after, gap},
-                                   llvm::isInt<32>),
-                  "amounts of 32 bits, and no negative interior padding"))
-      op.expect(shape.emplace_back(before + extent +
-                                   std::max<int64_t>(extent - 1, 0) * gap +
-                                   after) >= 0,
-                "to remove no more than there is");
+  int64_t rank = op.getRank(0);
+  Shape starts = op.readIndices(b, 1, rank),
+        strides = op.readIndices(b, 3, rank), spans;
+  // Starts may depend on data, and then the sizes must not come from them.
+  std::optional<SourceOp> sum = op.getProducer(2, "add");
+  if (sum && (*sum)->getOperand(0) == op->getOperand(1)) {
+    spans = sum->readIndices(b, 1, rank);
+  } else {
+    for (auto [start, limit] : llvm::zip(starts, op.readIndices(b, 2, rank)))
+      spans.push_back(toExtent(b.term(limit) - b.term(start)));
+  }
+
+  Shape sizes;
+  for (auto [span, stride] : llvm::zip(spans, strides))
+    if (op.require(b, b.term(stride) > 0, "positive strides"))
+      sizes.push_back(toExtent(
+          b.term(span).apply<arith::CeilDivSIOp>(b.term(stride).max(1))));
+  // What the type knows must not be computed from data either.
+  for (auto [size, extent] : llvm::zip(sizes, op.getResultType().getShape()))
+    if (ShapedType::isStatic(extent))
+      size = b.getIndexAttr(extent);
+  sizes = op.completeShape(b, sizes);
   if (!op.isValid())
     return {};
-  Term padding = getScalar(b, op.getOperand(1));
-  if (llvm::is_contained(op.getShape(0), 0))
-    return {b.fill(b.getShape(shape), padding)};
-  if (llvm::none_of(interior, std::identity()) &&
-      llvm::all_of(llvm::concat<int64_t>(low, high),
-                   [](int64_t n) { return n >= 0; }))
-    return {b.pad(op.getOperand(0), padding, low, high)};
-  return {b.generate(b.getShape(shape), {}, [&](ArrayRef<Term>) {
+  return {tensor::ExtractSliceOp::create(b, op.getOperand(0), starts, sizes,
+                                         strides)};
+}
+
+/// For padding that a concatenation cannot give.
+static Value padByGather(TensorBuilder &b, Value tensor, Term scalar,
+                         ArrayRef<Padding> amounts, const Shape &shape) {
+  // One more element, so that an axis that turns out empty has one to read.
+  Shape extents = b.getShape(tensor);
+  SmallVector<int64_t> none(shape.size()), spare;
+  for (auto [extent, padded] : llvm::zip(extents, shape))
+    spare.push_back(isa<Value>(extent) && extent != padded);
+  tensor = b.pad(tensor, scalar, none, spare);
+
+  return b.generate(shape, {}, [&](ArrayRef<Term>) {
     Term isGiven = b.constant(b.getI1Type(), 1);
-    SmallVector<Value> position;
-    for (int64_t axis : llvm::seq(op.getRank(0))) {
-      Term offset = b.loopIndex(axis) - low[axis];
-      Term nearest =
-          (offset / (interior[axis] + 1)).clamp(0, op.getShape(0)[axis] - 1);
-      isGiven = isGiven & offset.equals(nearest * (interior[axis] + 1));
-      position.push_back(nearest);
+    Values position = b.loopIndices(shape.size());
+    for (auto [index, extent, amount] : llvm::zip(position, extents, amounts)) {
+      if (amount.isNone())
+        continue;
+      Term offset = b.term(index) - b.term(amount.low),
+           step = b.term(amount.interior).max(0) + 1,
+           nearest = (offset / step).min(b.term(extent) - 1).max(0);
+      isGiven = isGiven & offset.equals(nearest * step);
+      index = nearest;
     }
-    return isGiven.select(b.extract(op.getOperand(0), position), padding);
-  })};
+    return isGiven.select(b.extract(tensor, position), scalar);
+  });
 }
 
-/// A start index, moved as little as keeps its slice inside the operand.
-static Term clampStart(TensorBuilder &b, Term start, bool isUnsigned,
-                       int64_t last) {
-  if (!isUnsigned)
-    return start.to(b.getIndexType()).clamp(0, last);
-  return b.term(Value(arith::IndexCastUIOp::create(b, b.getIndexType(), start)))
-      .apply<arith::MinUIOp>(last);
+Value quant_peft::pad(TensorBuilder &b, SourceOp &op, Value tensor, Term scalar,
+                      ArrayRef<Padding> amounts) {
+  Shape shape = b.getShape(tensor);
+  SmallVector<int64_t> low, high;
+  bool isPlain = true;
+  for (auto [extent, amount] : llvm::zip(shape, amounts)) {
+    Term given = b.term(extent), before = b.term(amount.low),
+         after = b.term(amount.high), gap = b.term(amount.interior);
+    for (const Term &each : {before, after, gap})
+      op.expect(llvm::isInt<32>(each.getConstant().value_or(0)),
+                "amounts of 32 bits");
+    op.require(b, gap >= 0, "no negative interior padding");
+    Term padded = before + given + (given - 1).max(0) * gap + after;
+    if (!op.require(b, padded >= 0, "to remove no more than there is"))
+      return {};
+    extent = toExtent(padded);
+    low.push_back(before.getConstant().value_or(-1));
+    high.push_back(after.getConstant().value_or(-1));
+    isPlain &= low.back() >= 0 && high.back() >= 0 && gap.getConstant() == 0;
+  }
+  if (llvm::is_contained(getTensorType(tensor).getShape(), 0))
+    return b.fill(shape, scalar);
+  return isPlain ? b.pad(tensor, scalar, low, high)
+                 : padByGather(b, tensor, scalar, amounts, shape);
 }
 
-static bool expectSliceSizes(SourceOp &op, ArrayRef<int64_t> sizes) {
+static Values convertPad(TensorBuilder &b, SourceOp &op) {
+  bool isDynamic = op.getKind() == "dynamic_pad";
+  if (!op.expectOperands(isDynamic ? 5 : 2))
+    return {};
+  auto read = [&](size_t operand, StringRef name) {
+    Shape amounts = isDynamic ? op.readIndices(b, operand, op.getRank(0))
+                              : b.getShape(op.readList(name));
+    op.expect(std::ssize(amounts) == op.getRank(0) && op.getRank(1) == 0,
+              "a scalar and amounts for each axis");
+    return amounts;
+  };
+  Shape low = read(2, "edge_padding_low"), high = read(3, "edge_padding_high"),
+        interior = read(4, "interior_padding");
+  if (!op.expect(getTensorType(op.getOperand(0)).getElementType() ==
+                     getTensorType(op.getOperand(1)).getElementType(),
+                 "operands of one type"))
+    return {};
+  SmallVector<Padding> amounts;
+  for (auto [before, after, gap] : llvm::zip(low, high, interior))
+    amounts.push_back({before, after, gap});
+  return {
+      pad(b, op, op.getOperand(0), getScalar(b, op.getOperand(1)), amounts)};
+}
+
+/// The last start at which a slice of `sizes` fits, for each axis.
+static SmallVector<Term> findLastStarts(TensorBuilder &b, SourceOp &op,
+                                        ArrayRef<OpFoldResult> sizes) {
   op.expect(std::ssize(sizes) == op.getRank(0),
             "a slice of the operand's rank");
-  for (auto [size, extent] : llvm::zip(sizes, op.getShape(0)))
-    op.expect(size >= 0 && size <= extent, "a slice that fits in the operand");
-  return op.isValid();
+  SmallVector<Term> lasts;
+  for (auto [size, extent] : llvm::zip(sizes, b.getShape(op.getOperand(0)))) {
+    bool isWhole = ExtentProduct(size) == ExtentProduct(extent);
+    lasts.push_back(isWhole ? b.index(0) : b.term(extent) - b.term(size));
+    op.require(b, (b.term(size) >= 0) & (lasts.back() >= 0),
+               "a slice that fits in the operand");
+  }
+  return lasts;
 }
 
-/// The offsets of a slice of `sizes`, from the operands after `skipped`.
-static std::optional<TensorBuilder::Shape> getOffsets(TensorBuilder &b,
-                                                      SourceOp &op,
-                                                      size_t skipped,
-                                                      ArrayRef<int64_t> sizes) {
-  if (!op.expectOperands(skipped + sizes.size()) ||
-      !expectSliceSizes(op, sizes))
+/// The offsets of a slice of `sizes`, from the operands after `skipped`. Each
+/// is moved as little as keeps the slice inside the operand.
+static std::optional<Shape> getOffsets(TensorBuilder &b, SourceOp &op,
+                                       size_t skipped,
+                                       ArrayRef<OpFoldResult> sizes) {
+  if (!op.expectOperands(skipped + sizes.size()))
     return std::nullopt;
-  TensorBuilder::Shape offsets;
-  for (auto [axis, start] :
-       llvm::enumerate(op.getOperands().drop_front(skipped))) {
+  Shape offsets;
+  for (auto [axis, last] : llvm::enumerate(findLastStarts(b, op, sizes))) {
+    Value start = op.getOperand(skipped + axis);
     if (!op.expect(op.getRank(skipped + axis) == 0 &&
                        getElementTypeOrSelf(start).isInteger(),
                    "integer scalars as start indices"))
       return std::nullopt;
-    int64_t last = op.getShape(0)[axis] - sizes[axis];
-    offsets.push_back(last == 0
-                          ? OpFoldResult(b.getIndexAttr(0))
-                          : clampStart(b, getScalar(b, start),
-                                       op.isUnsigned(skipped + axis), last));
+    offsets.push_back(toExtent(
+        last.getConstant() == 0
+            ? last
+            : toIndex(b, getScalar(b, start), op.isUnsigned(skipped + axis))
+                  .clamp(0, last)));
   }
-  return offsets;
+  return op.isValid() ? std::optional(offsets) : std::nullopt;
 }
 
 static Values convertDynamicSlice(TensorBuilder &b, SourceOp &op) {
-  SmallVector<int64_t> sizes = op.readList("slice_sizes");
-  std::optional<TensorBuilder::Shape> offsets = getOffsets(b, op, 1, sizes);
+  Shape sizes = b.getShape(op.readList("slice_sizes"));
+  std::optional<Shape> offsets = getOffsets(b, op, 1, sizes);
   if (!offsets)
     return {};
-  return {tensor::ExtractSliceOp::create(
-      b, op.getOperand(0), *offsets, b.getShape(sizes),
-      TensorBuilder::Shape(sizes.size(), b.getIndexAttr(1)))};
+  return {
+      tensor::ExtractSliceOp::create(b, op.getOperand(0), *offsets, sizes,
+                                     Shape(sizes.size(), b.getIndexAttr(1)))};
 }
 
 static Values convertDynamicUpdateSlice(TensorBuilder &b, SourceOp &op) {
   if (!op.expect(op.getOperands().size() >= 2, "an operand and an update"))
     return {};
-  ArrayRef<int64_t> sizes = op.getShape(1);
-  std::optional<TensorBuilder::Shape> offsets = getOffsets(b, op, 2, sizes);
+  Shape sizes = b.getShape(op.getOperand(1));
+  std::optional<Shape> offsets = getOffsets(b, op, 2, sizes);
   if (!offsets)
     return {};
   return {tensor::InsertSliceOp::create(
-      b, op.getOperand(1), op.getOperand(0), *offsets, b.getShape(sizes),
-      TensorBuilder::Shape(sizes.size(), b.getIndexAttr(1)))};
+      b, op.getOperand(1), op.getOperand(0), *offsets, sizes,
+      Shape(sizes.size(), b.getIndexAttr(1)))};
 }
 
 static Values convertGather(TensorBuilder &b, SourceOp &op) {
@@ -153,12 +215,15 @@ static Values convertGather(TensorBuilder &b, SourceOp &op) {
   SmallVector<int64_t> batching = read("operand_batching_dims"),
                        started = read("start_index_map");
   SmallVector<int64_t> indexBatching = read("start_indices_batching_dims");
-  SmallVector<int64_t> vectorAxes = read("index_vector_dim"),
-                       sizes = op.readList("slice_sizes");
-  if (!op.expectOperands(2) || !expectSliceSizes(op, sizes))
+  SmallVector<int64_t> vectorAxes = read("index_vector_dim");
+  bool isDynamic = op.getKind() == "dynamic_gather";
+  if (!op.expectOperands(2 + isDynamic))
     return {};
+  Shape sizes = isDynamic ? op.readIndices(b, 2, op.getRank(0))
+                          : b.getShape(op.readList("slice_sizes"));
+  SmallVector<Term> lasts = findLastStarts(b, op, sizes);
   int64_t vectorAxis = vectorAxes.empty() ? 0 : vectorAxes.front();
-  ArrayRef<int64_t> shape = op.getResultType().getShape();
+  Shape shape(op.getResultType().getRank());
   op.expectAxes({offsetAxes}, std::ssize(shape));
   op.expectAxes({collapsed, batching}, op.getRank(0));
   op.expectAxes({started, batching}, op.getRank(0));
@@ -181,17 +246,24 @@ static Values convertGather(TensorBuilder &b, SourceOp &op) {
   // The loop, if any, that walks each axis of the operand.
   SmallVector<std::optional<int64_t>> loops(sizes.size());
   for (auto [axis, loop] : llvm::zip(sliced, offsetAxes)) {
-    op.expect(shape[loop] == sizes[axis],
-              "a result that has the slice's extents");
+    shape[loop] = sizes[axis];
     loops[axis] = loop;
   }
+  Shape indexShape = b.getShape(op.getOperand(1)),
+        extents = b.getShape(op.getOperand(0));
+  for (auto [axis, loop] :
+       llvm::zip(getOtherAxes(op.getRank(1), vectorAxis), batchLoops))
+    shape[loop] = indexShape[axis];
   for (auto [axis, indexAxis] : llvm::zip(batching, indexBatching)) {
     int64_t loop = batchLoops[indexAxis - (indexAxis > vectorAxis)];
-    op.expect(shape[loop] == op.getShape(0)[axis], "equal batch extents");
+    op.require(b, b.term(shape[loop]).equals(b.term(extents[axis])),
+               "equal batch extents");
     loops[axis] = loop;
   }
   for (int64_t axis : collapsed)
-    op.expect(sizes[axis] == 1, "to collapse only slices of extent 1");
+    op.require(b, b.term(sizes[axis]).equals(1),
+               "to collapse only slices of extent 1");
+  shape = op.completeShape(b, shape);
   if (!op.isValid())
     return {};
 
@@ -203,14 +275,15 @@ static Values convertGather(TensorBuilder &b, SourceOp &op) {
       indices.insert(indices.begin() + vectorAxis,
                      b.getAffineConstantExpr(component));
   }
-  return {b.generate(b.getShape(shape), starts, [&](ArrayRef<Term> start) {
+  return {b.generate(shape, starts, [&](ArrayRef<Term> start) {
     SmallVector<Value> position;
     for (std::optional<int64_t> loop : loops)
       position.push_back(loop ? b.loopIndex(*loop) : b.index(0));
     for (auto [axis, index] : llvm::zip(started, start))
-      if (int64_t last = op.getShape(0)[axis] - sizes[axis])
+      if (lasts[axis].getConstant() != 0)
         position[axis] =
-            clampStart(b, index, op.isUnsigned(1), last) + position[axis];
+            toIndex(b, index, op.isUnsigned(1)).clamp(0, lasts[axis]) +
+            position[axis];
     return b.extract(op.getOperand(0), position);
   })};
 }
@@ -219,8 +292,9 @@ TensorRule quant_peft::findSlicingRule(StringRef kind) {
   return llvm::StringSwitch<TensorRule>(kind)
       .Case("dynamic_slice", convertDynamicSlice)
       .Case("dynamic_update_slice", convertDynamicUpdateSlice)
-      .Case("gather", convertGather)
-      .Case("pad", convertPad)
+      .Cases({"gather", "dynamic_gather"}, convertGather)
+      .Cases({"pad", "dynamic_pad"}, convertPad)
+      .Case("real_dynamic_slice", convertComputedSlice)
       .Case("scatter", convertScatter)
       .Case("slice", convertSlice)
       .Default(nullptr);

@@ -6,11 +6,27 @@
 
 #include "SourceOp.h"
 
+#include "quant-peft/Builders/ExtentProduct.h"
+#include "quant-peft/Support/Limits.h"
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/IR/Matchers.h"
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
+
+bool quant_peft::isStablehlo(Operation *op) {
+  return llvm::is_contained({"stablehlo", "chlo", "sdy"},
+                            op->getName().getDialectNamespace());
+}
+
+bool quant_peft::isUnsigned(Type type) {
+  type = getElementTypeOrSelf(type);
+  return type.isUnsignedInteger() || type.isInteger(1);
+}
 
 Type quant_peft::getSignless(Type type) {
   if (auto tensor = dyn_cast<RankedTensorType>(type))
@@ -32,16 +48,68 @@ Term quant_peft::getScalar(TensorBuilder &b, Value tensor) {
   return b.term(b.createOrFold<tensor::ExtractOp>(tensor, ValueRange()));
 }
 
+Term quant_peft::toIndex(ScalarBuilder &b, Term integer, bool isUnsigned) {
+  if (APInt known; matchPattern(integer, m_ConstantInt(&known)))
+    return b.index(isUnsigned
+                       ? static_cast<int64_t>(known.getLimitedValue(INT64_MAX))
+                       : known.getSExtValue());
+  if (!isUnsigned)
+    return integer.to(b.getIndexType());
+  return b
+      .term(Value(arith::IndexCastUIOp::create(b, b.getIndexType(), integer)))
+      .apply<arith::MinUIOp>(INT64_MAX);
+}
+
+OpFoldResult quant_peft::toExtent(Term index) {
+  return getAsOpFoldResult(index);
+}
+
+SourceOp::SourceOp(Operation *op, const IRMapping &converted)
+    : op(op), converted(&converted),
+      operands(llvm::map_to_vector(op->getOperands(), [&](Value operand) {
+        return converted.lookupOrDefault(operand);
+      })) {}
+
 StringRef SourceOp::getKind() const {
   auto target = op->getAttrOfType<StringAttr>("call_target_name");
-  if (target && target.getValue().starts_with("mhlo."))
-    return target.getValue().split('.').second;
+  StringRef name = target ? target.getValue() : "";
+  // Other targets could be taken for the op of the same name.
+  if (name.consume_front("mhlo.") || name.consume_front("stablehlo.") ||
+      name.consume_front("quant_peft.") || name == "shape_assertion" ||
+      (!name.empty() && llvm::isUpper(name.front())))
+    return name;
   return op->getName().stripDialect();
 }
 
 bool SourceOp::isUnsigned(size_t index) const {
-  Type type = getElementTypeOrSelf(op->getOperand(index));
-  return type.isUnsignedInteger() || type.isInteger(1);
+  return quant_peft::isUnsigned(op->getOperand(index).getType());
+}
+
+std::optional<SourceOp> SourceOp::getProducer(size_t index,
+                                              StringRef kind) const {
+  Operation *producer = op->getOperand(index).getDefiningOp();
+  if (!producer || !isStablehlo(producer))
+    return std::nullopt;
+  StringRef own = SourceOp(producer).getKind();
+  own.consume_front("dynamic_");
+  return own == kind ? std::optional(SourceOp(producer, *converted))
+                     : std::nullopt;
+}
+
+Block *SourceOp::getBody(size_t numArguments, size_t numResults) const {
+  Operation *owner = op;
+  auto called = op->getAttrOfType<ArrayAttr>("called_computations");
+  if (called && called.size() == 1 && isa<FlatSymbolRefAttr>(called[0]))
+    owner = SymbolTable::lookupNearestSymbolFrom<func::FuncOp>(
+        op, cast<FlatSymbolRefAttr>(called[0]));
+  if (!owner || owner->getNumRegions() != 1 ||
+      !owner->getRegion(0).hasOneBlock())
+    return nullptr;
+  Block &block = owner->getRegion(0).front();
+  bool fits = block.getNumArguments() == numArguments &&
+              block.mightHaveTerminator() &&
+              block.back().getNumOperands() == numResults;
+  return fits ? &block : nullptr;
 }
 
 RankedTensorType SourceOp::getResultType(size_t index) const {
@@ -51,6 +119,12 @@ RankedTensorType SourceOp::getResultType(size_t index) const {
 bool SourceOp::expect(bool condition, const Twine &what) {
   if (!condition && std::exchange(valid, false))
     emitError(op->getLoc()) << "'" << op->getName() << "' expected " << what;
+  return valid;
+}
+
+bool SourceOp::require(ScalarBuilder &b, Term condition, const Twine &what) {
+  if (expect(condition.getConstant() != 0, what))
+    b.require(op, condition, what);
   return valid;
 }
 
@@ -81,10 +155,14 @@ SmallVector<int64_t> SourceOp::readList(StringRef name) {
   Attribute attribute = op->getAttr(name);
   if (auto array = dyn_cast_if_present<DenseI64ArrayAttr>(attribute))
     return SmallVector<int64_t>(array.asArrayRef());
-  // Exports from before 2024 have tensors here.
+  if (auto flags = dyn_cast_if_present<DenseBoolArrayAttr>(attribute))
+    return llvm::to_vector_of<int64_t>(flags.asArrayRef());
+  // Paddings are tensors, as all lists were before 2024.
   auto elements = dyn_cast_if_present<DenseIntElementsAttr>(attribute);
-  if (elements && elements.getElementType().isSignlessInteger(64))
-    return llvm::to_vector(elements.getValues<int64_t>());
+  if (elements && elements.size() <= 2 * qpf::limits::maxRank)
+    return llvm::map_to_vector(elements, [](const APInt &number) {
+      return number.trySExtValue().value_or(-1);
+    });
   expect(!attribute, "a list of integers in '" + name + "'");
   return {};
 }
@@ -97,10 +175,15 @@ std::string SourceOp::print(StringRef name) const {
   return text;
 }
 
-SmallVector<int64_t> SourceOp::readField(StringRef name, StringRef field) {
+std::string SourceOp::readText(StringRef name) const {
   std::string text = print(name);
-  expect(!text.empty(), "an attribute '" + name + "'");
   llvm::erase_if(text, llvm::isSpace);
+  return text;
+}
+
+SmallVector<int64_t> SourceOp::readField(StringRef name, StringRef field) {
+  std::string text = readText(name);
+  expect(!text.empty(), "an attribute '" + name + "'");
   StringRef rest = StringRef(text).split(("<" + field + "=").str()).second;
   if (rest.empty())
     rest = StringRef(text).split(("," + field + "=").str()).second;
@@ -118,4 +201,45 @@ SmallVector<int64_t> SourceOp::readField(StringRef name, StringRef field) {
 
 std::string SourceOp::readEnum(StringRef name) {
   return StringRef(print(name)).rtrim("> ").rsplit(' ').second.str();
+}
+
+Shape SourceOp::readIndices(TensorBuilder &b, size_t operand, int64_t count) {
+  RankedTensorType type = getTensorType(operands[operand]);
+  if (!expect(type.hasStaticShape() && type.getNumElements() == count &&
+                  type.getElementType().isInteger(),
+              Twine(count) + " integers in operand " + Twine(operand)))
+    return Shape(count, b.getIndexAttr(1));
+  Shape indices;
+  for (int64_t number : llvm::seq(count)) {
+    auto position = llvm::map_to_vector(
+        delinearize(number, computeStrides(type.getShape())),
+        [&](int64_t index) -> Value { return b.index(index); });
+    Value integer =
+        b.createOrFold<tensor::ExtractOp>(operands[operand], position);
+    // An extent that has only been an `i32` in between stays the same value.
+    Value extent = skipIntegerCasts(integer);
+    indices.push_back(
+        toExtent(extent.getType().isIndex()
+                     ? b.term(extent)
+                     : toIndex(b, b.term(integer), isUnsigned(operand))));
+  }
+  return indices;
+}
+
+Shape SourceOp::completeShape(TensorBuilder &b, ArrayRef<OpFoldResult> extents,
+                              size_t result) {
+  ArrayRef<int64_t> known = getResultType(result).getShape();
+  if (!expect(known.size() == extents.size(),
+              "a result of rank " + Twine(extents.size())))
+    return Shape(extents);
+  Shape shape;
+  for (auto [declared, extent] : llvm::zip(known, extents)) {
+    Term given = b.term(extent);
+    bool isStatic = ShapedType::isStatic(declared);
+    require(b, isStatic ? given.equals(declared) : given >= 0,
+            "extents that fit its result");
+    shape.push_back(isStatic ? OpFoldResult(b.getIndexAttr(declared))
+                             : OpFoldResult(Value(given)));
+  }
+  return shape;
 }

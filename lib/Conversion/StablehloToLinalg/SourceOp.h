@@ -1,4 +1,4 @@
-//===- SourceOp.h - An unverified StableHLO op ------------------*- C++ -*-===//
+//===- SourceOp.h - Reading a StableHLO op ----------------------*- C++ -*-===//
 //
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 //
@@ -9,21 +9,35 @@
 
 #include "quant-peft/Builders/TensorBuilder.h"
 
+#include "mlir/IR/IRMapping.h"
+
 namespace mlir::quant_peft {
+
+using Shape = TensorBuilder::Shape;
+using Values = SmallVector<Value>;
 
 /// A StableHLO op that nothing has verified, with its converted operands. The
 /// readers report the first thing that is wrong and return placeholders, so a
 /// rule reads all that it needs and then asks isValid() once.
 class SourceOp {
 public:
-  SourceOp(Operation *op, ValueRange operands) : op(op), operands(operands) {}
+  /// Without operands.
+  explicit SourceOp(Operation *op) : op(op) {}
+  SourceOp(Operation *op, const IRMapping &converted);
 
   Operation *operator->() const { return op; }
+  operator Operation *() const { return op; }
+
   /// The op's name without its dialect; for a custom call, its target's.
   StringRef getKind() const;
-
   ArrayRef<Value> getOperands() const { return operands; }
   Value getOperand(size_t index) const { return operands[index]; }
+  /// What a value from before this op has become.
+  Value lookUp(Value source) const {
+    return converted->lookupOrDefault(source);
+  }
+  /// The op that gives an operand, if its kind is `kind` or the dynamic form.
+  std::optional<SourceOp> getProducer(size_t index, StringRef kind) const;
   ArrayRef<int64_t> getShape(size_t index) const {
     return getTensorType(operands[index]).getShape();
   }
@@ -31,18 +45,30 @@ public:
   bool isUnsigned(size_t index) const;
   /// With signless integers.
   RankedTensorType getResultType(size_t index = 0) const;
+  /// Its one region or called computation, if that has one block which takes
+  /// and returns so many values. Otherwise null.
+  Block *getBody(size_t numArguments, size_t numResults) const;
 
   int64_t readInteger(StringRef name);
-  /// An absent list is empty.
+  /// In row-major order. An absent list is empty.
   SmallVector<int64_t> readList(StringRef name);
   /// A field of a struct such as `#stablehlo.dot<field = [1]>`; empty if
   /// absent.
   SmallVector<int64_t> readField(StringRef name, StringRef field);
   /// The case of an enum such as `#stablehlo<precision HIGH>`; empty if absent.
   std::string readEnum(StringRef name);
+  /// Without spaces; empty if absent.
+  std::string readText(StringRef name) const;
+  /// The `count` integers in an operand, as indices.
+  Shape readIndices(TensorBuilder &b, size_t operand, int64_t count);
+  /// Those of a result, for which `extents` gives what its type does not know.
+  Shape completeShape(TensorBuilder &b, ArrayRef<OpFoldResult> extents,
+                      size_t result = 0);
 
   /// Reports "'op' expected `what`" unless `condition` holds.
   bool expect(bool condition, const Twine &what);
+  /// The same, but at run time if `condition` is not known before.
+  bool require(ScalarBuilder &b, Term condition, const Twine &what);
   /// Expects `count` operands and one result.
   bool expectOperands(size_t count);
   /// Expects all of `lists` together to be distinct axes within `rank`.
@@ -53,11 +79,20 @@ private:
   std::string print(StringRef name) const;
 
   Operation *op;
-  SmallVector<Value> operands;
+  const IRMapping *converted = nullptr;
+  Values operands;
   bool valid = true;
 };
 
+bool isStablehlo(Operation *op);
 Type getSignless(Type type);
+/// Booleans count as unsigned.
+bool isUnsigned(Type type);
+
+/// Whether two extents, of which either may be dynamic, can be equal.
+inline bool mayEqual(int64_t lhs, int64_t rhs) {
+  return lhs == rhs || ShapedType::isDynamicShape({lhs, rhs});
+}
 
 /// The axes below `rank` that are in neither list.
 SmallVector<int64_t> getOtherAxes(int64_t rank, ArrayRef<int64_t> some,
@@ -66,30 +101,11 @@ SmallVector<int64_t> getOtherAxes(int64_t rank, ArrayRef<int64_t> some,
 /// The element of a rank-0 tensor, as a constant where it is one.
 Term getScalar(TensorBuilder &b, Value tensor);
 
-/// Builds the values of an op's results, or nothing if it is not valid.
-using TensorRule = SmallVector<Value> (*)(TensorBuilder &, SourceOp &);
+/// An integer as an index, which is a constant if the integer is.
+Term toIndex(ScalarBuilder &b, Term integer, bool isUnsigned);
 
-/// Each returns null for an op of another family.
-TensorRule findRearrangingRule(StringRef kind);
-TensorRule findSlicingRule(StringRef kind);
-TensorRule findReducingRule(StringRef kind);
-
-SmallVector<Value> convertScatter(TensorBuilder &b, SourceOp &op);
-
-/// Replaces each `while` by copies of its body.
-LogicalResult unrollLoops(Operation *root);
-
-/// Whether the one region of `op` combines `count` values with as many others.
-bool hasReducer(SourceOp &op, size_t count);
-/// Applies that region, whose ops are on rank-0 tensors, to scalars.
-SmallVector<Value> applyReducer(TensorBuilder &b, SourceOp &parent,
-                                ArrayRef<Term> running,
-                                ArrayRef<Term> incoming);
-
-bool isElementwise(StringRef kind);
-/// Computes one element of an elementwise op, or returns null if it is invalid.
-Value buildElement(ScalarBuilder &builder, SourceOp &op,
-                   ArrayRef<Term> elements);
+/// An extent that is an attribute if it is known.
+OpFoldResult toExtent(Term index);
 
 } // namespace mlir::quant_peft
 

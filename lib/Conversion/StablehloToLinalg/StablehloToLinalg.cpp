@@ -4,15 +4,18 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "SourceOp.h"
+#include "Converter.h"
 
+#include "quant-peft/Analysis/Extents.h"
+#include "quant-peft/Analysis/Names.h"
 #include "quant-peft/Conversion/Passes.h"
 
+#include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
-#include "mlir/IR/IRMapping.h"
+#include "mlir/IR/Iterators.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/StringSet.h"
 
@@ -24,140 +27,83 @@ namespace mlir::quant_peft {
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-static bool isStablehlo(Operation *op) {
-  return llvm::is_contained({"stablehlo", "chlo"},
-                            op->getName().getDialectNamespace());
-}
-
-/// The rule for an op that is not elementwise, or null.
-static TensorRule findStructuralRule(StringRef kind) {
-  for (auto find : {findRearrangingRule, findSlicingRule, findReducingRule})
-    if (TensorRule rule = find(kind))
-      return rule;
-  return nullptr;
-}
-
 static bool isSupported(Type type) {
   auto tensor = dyn_cast<RankedTensorType>(type);
-  return tensor && tensor.hasStaticShape() &&
-         isa<IntegerType, Float16Type, BFloat16Type, Float32Type, Float64Type>(
-             tensor.getElementType());
+  if (!tensor || tensor.getEncoding())
+    return false;
+  Type element = tensor.getElementType();
+  return isa<IntegerType, Float16Type, BFloat16Type, Float32Type, Float64Type>(
+             element) &&
+         element.getIntOrFloatBitWidth() > 0 &&
+         element.getIntOrFloatBitWidth() <= 64;
 }
 
 /// Reports each kind of op that has no rule, and the first unsupported type.
 static LogicalResult checkSupport(ModuleOp module) {
   llvm::StringSet<> reported;
-
-  module.walk<WalkOrder::PreOrder>([&](Operation *op) {
-    StringRef kind = SourceOp(op, {}).getKind();
-    if (!isStablehlo(op) ||
-        (kind == "return" && isStablehlo(op->getParentOp())))
-      return;
-    if (!isElementwise(kind) && !findStructuralRule(kind)) {
+  auto check = [&](Operation *op) -> WalkResult {
+    StringRef kind = SourceOp(op).getKind();
+    if (!isStablehlo(op))
+      return success();
+    bool isReturn = kind == "return" && op == &op->getBlock()->back();
+    if (!isReturn && !Converter::hasRule(kind)) {
       std::string name = op->getName().getStringRef().str();
       if (auto target = op->getAttrOfType<StringAttr>("call_target_name"))
         name += " @" + target.str();
       if (reported.insert(name).second)
         emitError(op->getLoc()) << "unsupported op '" << name << "'";
-      return;
+      return success();
     }
     for (TypeRange types :
-         {TypeRange(op->getOperands()), TypeRange(op->getResults())})
+         {TypeRange(op->getOperands()), TypeRange(op->getResults())}) {
+      if (failed(checkTensorLimits(op, types)))
+        return failure();
       for (Type type : types)
         if (!isSupported(type) && reported.insert("a type").second)
           emitError(op->getLoc())
               << "'" << op->getName() << "' has the unsupported type " << type
-              << "; expected a static shape of integers, f16, bf16, f32 or f64";
-  });
-  return success(reported.empty());
+              << "; expected a ranked tensor of integers, f16, bf16, f32 or "
+                 "f64";
+    }
+    return success();
+  };
+  return failure(module.walk<WalkOrder::PreOrder>(check).wasInterrupted() ||
+                 !reported.empty());
 }
 
-static SmallVector<Value> convertElementwise(TensorBuilder &builder,
-                                             SourceOp &op) {
-  if (!op.expect(op->getNumResults() == 1, "one result"))
-    return {};
-  ArrayRef<int64_t> shape = op.getResultType().getShape();
-  SmallVector<TensorBuilder::Access> inputs;
-  for (auto [index, operand] : llvm::enumerate(op.getOperands())) {
-    // select and clamp take scalars for some operands.
-    op.expect(op.getShape(index) == shape || op.getRank(index) == 0,
-              "operands of its result's shape");
-    inputs.push_back(builder.whole(operand));
-  }
-  // A weight can be traced through these conversions once they are plain steps.
-  if (op.getKind() == "convert" && inputs.size() == 1) {
-    Value source = op.getOperand(0);
-    Type target = op.getResultType().getElementType();
-    if (source.getType() == op.getResultType())
-      return {source};
-    if (isa<Float16Type, BFloat16Type>(target) &&
-        isa<Float16Type, BFloat16Type>(getElementTypeOrSelf(source)))
-      return {builder.convert(builder.convert(source, builder.getF32Type()),
-                              target)};
-  }
-  return {builder.generate(
-      builder.getShape(shape), inputs, [&](ArrayRef<Term> elements) {
-        Value element = buildElement(builder, op, elements);
-        return element ? element : builder.index(0);
-      })};
+/// Buffers hold 4-bit integers with their sign, so unsigned ones cross the
+/// signature as bytes.
+static Type getPassedType(Type type) {
+  if (getElementTypeOrSelf(type).isUnsignedInteger(4) &&
+      isa<RankedTensorType>(type))
+    return cast<RankedTensorType>(type).clone(
+        IntegerType::get(type.getContext(), 8));
+  return getSignless(type);
 }
 
-/// Builds the replacement of `op` and records it in `converted`.
-static LogicalResult convertOp(Operation *op, IRMapping &converted) {
-  SourceOp source(op,
-                  llvm::map_to_vector(op->getOperands(), [&](Value operand) {
-                    return converted.lookupOrDefault(operand);
-                  }));
-  TensorBuilder builder(op->getLoc(), op);
-  SmallVector<Value> results;
-  if (op->getNumResults() == 1 &&
-      source.getResultType().getNumElements() == 0) {
-    RankedTensorType type = source.getResultType();
-    results = {builder.empty(builder.getShape(type.getShape()),
-                             type.getElementType())};
-  } else {
-    TensorRule rule = findStructuralRule(source.getKind());
-    results = (rule ? rule : convertElementwise)(builder, source);
-  }
-  if (!source.expect(results.size() == op->getNumResults(),
-                     Twine(results.size()) + " results"))
-    return failure();
-  for (auto [index, result] : llvm::enumerate(results))
-    if (result.getType() != source.getResultType(index))
-      return emitError(op->getLoc())
-             << "'" << op->getName() << "' gives " << result.getType()
-             << ", but is declared to give " << op->getResult(index).getType();
-  converted.map(op->getResults(), results);
-  return success();
+static void convertSignature(func::FuncOp function) {
+  auto convert = [&](ArrayRef<Type> types, SmallVector<DictionaryAttr> &lists) {
+    for (auto [type, list] : llvm::zip(types, lists)) {
+      NamedAttrList attributes(list);
+      attributes.erase("sdy.sharding");
+      if (getElementTypeOrSelf(type).isUnsignedInteger())
+        attributes.set(unsignedAttrName, UnitAttr::get(type.getContext()));
+      list = attributes.getDictionary(type.getContext());
+    }
+    return llvm::map_to_vector(types, getPassedType);
+  };
+  SmallVector<DictionaryAttr> inputs, results;
+  function.getAllArgAttrs(inputs);
+  function.getAllResultAttrs(results);
+  function.setType(FunctionType::get(
+      function.getContext(), convert(function.getArgumentTypes(), inputs),
+      convert(function.getResultTypes(), results)));
+  function.setAllArgAttrs(inputs);
+  function.setAllResultAttrs(results);
 }
 
-static void makeSignatureSignless(func::FuncOp function) {
-  auto marker = UnitAttr::get(function.getContext());
-  SmallVector<Type> inputs(function.getArgumentTypes()),
-      results(function.getResultTypes());
-  for (auto [index, type] : llvm::enumerate(inputs)) {
-    if (getElementTypeOrSelf(type).isUnsignedInteger())
-      function.setArgAttr(index, unsignedAttrName, marker);
-    type = getSignless(type);
-  }
-  for (auto [index, type] : llvm::enumerate(results)) {
-    if (getElementTypeOrSelf(type).isUnsignedInteger())
-      function.setResultAttr(index, unsignedAttrName, marker);
-    type = getSignless(type);
-  }
-  function.setType(FunctionType::get(function.getContext(), inputs, results));
-}
-
-static LogicalResult convertFunction(func::FuncOp function) {
-  // Rules read signedness from the old values, so those stay until the end.
-  Block &entry = function.front();
-  unsigned numArguments = entry.getNumArguments();
-  IRMapping converted;
-  for (unsigned index : llvm::seq(numArguments)) {
-    BlockArgument old = entry.getArgument(index);
-    converted.map(old,
-                  entry.addArgument(getSignless(old.getType()), old.getLoc()));
-  }
+static LogicalResult convertFunction(func::FuncOp function,
+                                     Converter converter) {
   SmallVector<Operation *> sources;
   function.walk<WalkOrder::PreOrder>([&](Operation *op) {
     if (!isStablehlo(op))
@@ -165,29 +111,72 @@ static LogicalResult convertFunction(func::FuncOp function) {
     sources.push_back(op);
     return WalkResult::skip();
   });
-  for (Operation *op : sources)
-    if (failed(convertOp(op, converted)))
-      return failure();
 
-  for (auto [old, replacement] : converted.getValueMap())
+  // Rules read signedness from the old values, so those stay until the end.
+  Block &entry = function.front();
+  TensorBuilder b(function.getLoc(), &entry, entry.begin());
+  unsigned numArguments = entry.getNumArguments();
+  for (unsigned index : llvm::seq(numArguments)) {
+    BlockArgument old = entry.getArgument(index);
+    Value given = entry.addArgument(getPassedType(old.getType()), old.getLoc());
+    converter.converted.map(
+        old, b.convert(given, getSignless(getElementTypeOrSelf(old))));
+  }
+  for (Operation *op : sources) {
+    b.setInsertionPoint(op);
+    if (!SourceOp(op).expect(Converter::hasRule(SourceOp(op).getKind()),
+                             "to end a region of StableHLO") ||
+        failed(converter.convertOp(b, op)))
+      return failure();
+  }
+
+  for (auto [old, replacement] : converter.converted.getValueMap())
     old.replaceAllUsesWith(replacement);
   for (Operation *op : sources)
     op->erase();
   entry.eraseArguments(0, numArguments);
-  makeSignatureSignless(function);
+  convertSignature(function);
+  for (auto exit : function.getOps<func::ReturnOp>()) {
+    b.setInsertionPoint(exit);
+    for (auto [result, type] :
+         llvm::zip(exit->getOpOperands(), function.getResultTypes()))
+      if (getElementTypeOrSelf(result.get()).isInteger(4) &&
+          result.get().getType() != type)
+        result.set(b.map(result.get(), [&](ArrayRef<Term> x) {
+          return x[0].zeroExtend(b.getI8Type());
+        }));
+  }
   return success();
 }
 
 namespace {
 struct ConvertStablehlo
     : quant_peft::impl::ConvertStablehloPassBase<ConvertStablehlo> {
+  using Base::Base;
+
   void runOnOperation() override {
-    if (failed(unrollLoops(getOperation())) ||
-        failed(checkSupport(getOperation())))
+    ModuleOp module = getOperation();
+    for (Operation &op : llvm::make_early_inc_range(module.getOps()))
+      if (op.getName().getStringRef() == "sdy.mesh" && op.use_empty())
+        op.erase();
+    if (failed(checkSupport(module)))
       return signalPassFailure();
-    for (auto function : getOperation().getOps<func::FuncOp>())
-      if (!function.isExternal() && failed(convertFunction(function)))
+
+    DenseSet<Operation *> regions = findCalledComputations(module);
+    auto functions = llvm::to_vector(module.getOps<func::FuncOp>());
+    for (func::FuncOp function : functions)
+      if (!function.isExternal() && !regions.contains(function) &&
+          failed(convertFunction(function, Converter(keepLongLoops))))
         return signalPassFailure();
+    for (func::FuncOp function : functions)
+      if (regions.contains(function))
+        function.erase();
+    // Rules compute extents and conditions that mostly fold to constants.
+    module.walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
+      if (op->getNumResults() == 1 && isOpTriviallyDead(op) &&
+          !isa<ShapedType>(op->getResult(0).getType()))
+        op->erase();
+    });
   }
 };
 } // namespace

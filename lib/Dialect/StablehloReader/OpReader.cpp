@@ -29,6 +29,13 @@ private:
   ParseResult readReduce();
   ParseResult readWhile();
   ParseResult readCall();
+  ParseResult readConvolution();
+  ParseResult readTopK();
+  ParseResult readSharding();
+
+  ParseResult readAxisNames(std::string &text);
+  ParseResult readWindowList();
+  ParseResult skipGroup();
 
   ParseResult readOperandsAndClauses();
   ParseResult readClause(StringRef key);
@@ -103,6 +110,12 @@ ParseResult OpReader::readClause(StringRef key) {
     return parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, [&] {
       return parser.parseKeyword(&word);
     });
+  if (key == "algorithm" && name == "rng_bit_generator") {
+    if (parser.parseKeyword(&word))
+      return failure();
+    addOpaque("rng_algorithm", "rng_algorithm " + word);
+    return success();
+  }
   if (key == "algorithm")
     return parser.parseCommaSeparatedList(
         AsmParser::Delimiter::LessGreater, [&] {
@@ -180,7 +193,8 @@ ParseResult OpReader::readTail() {
   } else if (name != "return" && !types.empty()) {
     // The last type stands for the result and for all remaining operands.
     Type last = types.back();
-    state.addTypes(last);
+    if (name != "sharding_group")
+      state.addTypes(last);
     types.resize(operands.size(), last);
   }
   return parser.resolveOperands(operands, types, start, state.operands);
@@ -311,6 +325,117 @@ ParseResult OpReader::readCall() {
       (isComposite && parser.parseOperandList(operands)) || readTail());
 }
 
+/// Appends a list such as `[b, 0, f]`.
+ParseResult OpReader::readAxisNames(std::string &text) {
+  SmallVector<std::string> names;
+  auto readName = [&]() -> ParseResult {
+    if (StringRef letter; succeeded(parser.parseOptionalKeyword(&letter))) {
+      names.push_back(letter.str());
+      return success();
+    }
+    int64_t number = 0;
+    ParseResult parsed = parser.parseInteger(number);
+    names.push_back(std::to_string(number));
+    return parsed;
+  };
+  ParseResult parsed =
+      parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, readName);
+  text += "[" + llvm::join(names, ", ") + "]";
+  return parsed;
+}
+
+/// `key = [...]` with numbers, booleans or pairs, which become one list.
+ParseResult OpReader::readWindowList() {
+  SMLoc start = parser.getCurrentLocation();
+  StringRef key;
+  SmallVector<int64_t> values;
+  auto readEntry = [&]() -> ParseResult {
+    return key == "pad" ? readIntegers(values)
+                        : parser.parseInteger(values.emplace_back());
+  };
+  if (parser.parseKeyword(&key) || parser.parseEqual() ||
+      parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, readEntry))
+    return failure();
+  StringRef generic = llvm::StringSwitch<StringRef>(key)
+                          .Case("stride", "window_strides")
+                          .Case("pad", "padding")
+                          .Case("lhs_dilate", "lhs_dilation")
+                          .Case("rhs_dilate", "rhs_dilation")
+                          .Case("reverse", "window_reversal")
+                          .Default("");
+  if (generic.empty())
+    return parser.emitError(start) << "has no window attribute '" << key << "'";
+  state.addAttribute(generic, builder.getDenseI64ArrayAttr(values));
+  return success();
+}
+
+ParseResult OpReader::readConvolution() {
+  std::string input, kernel, result;
+  if (parser.parseOperandList(operands, AsmParser::Delimiter::Paren) ||
+      parser.parseKeyword("dim_numbers") || parser.parseEqual() ||
+      readAxisNames(input) || parser.parseKeyword("x") ||
+      readAxisNames(kernel) || parser.parseArrow() || readAxisNames(result) ||
+      parser.parseComma() || parser.parseKeyword("window") ||
+      parser.parseEqual() ||
+      parser.parseCommaSeparatedList(AsmParser::Delimiter::Braces,
+                                     [&] { return readWindowList(); }))
+    return failure();
+  addOpaque("dimension_numbers",
+            "conv<" + input + "x" + kernel + "->" + result + ">");
+  return readTail();
+}
+
+ParseResult OpReader::readTopK() {
+  Type type;
+  SMLoc start = parser.getCurrentLocation();
+  return failure(
+      parser.parseLParen() || readOperandsAndClauses() ||
+      parser.parseRParen() || parser.parseOptionalAttrDict(state.attributes) ||
+      parser.parseColonType(type) || parser.parseArrowTypeList(state.types) ||
+      parser.resolveOperands(operands, ArrayRef(type), start, state.operands));
+}
+
+/// Skips `<...>`, in which there are only the tokens of a mesh or a sharding.
+ParseResult OpReader::skipGroup() {
+  if (parser.parseLess())
+    return failure();
+  using Token = ParseResult (AsmParser::*)();
+  constexpr std::array<Token, 10> punctuation = {
+      &AsmParser::parseOptionalLSquare, &AsmParser::parseOptionalRSquare,
+      &AsmParser::parseOptionalLBrace,  &AsmParser::parseOptionalRBrace,
+      &AsmParser::parseOptionalLParen,  &AsmParser::parseOptionalRParen,
+      &AsmParser::parseOptionalComma,   &AsmParser::parseOptionalEqual,
+      &AsmParser::parseOptionalColon,   &AsmParser::parseOptionalQuestion};
+  for (int depth = 1; depth > 0;) {
+    std::string word;
+    StringAttr symbol;
+    APInt number;
+    if (succeeded(parser.parseOptionalLess()))
+      ++depth;
+    else if (succeeded(parser.parseOptionalGreater()))
+      --depth;
+    else if (llvm::all_of(
+                 punctuation,
+                 [&](Token token) { return failed((parser.*token)()); }) &&
+             failed(parser.parseOptionalKeywordOrString(&word)) &&
+             failed(parser.parseOptionalSymbolName(symbol)) &&
+             parser.parseInteger(number))
+      return failure();
+  }
+  return success();
+}
+
+/// `mesh @name = <...>` and `reshard %x <...>`. On one device, what is in the
+/// brackets does not matter.
+ParseResult OpReader::readSharding() {
+  if (name != "mesh")
+    return failure(parser.parseOperand(operands.emplace_back()) ||
+                   skipGroup() || readTail());
+  StringAttr symbol;
+  return failure(parser.parseSymbolName(symbol) || parser.parseEqual() ||
+                 skipGroup() || parser.parseOptionalAttrDict(state.attributes));
+}
+
 ParseResult OpReader::read() {
   if (name == "constant")
     return readConstant();
@@ -324,8 +449,13 @@ ParseResult OpReader::read() {
     return readWhile();
   if (name == "custom_call" || name == "composite")
     return readCall();
-  if (llvm::is_contained(
-          {"convolution", "dynamic_conv", "top_k", "get_tuple_element"}, name))
+  if (name == "convolution")
+    return readConvolution();
+  if (name == "top_k")
+    return readTopK();
+  if (llvm::is_contained({"mesh", "reshard", "sharding_constraint"}, name))
+    return readSharding();
+  if (llvm::is_contained({"get_tuple_element", "manual_computation"}, name))
     return parser.emitError(parser.getNameLoc(), "is not supported");
   // This one op writes its attributes before its operands.
   if (name == "optimization_barrier" &&

@@ -48,8 +48,16 @@ struct ChloDialect : SyntaxOnlyDialect {
                           TypeID::get<ChloDialect>()) {}
   static StringRef getDialectNamespace() { return "chlo"; }
 };
+
+struct SdyDialect : SyntaxOnlyDialect {
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(SdyDialect)
+  explicit SdyDialect(MLIRContext *context)
+      : SyntaxOnlyDialect(getDialectNamespace(), context,
+                          TypeID::get<SdyDialect>()) {}
+  static StringRef getDialectNamespace() { return "sdy"; }
+};
 } // namespace
 
 void quant_peft::registerStablehloReader(DialectRegistry &registry) {
-  registry.insert<StablehloDialect, ChloDialect>();
+  registry.insert<StablehloDialect, ChloDialect, SdyDialect>();
 }

@@ -8,6 +8,7 @@
 
 #include "../DeadOps.h"
 
+#include "quant-peft/Analysis/ControlFlow.h"
 #include "quant-peft/Analysis/Extents.h"
 #include "quant-peft/Builders/TensorBuilder.h"
 #include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
@@ -83,6 +84,13 @@ public:
               product = product * to[axis];
             require(product.equals(extent), "an extent that it can split");
           }
+        })
+        .Case([&](scf::YieldOp yield) {
+          for (auto [next, result] : llvm::zip(
+                   yield.getOperands(), yield->getParentOp()->getResults()))
+            for (auto [given, kept] : llvm::zip(extents.getExtents(next),
+                                                extents.getExtents(result)))
+              require(given.equals(kept), "results of one shape on all paths");
         })
         .Case([&](tensor::ConcatOp concat) { checkConcat(concat); })
         .Case([&](tensor::ExtractOp read) {
@@ -190,35 +198,83 @@ static void moveIntoKernel(cf::AssertOp check) {
   check.erase();
 }
 
-LogicalResult quant_peft::resolveExtents(func::FuncOp function) {
-  WalkResult walked = function.walk([](tensor::DimOp dim) -> WalkResult {
-    std::optional<int64_t> axis = dim.getConstantIndex();
-    if (!axis || *axis < 0 || *axis >= getTensorType(dim.getSource()).getRank())
-      return emitError(dim.getLoc(),
-                       "'tensor.dim' needs a constant axis within the rank");
-    // Outside any body, where the plan can compute it.
-    ScalarBuilder b(
-        dim.getLoc(),
-        dim->getParentOfType<func::FuncOp>().front().findAncestorOpInBlock(
-            *dim));
-    dim.replaceAllUsesWith(
-        Value(ExtentResolver(b).getExtent(dim.getSource(), *axis)));
+/// Moves what `op` computes or checks of extents out of loops and branches, to
+/// where the plan can do so before the call.
+static void hoistIfOnExtents(Operation *op) {
+  Operation *outermost = getOutermostOp(op);
+  if (op == outermost ||
+      !(isa<arith::ArithDialect, math::MathDialect>(op->getDialect()) ||
+        isa<cf::AssertOp, tensor::DimOp>(op)))
+    return;
+  // Arithmetic on data stays, since it may be undefined on another path.
+  auto isAtHand = [&](Value operand) {
+    return operand.getParentBlock() == outermost->getBlock() &&
+           (isa<tensor::DimOp>(op) || !dependsOnData(operand));
+  };
+  if (llvm::all_of(op->getOperands(), isAtHand))
+    op->moveBefore(outermost);
+}
+
+/// The indices that set the shape of what `op` gives.
+static ValueRange getSizeOperands(Operation *op) {
+  return TypeSwitch<Operation *, ValueRange>(op)
+      .Case([](tensor::EmptyOp empty) { return empty.getDynamicSizes(); })
+      .Case([](tensor::ExtractSliceOp slice) { return slice.getSizes(); })
+      .Case([](tensor::ExpandShapeOp view) { return view.getOutputShape(); })
+      .Default(ValueRange());
+}
+
+static LogicalResult resolveInOrder(Operation *op) {
+  if (auto loop = dyn_cast<scf::ForOp>(op);
+      loop && isPlanControl(loop) &&
+      (dependsOnData(loop.getLowerBound()) ||
+       dependsOnData(loop.getUpperBound())))
+    return emitError(op->getLoc(), "'scf.for' has bounds that depend on data; "
+                                   "write it as an 'scf.while'");
+  if (getOutermostOp(op) != op &&
+      llvm::any_of(getSizeOperands(op), dependsOnData))
+    return emitError(op->getLoc())
+           << "'" << op->getName()
+           << "' has a shape that depends on data, which is not supported";
+
+  auto dim = dyn_cast<tensor::DimOp>(op);
+  if (!dim) {
+    if (isInPlan(op))
+      hoistIfOnExtents(op);
     return success();
-  });
-  if (walked.wasInterrupted())
+  }
+  std::optional<int64_t> axis = dim.getConstantIndex();
+  if (!axis || *axis < 0 || *axis >= getTensorType(dim.getSource()).getRank())
+    return emitError(dim.getLoc(),
+                     "'tensor.dim' needs a constant axis within the rank");
+  // Outside any body, where the plan can compute it.
+  ScalarBuilder b(dim.getLoc(), getOutermostOp(dim));
+  dim.replaceAllUsesWith(
+      Value(ExtentResolver(b).getExtent(dim.getSource(), *axis)));
+  return success();
+}
+
+LogicalResult quant_peft::resolveExtents(func::FuncOp function) {
+  if (function.getBody()
+          .walk([](Operation *op) -> WalkResult { return resolveInOrder(op); })
+          .wasInterrupted())
     return failure();
 
   auto isDynamic = [](Type type) {
     return isa<ShapedType>(type) && !cast<ShapedType>(type).hasStaticShape();
   };
-  for (Operation &op : function.front())
-    if (llvm::any_of(op.getOperandTypes(), isDynamic) ||
-        llvm::any_of(op.getResultTypes(), isDynamic) ||
+  for (Operation *op : getPlanOps(function.front()))
+    if (llvm::any_of(op->getOperandTypes(), isDynamic) ||
+        llvm::any_of(op->getResultTypes(), isDynamic) ||
         isa<OffsetSizeAndStrideOpInterface>(op))
-      ExtentChecker(&op).check();
-  for (auto check : llvm::make_early_inc_range(function.getOps<cf::AssertOp>()))
-    if (dependsOnData(check.getArg()))
+      ExtentChecker(op).check();
+  for (Operation *op : getPlanOps(function.front())) {
+    auto check = dyn_cast<cf::AssertOp>(op);
+    if (check && dependsOnData(check.getArg()))
       moveIntoKernel(check);
+    else
+      hoistIfOnExtents(op);
+  }
   eraseDeadOps(function);
   return success();
 }

@@ -7,6 +7,7 @@
 #include "Fusion.h"
 #include "SliceCloner.h"
 
+#include "quant-peft/Analysis/ControlFlow.h"
 #include "quant-peft/Analysis/Extents.h"
 #include "quant-peft/Analysis/KernelAccess.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
@@ -24,10 +25,13 @@ namespace mlir::quant_peft {
 using namespace mlir;
 using namespace mlir::quant_peft;
 
+/// Fewer slices of a tensor are better served by kernels of their own.
+static constexpr int64_t minStackHeight = 5;
+
 /// Whether the plan has `value` at hand, given that earlier roots are calls.
 static bool isKernelInput(Value value) {
   Operation *producer = getViewedTensor(value).getDefiningOp();
-  return !producer ||
+  return !producer || isPlanControl(producer) ||
          isa<func::CallOp, exec::ConstantOp, tensor::DimOp>(producer);
 }
 
@@ -60,6 +64,34 @@ static func::FuncOp outline(OpResult root, SmallVectorImpl<Value> &operands) {
   return kernel;
 }
 
+/// Makes an argument of each constant that picks one tensor of a stack, so that
+/// the steps of an unrolled loop share their kernels.
+static void passStackIndices(func::FuncOp kernel, ScalarBuilder &caller,
+                             SmallVectorImpl<Value> &operands) {
+  auto pass = [&](auto slice, RankedTensorType stack) {
+    if (stack.getRank() == 0 || stack.getDimSize(0) < minStackHeight ||
+        slice.isDynamicOffset(0) || slice.getStaticSizes().front() != 1)
+      return;
+    SmallVector<int64_t> offsets(slice.getStaticOffsets());
+    operands.push_back(
+        caller.index(std::exchange(offsets.front(), ShapedType::kDynamic)));
+    SmallVector<Value> dynamic = {
+        kernel.front().addArgument(caller.getIndexType(), slice.getLoc())};
+    llvm::append_range(dynamic, slice.getOffsets());
+    slice.setStaticOffsets(offsets);
+    slice.getOffsetsMutable().assign(dynamic);
+  };
+  for (Operation &op : kernel.front()) {
+    if (auto read = dyn_cast<tensor::ExtractSliceOp>(op);
+        read && isa<BlockArgument>(getViewedTensor(read.getSource())))
+      pass(read, read.getSourceType());
+    else if (auto write = dyn_cast<tensor::InsertSliceOp>(op))
+      pass(write, write.getDestType());
+  }
+  kernel.setType(caller.getFunctionType(kernel.front().getArgumentTypes(),
+                                        kernel.getResultTypes()));
+}
+
 /// The messages go with the call, so that they do not make kernels differ.
 static SmallVector<Attribute> takeMessages(func::FuncOp kernel) {
   return llvm::map_to_vector(exec::findChecks(kernel),
@@ -73,9 +105,11 @@ static SmallVector<Attribute> takeMessages(func::FuncOp kernel) {
 
 /// Unlike eraseDeadOps(), also erases ops whose checks are now in kernels.
 static void eraseOutlinedOps(Block &block) {
-  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(block)))
-    if (op.getNumResults() && op.use_empty() && !isa<func::CallOp>(op))
-      op.erase();
+  SmallVector<Operation *> ops = getPlanOps(block);
+  for (Operation *op : llvm::reverse(ops))
+    if (!isPlanControl(op) && op->getNumResults() && op->use_empty() &&
+        !isa<func::CallOp>(op))
+      op->erase();
 }
 
 static size_t hashKernel(func::FuncOp kernel) {
@@ -83,6 +117,14 @@ static size_t hashKernel(func::FuncOp kernel) {
   kernel.walk(
       [&](Operation *op) { hash = llvm::hash_combine(hash, op->getName()); });
   return hash;
+}
+
+static LogicalResult checkIsStraight(func::FuncOp function) {
+  for (Operation &op : function.front())
+    if (isPlanControl(&op))
+      return emitError(op.getLoc()) << "the tiled target cannot run '"
+                                    << op.getName() << "' on tensors";
+  return success();
 }
 
 namespace {
@@ -113,11 +155,16 @@ struct FormKernels : quant_peft::impl::FormKernelsPassBase<FormKernels> {
          llvm::to_vector(getOperation().getOps<func::FuncOp>())) {
       if (!function.isPublic())
         continue;
+      if (target == TargetKind::Tiled && failed(checkIsStraight(function)))
+        return signalPassFailure();
       for (Value root : findKernelRoots(function.front(), target)) {
         ++numCalls;
-        ScalarBuilder b(root.getLoc(), root.getDefiningOp());
+        ScalarBuilder b(root.getLoc(), getOutermostOp(root.getDefiningOp()));
         SmallVector<Value> operands = ExtentResolver(b).getDynamicExtents(root);
+        b.setInsertionPoint(root.getDefiningOp());
         func::FuncOp kernel = outline(cast<OpResult>(root), operands);
+        if (target != TargetKind::Tiled)
+          passStackIndices(kernel, b, operands);
         SmallVector<Attribute> messages = takeMessages(kernel);
         // A kernel is known by its layer, and not by what is added to that.
         for (Operation &op : kernel.getOps())

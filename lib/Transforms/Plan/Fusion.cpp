@@ -15,6 +15,7 @@
 #include "Fusion.h"
 #include "SliceCloner.h"
 
+#include "quant-peft/Analysis/ControlFlow.h"
 #include "quant-peft/Analysis/Extents.h"
 #include "quant-peft/Analysis/LinalgMatchers.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
@@ -54,6 +55,7 @@ public:
   SmallVector<Value> run(Block &block);
 
 private:
+  void visit(Block &block);
   bool needsKernel(Value value);
   void passToOperands(Operation *op, Read read);
   void passToOperands(linalg::LinalgOp op, const Read &read);
@@ -69,6 +71,7 @@ private:
   bool isTiled;
   DenseMap<Value, SmallVector<Read, 2>> reads;
   DenseSet<Value> stored;
+  SmallVector<Value> roots;
   /// The kernels that already have a reduction or a matmul.
   DenseSet<Value> anchored;
   /// For a tiled kernel, whether a draw fixes its tiles, or else groups do.
@@ -224,7 +227,9 @@ bool FusionAnalysis::needsKernel(Value value) {
       return ++counts[read.kernel] > maxReadsOfFreeValue;
     });
   }
-  if (ways.size() != 1 || ways.front().repeatsElements)
+  // A loop would compute it at each step, and a branch might skip its checks.
+  if (ways.size() != 1 || ways.front().repeatsElements ||
+      ways.front().kernel.getDefiningOp()->getBlock() != op->getBlock())
     return true;
   // A check must see every element.
   if (ways.front().skipsElements && !exec::findChecks(op).empty())
@@ -233,9 +238,15 @@ bool FusionAnalysis::needsKernel(Value value) {
                            anchored.insert(ways.front().kernel).second);
 }
 
-SmallVector<Value> FusionAnalysis::run(Block &block) {
-  SmallVector<Value> roots;
+void FusionAnalysis::visit(Block &block) {
   for (Operation &op : llvm::reverse(block)) {
+    if (isPlanControl(&op)) {
+      stored.insert_range(getInitialState(&op));
+      for (Region &region : llvm::reverse(op.getRegions()))
+        for (Block &inner : region)
+          visit(inner);
+      continue;
+    }
     if (op.hasTrait<OpTrait::IsTerminator>() || isa<tensor::ExtractOp>(op))
       stored.insert_range(op.getOperands());
     for (Value result : llvm::reverse(op.getResults())) {
@@ -256,6 +267,10 @@ SmallVector<Value> FusionAnalysis::run(Block &block) {
       }
     }
   }
+}
+
+SmallVector<Value> FusionAnalysis::run(Block &block) {
+  visit(block);
   std::ranges::reverse(roots);
   return roots;
 }

@@ -6,6 +6,7 @@
 
 #include "KernelOps.h"
 
+#include "quant-peft/Analysis/ControlFlow.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
 #include "quant-peft/Dialect/Tiled/Tiled.h"
 
@@ -50,13 +51,19 @@ static bool writesEachElementOnce(linalg::LinalgOp op) {
          });
 }
 
-/// Inside another op a loop carries scalars. In the function it carries one
-/// tensor, and inserts one element at the end of each iteration.
+static bool givesTensors(Operation *op) {
+  return llvm::all_of(op->getResultTypes(), llvm::IsaPred<RankedTensorType>);
+}
+
+/// A loop in a kernel carries scalars, or is the kernel, and then inserts one
+/// element into one tensor at the end of each iteration.
 static bool isSupported(scf::ForOp loop) {
   if (!loop.getInductionVar().getType().isIndex() ||
       getConstantIntValue(loop.getStep()) != 1 || loop.getUnsignedCmp())
     return false;
-  if (!isa<func::FuncOp>(loop->getParentOp()))
+  if (isPlanControl(loop))
+    return givesTensors(loop);
+  if (!isInPlan(loop))
     return llvm::none_of(loop.getResultTypes(), llvm::IsaPred<ShapedType>);
   Operation *yield = loop.getBody()->getTerminator();
   auto insert = dyn_cast_if_present<tensor::InsertOp>(yield->getPrevNode());
@@ -65,7 +72,8 @@ static bool isSupported(scf::ForOp loop) {
          insert.getDest() == loop.getRegionIterArg(0);
 }
 
-/// Lanes that disagree compute both sides, so neither may fail or read memory.
+/// In a kernel, lanes that disagree compute both sides, so neither may fail or
+/// read memory.
 static bool isSupported(scf::IfOp branch) {
   auto isHarmless = [](Operation &op) {
     return isa<scf::YieldOp>(op) ||
@@ -73,8 +81,9 @@ static bool isSupported(scf::IfOp branch) {
             !isa<tensor::ExtractOp, arith::RemSIOp, arith::RemUIOp,
                  arith::FloorDivSIOp>(op));
   };
-  return !isa<func::FuncOp>(branch->getParentOp()) &&
-         branch.getNumResults() == 1 &&
+  if (isPlanControl(branch))
+    return givesTensors(branch);
+  return branch.getNumResults() == 1 &&
          llvm::all_of(*branch.thenBlock(), isHarmless) &&
          llvm::all_of(*branch.elseBlock(), isHarmless);
 }
@@ -84,10 +93,14 @@ static bool isSupported(Operation *op) {
     return isSupported(branch);
   if (auto loop = dyn_cast<scf::ForOp>(op))
     return isSupported(loop);
+  if (auto loop = dyn_cast<scf::WhileOp>(op))
+    return isPlanControl(loop) && givesTensors(loop) &&
+           llvm::equal(loop.getConditionOp().getArgs(),
+                       loop.getBeforeArguments());
   if (isa<tensor::InsertOp>(op))
     return isa<scf::YieldOp>(op->getNextNode()) &&
-           isa<func::FuncOp>(op->getParentOp()->getParentOp());
-  if (!isa<func::FuncOp>(op->getParentOp()))
+           isa<scf::ForOp>(op->getParentOp()) && isInPlan(op->getParentOp());
+  if (!isInPlan(op))
     return isScalarOp(op) ||
            isa<cf::AssertOp, linalg::YieldOp, scf::YieldOp, exec::YieldOp>(op);
   if (auto linalgOp = dyn_cast<linalg::LinalgOp>(op))
@@ -98,7 +111,8 @@ static bool isSupported(Operation *op) {
              tensor::InsertSliceOp, exec::ConstantOp, exec::UnpackOp,
              exec::TileRowsOp, exec::MatmulOp, exec::ScatterOp,
              exec::HistogramOp, exec::MapGroupsOp, exec::AttentionOp,
-             exec::DrawOp, cf::AssertOp, func::ReturnOp>(op);
+             exec::DrawOp, cf::AssertOp, func::ReturnOp, scf::ConditionOp,
+             scf::YieldOp>(op);
 }
 
 LogicalResult quant_peft::checkKernelOps(Operation *function) {

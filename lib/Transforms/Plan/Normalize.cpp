@@ -8,6 +8,7 @@
 #include "DynamicExtents.h"
 #include "KernelOps.h"
 
+#include "quant-peft/Analysis/ControlFlow.h"
 #include "quant-peft/Analysis/LinalgMatchers.h"
 #include "quant-peft/Builders/TensorBuilder.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
@@ -134,6 +135,8 @@ static Value simplify(TensorBuilder &b, Operation *op, RankedTensorType type) {
                              getAsOpFoldResult(insert.getIndices()));
       })
       .Case([&](tensor::FromElementsOp list) {
+        if (llvm::all_equal(list.getElements()))
+          return b.fill(b.getShape(type.getShape()), list.getOperand(0));
         Value result =
             b.empty(b.getShape(type.getShape()), type.getElementType());
         for (auto [index, element] : llvm::enumerate(list.getElements()))
@@ -163,6 +166,12 @@ static Value simplify(TensorBuilder &b, Operation *op, RankedTensorType type) {
           [&](Operation *) { return rewriteAsReshape(b, op->getResult(0)); });
 }
 
+/// A kernel computes a condition, and the plan reads it just before it decides.
+static void storeCondition(Operation *op) {
+  TensorBuilder b(op->getLoc(), op);
+  op->setOperand(0, b.extract(b.fill({}, op->getOperand(0)), {}));
+}
+
 static void reduceOpSet(func::FuncOp function) {
   MLIRContext *context = function.getContext();
   RewritePatternSet patterns(context);
@@ -170,13 +179,15 @@ static void reduceOpSet(func::FuncOp function) {
   linalg::populateDecomposePadPatterns(patterns);
   walkAndApplyPatterns(function, std::move(patterns));
 
-  for (Operation &op : function.front()) {
-    auto type = op.getNumResults() == 1
-                    ? dyn_cast<RankedTensorType>(op.getResult(0).getType())
+  for (Operation *op : getPlanOps(function.front())) {
+    if (isa<scf::ConditionOp, scf::IfOp>(op))
+      storeCondition(op);
+    auto type = op->getNumResults() == 1
+                    ? dyn_cast<RankedTensorType>(op->getResult(0).getType())
                     : nullptr;
-    TensorBuilder b(op.getLoc(), &op);
-    if (Value simpler = type ? simplify(b, &op, type) : Value())
-      op.getResult(0).replaceAllUsesWith(
+    TensorBuilder b(op->getLoc(), op);
+    if (Value simpler = type ? simplify(b, op, type) : Value())
+      op->getResult(0).replaceAllUsesWith(
           b.createOrFold<tensor::CastOp>(type, simpler));
   }
   // An output that is only overwritten gives a shape and needs no data.

@@ -166,11 +166,6 @@ static int64_t getTileHeight(bool int8Activations) {
   return int8Activations ? 4 : 6;
 }
 
-static Value castTo(TensorBuilder &b, Value tensor, Type type) {
-  return tensor.getType() == type ? tensor
-                                  : tensor::CastOp::create(b, type, tensor);
-}
-
 static TileRowsOp tileRows(TensorBuilder &b, Value input, size_t numLeading,
                            PackedLayout panels, bool toInt8) {
   // Layers share their rows, however each one's weights are grouped.
@@ -208,7 +203,7 @@ static Value buildMatmul(TensorBuilder &b, const Product &product, Value packed,
   // Widened activations would only be split again.
   if (Value narrow = matchUnary<arith::ExtFOp>(input); narrow && fragments)
     input = narrow;
-  input = castTo(b, input, getTensorType(input).clone(inputShape));
+  input = b.castTo(input, getTensorType(input).clone(inputShape));
   Contraction::Labels inputLabels = labels;
   llvm::append_range(inputLabels, contraction.getKernelLabels(
                                       contraction.getContractedAxes()));
@@ -350,6 +345,10 @@ static Value unrollUpdate(TensorBuilder &b, const Product &product) {
   });
 }
 
+static bool fillsPanels(PackedLayout panels) {
+  return panels.getColumns() >= PanelsAttr::width / 2;
+}
+
 static bool isWorthPackingAtRunTime(const Product &product,
                                     PackedLayout panels) {
   const Contraction &contraction = product.contraction;
@@ -360,8 +359,7 @@ static bool isWorthPackingAtRunTime(const Product &product,
   return (!product.kernel.scheme || isa<FragmentsAttr>(panels)) &&
          !product.kernel.values.getDefiningOp<DequantizeOp>() &&
          (ShapedType::isDynamic(rows) || rows >= minRowsToPackAtRunTime) &&
-         panels.getColumns() >= PanelsAttr::width / 2 &&
-         panels.getDepth().getSize() >= DepthAttr::chunk;
+         fillsPanels(panels) && panels.getDepth().getSize() >= DepthAttr::chunk;
 }
 
 namespace {
@@ -390,7 +388,8 @@ private:
       else if (auto linalgOp = dyn_cast<linalg::LinalgOp>(op))
         if (std::optional<MatchedContraction> matched =
                 matchContraction(linalgOp))
-          rewrite(b, describe(linalgOp, std::move(*matched)));
+          rewrite(b, describe(linalgOp, std::move(*matched)),
+                  op->hasAttr(convolutionAttrName));
     });
     eraseDeadOps(getOperation());
     // Only now are the layouts known that other readers should share.
@@ -399,7 +398,7 @@ private:
     eraseDeadOps(getOperation());
   }
 
-  void rewrite(TensorBuilder &b, Product product) {
+  void rewrite(TensorBuilder &b, Product product, bool isConvolution = false) {
     const Contraction &contraction = product.contraction;
     Type resultType = product.result.getType(),
          elementType = getElementTypeOrSelf(resultType);
@@ -409,6 +408,9 @@ private:
     std::optional<Layout> layout = Layout::choose(
         target, product.kernel, contraction.getBatchAxes(),
         contraction.getFeatureAxes(), contraction.getContractedAxes());
+    // The few columns of a depthwise convolution would leave panels empty.
+    if (layout && isConvolution && !fillsPanels(layout->panels))
+      layout.reset();
     Attribute key = product.kernel.getKey();
     Value replacement = sumType.isF32() ? unrollUpdate(b, product) : Value();
     if (!replacement && sumType.isF32() && target == TargetKind::Cpu)
@@ -433,7 +435,7 @@ private:
                                          product.kernel.values, sumType),
                               elementType);
     }
-    replacement = castTo(b, replacement, resultType);
+    replacement = b.castTo(replacement, resultType);
     if (product.init)
       replacement = b.map({product.init, replacement},
                           [](ArrayRef<Term> x) { return x[0] + x[1]; });

@@ -44,9 +44,7 @@ static Value padGroups(TensorBuilder &b, Value rows, FragmentsAttr layout) {
   TensorBuilder::Shape shape = b.getShape(rows);
   shape.back() = b.getIndexAttr(layout.getSlotsPerRow());
   return b.generate(shape, {}, [&](ArrayRef<Term>) {
-    auto position = llvm::map_to_vector(
-        llvm::seq<int64_t>(std::ssize(shape)),
-        [&](int64_t loop) -> Value { return b.loopIndex(loop); });
+    SmallVector<Value> position = b.loopIndices(shape.size());
     Term slot = b.term(position.back()),
          inGroup = slot % layout.getSlotsPerGroup(),
          source = slot / layout.getSlotsPerGroup() * depth.getGroup() + inGroup;

@@ -175,7 +175,7 @@ func.func @gather_ranks(%x: tensor<4x2xf32>, %ids: tensor<3x1xi32>) {
 // -----
 
 func.func @gather_result(%x: tensor<4x2xf32>, %ids: tensor<3x1xi32>) {
-  // expected-error @+1 {{expected a result that has the slice's extents}}
+  // expected-error @+1 {{expected extents that fit its result}}
   %0 = "stablehlo.gather"(%x, %ids) {slice_sizes = array<i64: 1, 2>,
       dimension_numbers = #stablehlo.gather<offset_dims = [1], collapsed_slice_dims = [0], start_index_map = [0], index_vector_dim = 1>}
       : (tensor<4x2xf32>, tensor<3x1xi32>) -> tensor<3x1xf32>
@@ -245,10 +245,11 @@ func.func @reduce_init(%x: tensor<4xf32>) {
 
 // -----
 
-func.func @captured_value(%x: tensor<4xf32>, %v: tensor<f32>) {
-  // expected-error @+1 {{expected a reducer of elementwise ops and constants}}
+func.func @tensors_in_reducer(%x: tensor<4xf32>, %v: tensor<f32>) {
+  // expected-error @+1 {{expected a region of elementwise ops on scalars, found 'stablehlo.negate'}}
   %0 = stablehlo.reduce(%x init: %v) across dimensions = [0] : (tensor<4xf32>, tensor<f32>) -> tensor<f32>
     reducer(%a: tensor<f32>, %b: tensor<f32>) {
+      %all = stablehlo.negate %x : tensor<4xf32>
       stablehlo.return %v : tensor<f32>
     }
   return
@@ -258,7 +259,7 @@ func.func @captured_value(%x: tensor<4xf32>, %v: tensor<f32>) {
 
 func.func @invalid_reducer(%x: tensor<4xf32>, %v: tensor<f32>) {
   // expected-error @+2 {{'stablehlo.xor' expected integers}}
-  // expected-error @+1 {{'stablehlo.reduce' expected a valid reducer}}
+  // expected-error @+1 {{'stablehlo.reduce' expected a region of elementwise ops on scalars}}
   %0 = stablehlo.reduce(%x init: %v) applies stablehlo.xor across dimensions = [0] : (tensor<4xf32>, tensor<f32>) -> tensor<f32>
   return
 }

@@ -37,7 +37,8 @@ func.func @rearrange(%x: tensor<1x3xf32>, %m: tensor<2x3xf32>, %zero: tensor<f32
 // CHECK: arith.{{min|max}}si
 // CHECK: %[[START:.*]] = arith.{{min|max}}si
 // CHECK: %[[ROW:.*]] = tensor.extract_slice %arg0[%[[START]], 0] [1, 3]
-// CHECK: %[[START:.*]] = arith.minui
+// CHECK: arith.minui
+// CHECK: %[[START:.*]] = arith.minsi
 // CHECK: tensor.insert_slice %[[ROW]] into %arg0[%[[START]], 0] [1, 3]
 func.func @dynamic_slices(%x: tensor<8x3xf32>, %i: tensor<i32>, %u: tensor<ui32>) -> tensor<8x3xf32> {
   %0 = stablehlo.dynamic_slice %x, %i, %i, sizes = [1, 3] : (tensor<8x3xf32>, tensor<i32>, tensor<i32>) -> tensor<1x3xf32>

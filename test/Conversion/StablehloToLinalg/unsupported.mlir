@@ -8,52 +8,9 @@ func.func @custom_call(%x: tensor<4xf32>) {
 
 // -----
 
-func.func @dynamic(%x: tensor<?xf32>) {
-  // expected-error @+1 {{has the unsupported type 'tensor<?xf32>'; expected a static shape of integers, f16, bf16, f32 or f64}}
-  %0 = stablehlo.negate %x : tensor<?xf32>
-  return
-}
-
-// -----
-
 func.func @complex(%x: tensor<complex<f32>>) {
   // expected-error @+1 {{has the unsupported type 'tensor<complex<f32>>'}}
   %0 = stablehlo.negate %x : tensor<complex<f32>>
-  return
-}
-
-// -----
-
-func.func @bitcast(%x: tensor<4xf32>) {
-  // expected-error @+1 {{types of one width; others are not supported}}
-  %0 = stablehlo.bitcast_convert %x : (tensor<4xf32>) -> tensor<4xi16>
-  return
-}
-
-// -----
-
-func.func @steps_from_data(%n: tensor<i32>) {
-  %zero = stablehlo.constant dense<0> : tensor<i32>
-  // expected-error @+1 {{needs a number of steps that follows from integer constants}}
-  %0 = stablehlo.while(%i = %n) : tensor<i32> cond {
-    %more = stablehlo.compare GT, %i, %zero : (tensor<i32>, tensor<i32>) -> tensor<i1>
-    stablehlo.return %more : tensor<i1>
-  } do {
-    stablehlo.return %zero : tensor<i32>
-  }
-  return
-}
-
-// -----
-
-func.func @endless(%x: tensor<f32>) {
-  %true = stablehlo.constant dense<true> : tensor<i1>
-  // expected-error @+1 {{unrolling 'stablehlo.while' makes more than 200000 ops}}
-  %0 = stablehlo.while(%y = %x) : tensor<f32> cond {
-    stablehlo.return %true : tensor<i1>
-  } do {
-    stablehlo.return %y : tensor<f32>
-  }
   return
 }
 

@@ -18,16 +18,16 @@ func.func @applies(%x: tensor<4xf32>, %z: tensor<f32>) {
 // -----
 
 func.func @convolution(%x: tensor<1x4x1xf32>) {
-  // expected-error @+1 {{'stablehlo.convolution' is not supported}}
-  %0 = stablehlo.convolution(%x, %x) dim_numbers = [b, 0, f]x[i, 0, o]->[b, 0, f]
+  // expected-error @+1 {{has no window attribute 'step'}}
+  %0 = stablehlo.convolution(%x, %x) dim_numbers = [b, 0, f]x[i, 0, o]->[b, 0, f], window = {step = [1]}
   return
 }
 
 // -----
 
-func.func @top_k(%x: tensor<4xf32>) {
-  // expected-error @+1 {{'chlo.top_k' is not supported}}
-  %0:2 = chlo.top_k(%x, k = 2) : tensor<4xf32> -> (tensor<2xf32>, tensor<2xi32>)
+func.func @shard_map(%x: tensor<4xf32>) {
+  // expected-error @+1 {{'sdy.manual_computation' is not supported}}
+  %0 = sdy.manual_computation(%x) in_shardings=[<@mesh, [{"x"}]>]
   return
 }
 

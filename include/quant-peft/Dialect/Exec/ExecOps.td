@@ -236,6 +236,13 @@ def Exec_CopyOp : Exec_Op<"copy"> {
   let assemblyFormat = "$source `to` $target `bytes` $size attr-dict";
 }
 
+def Exec_ReadFlagOp : Exec_Op<"read_flag"> {
+  let summary = "The boolean in a buffer, once all earlier launches are done";
+  let arguments = (ins Exec_BufferType:$buffer);
+  let results = (outs I1:$result);
+  let assemblyFormat = "$buffer attr-dict";
+}
+
 def Exec_LaunchOp : Exec_Op<"launch",
     [AttrSizedOperandSegments, DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
   let summary = "Runs a kernel to completion";

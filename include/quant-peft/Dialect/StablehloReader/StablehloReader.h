@@ -11,9 +11,9 @@
 
 namespace mlir::quant_peft {
 
-/// Registers `stablehlo` and `chlo` dialects that define no ops and verify
-/// nothing. They read the pretty form into the same unregistered ops and opaque
-/// attributes as the generic form gives.
+/// Registers `stablehlo`, `chlo` and `sdy` dialects that define no ops and
+/// verify nothing. They read the pretty form into the same unregistered ops and
+/// opaque attributes as the generic form gives.
 ///
 /// For tools only: a second dialect of one name aborts the process, so a
 /// compiler that has the real StableHLO must never call this.

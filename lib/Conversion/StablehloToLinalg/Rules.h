@@ -1,0 +1,121 @@
+//===- Rules.h - What StableHLO ops become ----------------------*- C++ -*-===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef QUANT_PEFT_LIB_CONVERSION_STABLEHLOTOLINALG_RULES_H
+#define QUANT_PEFT_LIB_CONVERSION_STABLEHLOTOLINALG_RULES_H
+
+#include "SourceOp.h"
+
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
+
+namespace mlir::quant_peft {
+
+/// Builds the values of an op's results, or nothing if it is not valid.
+using TensorRule = Values (*)(TensorBuilder &, SourceOp &);
+
+/// Each returns null for an op of another family.
+TensorRule findDeviceRule(StringRef kind);
+TensorRule findRandomRule(StringRef kind);
+TensorRule findRearrangingRule(StringRef kind);
+TensorRule findReducingRule(StringRef kind);
+TensorRule findSlicingRule(StringRef kind);
+TensorRule findSortingRule(StringRef kind);
+TensorRule findWindowRule(StringRef kind);
+
+Values convertElementwise(TensorBuilder &b, SourceOp &op);
+Values convertScatter(TensorBuilder &b, SourceOp &op);
+
+//===----------------------------------------------------------------------===//
+// Scalars
+//===----------------------------------------------------------------------===//
+
+bool isElementwise(StringRef kind);
+
+/// Computes one element of an elementwise op, or returns null if it is invalid.
+Value buildElement(ScalarBuilder &builder, SourceOp &op,
+                   ArrayRef<Term> elements);
+
+/// A signed integer that orders floats as IEEE 754's total order does.
+Term getTotalOrder(ScalarBuilder &builder, Term value);
+
+/// `value` in a type of the same kind that may be wider.
+Term promote(Term value, bool isUnsigned, Type type);
+
+/// Applies the `body` of `parent`, whose ops are on rank-0 tensors, to scalars.
+/// The results have the types `results`, even if the body is not valid.
+Values applyBody(TensorBuilder &b, SourceOp &parent, Block &body,
+                 ArrayRef<Term> arguments, TypeRange results);
+
+//===----------------------------------------------------------------------===//
+// Parts of several rules
+//===----------------------------------------------------------------------===//
+
+/// Reverses the `axes` of `tensor`.
+Value reverse(TensorBuilder &b, Value tensor, ArrayRef<int64_t> axes);
+
+/// How an axis is padded. `low` and `high` may be negative.
+struct Padding {
+  OpFoldResult low, high, interior;
+
+  bool isNone() const {
+    return isZeroInteger(low) && isZeroInteger(high) && isZeroInteger(interior);
+  }
+};
+
+/// Null if `op` is not valid.
+Value pad(TensorBuilder &b, SourceOp &op, Value tensor, Term scalar,
+          ArrayRef<Padding> amounts);
+
+/// Sums products of the operands of `op`, or of rearrangements of them, in its
+/// result's element type. `mark` names an attribute for the contraction.
+Value multiply(TensorBuilder &b, SourceOp &op, const Contraction &contraction,
+               Value lhs, Value rhs, StringRef mark = "");
+
+/// The operands of an op that reduces: tensors of one shape, an initial value
+/// for each, and a body that combines them.
+class Reducer {
+public:
+  /// Check `op` afterwards. It has `numOthers` operands after those.
+  Reducer(TensorBuilder &b, SourceOp &op, size_t numOthers = 0);
+
+  /// One scalar of the running values' types for each of `elements`.
+  SmallVector<Term> promote(ArrayRef<Term> elements) const;
+  Values combine(ArrayRef<Term> running, ArrayRef<Term> incoming) const;
+  /// Reduces the loops that are not `kept`. `inputs` may end in a tensor that
+  /// only gives loops their extents.
+  Values reduce(int64_t numLoops, ArrayRef<TensorBuilder::Access> inputs,
+                ArrayRef<int64_t> kept, ArrayRef<OpFoldResult> shape) const;
+
+  SmallVector<Term> inits;
+
+private:
+  TensorBuilder &b;
+  SourceOp &op;
+  Block *body = nullptr;
+  SmallVector<Type> types;
+};
+
+/// Whether the element at one position belongs before that at another.
+using Precedes = function_ref<Term(ValueRange, ValueRange)>;
+
+/// For each position in `shape`, the index along `axis` of the element that a
+/// stable sort puts there. Only the first `needed` along that axis are right.
+Value findOrder(TensorBuilder &b, ArrayRef<OpFoldResult> shape, int64_t axis,
+                Term needed, Precedes precedes);
+
+/// The first index in `[low, high)` at which `holds`, which from there on it
+/// must, or else `high`.
+Term findFirst(TensorBuilder &b, Term low, Term high,
+               function_ref<Term(Term)> holds);
+
+/// Threads `state` through `step` with each power of two below `limit`, in a
+/// loop of the plan.
+Value forEachPowerOfTwo(TensorBuilder &b, Term limit, Value state,
+                        function_ref<Value(Value, Term)> step);
+
+} // namespace mlir::quant_peft
+
+#endif // QUANT_PEFT_LIB_CONVERSION_STABLEHLOTOLINALG_RULES_H

@@ -1,0 +1,345 @@
+//===- Windows.cpp - Rules for reduce_window and convolution --------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "Rules.h"
+
+#include "quant-peft/Builders/ExtentProduct.h"
+
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/IR/TypeUtilities.h"
+#include "llvm/ADT/StringSwitch.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+/// Up to here, a running sum is faster as a window than in passes.
+static constexpr int64_t maxDirectScan = 64;
+
+namespace {
+/// How a window slides along one axis.
+struct Slide {
+  OpFoldResult size;
+  int64_t stride, dilation;
+  Padding padding;
+
+  /// The places that the window takes on an axis that is already padded.
+  OpFoldResult countPlaces(TensorBuilder &b, OpFoldResult extent) const {
+    Term given = b.term(extent),
+         span = ((b.term(size) - 1) * dilation + 1).max(0);
+    return toExtent(
+        ((given >= span) & (given > 0)).select((given - span) / stride + 1, 0));
+  }
+  AffineExpr locate(AffineExpr place, AffineExpr offset) const {
+    return place * stride + offset * dilation;
+  }
+};
+
+/// The lists that describe windows, as attributes or operands give them.
+struct WindowLists {
+  Shape sizes, strides, baseDilations, dilations, padding;
+
+  /// An empty list stands for its default.
+  SmallVector<Slide> getSlides(TensorBuilder &b, SourceOp &op);
+};
+} // namespace
+
+SmallVector<Slide> WindowLists::getSlides(TensorBuilder &b, SourceOp &op) {
+  auto complete = [&](Shape &list, size_t count, int64_t usual) {
+    if (list.empty())
+      list.assign(count, b.getIndexAttr(usual));
+    op.expect(list.size() == count, "a window with an entry for each axis");
+  };
+  complete(padding, 2 * sizes.size(), 0);
+  for (Shape *steps : {&strides, &baseDilations, &dilations}) {
+    complete(*steps, sizes.size(), 1);
+    for (OpFoldResult step : *steps) {
+      int64_t known = getConstantIntValue(step).value_or(0);
+      op.expect(known > 0 && llvm::isInt<32>(known),
+                "strides and dilations that are positive constants");
+    }
+  }
+  if (!op.isValid())
+    return {};
+
+  auto get = [](OpFoldResult step) {
+    return getConstantIntValue(step).value_or(1);
+  };
+  SmallVector<Slide> slides;
+  for (auto [axis, size] : llvm::enumerate(sizes))
+    slides.push_back({size,
+                      get(strides[axis]),
+                      get(dilations[axis]),
+                      {padding[2 * axis], padding[2 * axis + 1],
+                       b.getIndexAttr(get(baseDilations[axis]) - 1)}});
+  return slides;
+}
+
+//===----------------------------------------------------------------------===//
+// reduce_window
+//===----------------------------------------------------------------------===//
+
+static bool isOneLess(OpFoldResult lower, OpFoldResult higher) {
+  if (auto known = getConstantIntValue(lower))
+    return *known + 1 == getConstantIntValue(higher);
+  auto sum =
+      skipIntegerCasts(cast<Value>(lower)).getDefiningOp<arith::AddIOp>();
+  return sum && getConstantIntValue(sum.getRhs()) == -1 &&
+         ExtentProduct(sum.getLhs()) == ExtentProduct(higher);
+}
+
+/// The axis along which each window holds all elements up to its own, or all
+/// from there on, if the windows are long and have no other axis.
+static std::optional<int64_t> findScanAxis(ArrayRef<Slide> slides,
+                                           ArrayRef<OpFoldResult> shape) {
+  std::optional<int64_t> found;
+  for (auto [axis, slide, extent] : llvm::enumerate(slides, shape)) {
+    const auto &[low, high, interior] = slide.padding;
+    if (slide.stride != 1 || slide.dilation != 1 || !isZeroInteger(interior))
+      return std::nullopt;
+    if (isOneInteger(slide.size) && slide.padding.isNone())
+      continue;
+    if (found || ExtentProduct(slide.size) != ExtentProduct(extent) ||
+        getConstantIntValue(extent).value_or(INT64_MAX) <= maxDirectScan ||
+        !(isZeroInteger(high) ? isOneLess(low, extent)
+                              : isZeroInteger(low) && isOneLess(high, extent)))
+      return std::nullopt;
+    found = axis;
+  }
+  return found;
+}
+
+/// After each pass, an element stands for a stretch that is twice as long.
+static Value scan(TensorBuilder &b, const Reducer &reducer, Value input,
+                  int64_t axis, bool isBackwards) {
+  Shape shape = b.getShape(input);
+  Term length = b.term(shape[axis]);
+  auto widen = [&](Value partial, Term width) {
+    return b.map(partial, [&](ArrayRef<Term> own) {
+      Values position = b.loopIndices(shape.size());
+      Term other = b.term(position[axis]) + (isBackwards ? width : -width);
+      position[axis] = other.clamp(0, length - 1);
+      Term neighbour = b.extract(partial, position);
+      Values both = isBackwards ? reducer.combine(own, neighbour)
+                                : reducer.combine(neighbour, own);
+      return other.equals(position[axis]).select(both[0], own[0]);
+    });
+  };
+  input = b.map(input, [&](ArrayRef<Term> x) { return reducer.promote(x)[0]; });
+  return b.map(forEachPowerOfTwo(b, length, input, widen),
+               [&](ArrayRef<Term> x) {
+                 return reducer.combine(reducer.promote(reducer.inits), x)[0];
+               });
+}
+
+static Values convertReduceWindow(TensorBuilder &b, SourceOp &op) {
+  bool isDynamic = op.getKind() == "dynamic_reduce_window";
+  Reducer reducer(b, op, isDynamic ? 5 : 0);
+  if (!op.isValid())
+    return {};
+  size_t count = reducer.inits.size(), next = 2 * count;
+  int64_t rank = op.getRank(0);
+  auto read = [&](StringRef name, int64_t perAxis = 1) {
+    return isDynamic ? op.readIndices(b, next++, perAxis * rank)
+                     : b.getShape(op.readList(name));
+  };
+  SmallVector<Slide> slides =
+      WindowLists{read("window_dimensions"), read("window_strides"),
+                  read("base_dilations"), read("window_dilations"),
+                  read("padding", 2)}
+          .getSlides(b, op);
+  op.expect(std::ssize(slides) == rank, "a window with an entry for each axis");
+  for (const Slide &slide : slides)
+    op.require(b, b.term(slide.size) > 0, "a window that is not empty");
+  if (!op.isValid())
+    return {};
+
+  if (auto axis = findScanAxis(slides, b.getShape(op.getOperand(0)));
+      axis && count == 1)
+    return {b.convert(scan(b, reducer, op.getOperand(0), *axis,
+                           isZeroInteger(slides[*axis].padding.low)),
+                      op.getResultType().getElementType())};
+
+  Shape window;
+  SmallVector<AffineExpr> indices;
+  for (auto [axis, slide] : llvm::enumerate(slides)) {
+    AffineExpr offset = b.getAffineConstantExpr(0);
+    if (!isOneInteger(slide.size)) {
+      offset = b.getAffineDimExpr(rank + window.size());
+      window.push_back(slide.size);
+    }
+    indices.push_back(slide.locate(b.getAffineDimExpr(axis), offset));
+  }
+  SmallVector<TensorBuilder::Access> inputs;
+  for (auto [input, init] : llvm::zip(op.getOperands(), reducer.inits))
+    inputs.push_back(
+        {pad(b, op, input, init,
+             llvm::map_to_vector(slides, std::mem_fn(&Slide::padding))),
+         indices});
+  if (!op.isValid())
+    return {};
+
+  Shape shape = b.getShape(inputs.front().tensor);
+  for (auto [extent, slide] : llvm::zip(shape, slides))
+    extent = slide.countPlaces(b, extent);
+  int64_t numLoops = rank + std::ssize(window);
+  inputs.push_back(b.along(b.empty(window, b.getI1Type()),
+                           llvm::to_vector(llvm::seq(rank, numLoops))));
+  return reducer.reduce(numLoops, inputs, llvm::to_vector(llvm::seq(rank)),
+                        op.completeShape(b, shape));
+}
+
+//===----------------------------------------------------------------------===//
+// convolution
+//===----------------------------------------------------------------------===//
+
+/// Consumes a list such as `[b,0,1,f]`, and returns the axes of `first`, of the
+/// numbers in order, and of `last`.
+static SmallVector<int64_t> readAxes(SourceOp &op, StringRef &text,
+                                     StringRef first, StringRef last) {
+  StringRef list;
+  std::tie(list, text) = text.split('[').second.split(']');
+  SmallVector<StringRef> names;
+  list.split(names, ',');
+  SmallVector<int64_t> axes;
+  for (int64_t role : llvm::seq(op.getRank(0))) {
+    std::string name = role == 0                   ? first.str()
+                       : role == op.getRank(0) - 1 ? last.str()
+                                                   : std::to_string(role - 1);
+    axes.push_back(llvm::find(names, name) - names.begin());
+    op.expect(llvm::is_contained(names, name) &&
+                  std::ssize(names) == op.getRank(0),
+              "dimension numbers such as [b, 0, f]x[0, i, o]->[b, 0, f]");
+  }
+  return axes;
+}
+
+/// `input` is `[batch, spatial..., feature]`, with groups along its first or
+/// its last axis. Returns `[batch, place..., group, offset..., feature]`.
+static Value gatherPatches(TensorBuilder &b, Value input,
+                           ArrayRef<Slide> slides, int64_t batchGroups,
+                           int64_t featureGroups) {
+  Shape extents = b.getShape(input);
+  extents.front() = toExtent(b.term(extents.front()) / batchGroups);
+  extents.back() = toExtent(b.term(extents.back()) / featureGroups);
+
+  unsigned groupLoop = slides.size() + 1;
+  Shape shape = {extents.front()};
+  SmallVector<AffineExpr> indices = {b.getAffineDimExpr(0)};
+  for (auto [axis, slide] : llvm::enumerate(slides)) {
+    shape.push_back(slide.countPlaces(b, extents[1 + axis]));
+    indices.push_back(slide.locate(b.getAffineDimExpr(1 + axis),
+                                   b.getAffineDimExpr(groupLoop + 1 + axis)));
+  }
+  shape.push_back(b.getIndexAttr(batchGroups * featureGroups));
+  llvm::append_range(shape, llvm::map_range(slides, std::mem_fn(&Slide::size)));
+  shape.push_back(extents.back());
+  indices.push_back(b.getAffineDimExpr(shape.size() - 1));
+
+  if (batchGroups * featureGroups > 1) {
+    size_t axis = batchGroups > 1 ? 0 : extents.size() - 1;
+    extents.insert(extents.begin() + axis, shape[groupLoop]);
+    indices.insert(indices.begin() + axis, b.getAffineDimExpr(groupLoop));
+    input = b.reshape(input, extents);
+  }
+  return b.generate(shape, TensorBuilder::Access{input, indices},
+                    [](ArrayRef<Term> x) { return x[0]; });
+}
+
+/// `kernel` is `[offset..., input feature, output feature]`. Returns
+/// `[batch, place..., output feature]`, or null.
+static Value multiplyPatches(TensorBuilder &b, SourceOp &op, Value patches,
+                             Value kernel, int64_t groups) {
+  unsigned numSpatial = getTensorType(kernel).getRank() - 2,
+           group = numSpatial + 1, feature = 2 * numSpatial + 2;
+  Shape shape = b.getShape(kernel);
+  OpFoldResult numOutputs = shape.pop_back_val();
+  shape.append({b.getIndexAttr(groups), toExtent(b.term(numOutputs) / groups)});
+
+  Contraction contraction;
+  contraction.input = llvm::to_vector(llvm::seq(feature + 1));
+  contraction.kernel = llvm::to_vector(llvm::seq(group + 1, feature + 1));
+  contraction.kernel.append({group, feature + 1});
+  contraction.output = llvm::to_vector(llvm::seq(group + 1));
+  contraction.output.push_back(feature + 1);
+  Value sums = multiply(b, op, contraction, patches, b.reshape(kernel, shape),
+                        convolutionAttrName);
+  return sums ? b.mergeAxes(sums, group) : Value();
+}
+
+/// A product of patches and the kernel, so that it runs as a tuned matmul.
+static Values convertConvolution(TensorBuilder &b, SourceOp &op) {
+  bool isDynamic = op.getKind() == "dynamic_conv";
+  int64_t batchGroups = op.readInteger("batch_group_count"),
+          featureGroups = op.readInteger("feature_group_count");
+  if (!op.expectOperands(2 + isDynamic) ||
+      !op.expect(op.getRank(0) >= 2 && op.getRank(1) == op.getRank(0) &&
+                     op.getResultType().getRank() == op.getRank(0),
+                 "operands and a result of one rank, at least 2") ||
+      !op.expect(std::min(batchGroups, featureGroups) == 1,
+                 "positive group counts, of which one is 1"))
+    return {};
+  std::string text = op.readText("dimension_numbers");
+  StringRef rest = text;
+  SmallVector<int64_t> inputAxes = readAxes(op, rest, "b", "f"),
+                       kernelAxes = readAxes(op, rest, "i", "o"),
+                       resultAxes = readAxes(op, rest, "b", "f");
+  if (!op.isValid())
+    return {};
+
+  // With the features after the offsets, a patch is read in long stretches.
+  std::rotate(kernelAxes.begin(), kernelAxes.begin() + 1, kernelAxes.end() - 1);
+  Value input = b.transpose(op.getOperand(0), inputAxes),
+        kernel = b.transpose(op.getOperand(1), kernelAxes);
+  Shape given = b.getShape(input), taps = b.getShape(kernel);
+  int64_t groups = batchGroups * featureGroups;
+  op.require(
+      b,
+      (b.term(given.front()) % batchGroups).equals(0) &
+          (b.term(taps.back()) % groups).equals(0) &
+          (b.term(taps.end()[-2]) * featureGroups).equals(b.term(given.back())),
+      "batches and features that fit its groups");
+  auto read = [&](StringRef name) { return b.getShape(op.readList(name)); };
+  Shape sizes(taps.begin(), taps.end() - 2);
+  SmallVector<Slide> slides =
+      WindowLists{sizes, read("window_strides"), read("lhs_dilation"),
+                  read("rhs_dilation"),
+                  isDynamic ? op.readIndices(b, 2, 2 * std::ssize(sizes))
+                            : read("padding")}
+          .getSlides(b, op);
+  SmallVector<int64_t> reversed;
+  for (auto [axis, isReversed] :
+       llvm::enumerate(op.readList("window_reversal")))
+    if (isReversed &&
+        op.expect(axis < sizes.size(), "a window with an entry for each axis"))
+      reversed.push_back(static_cast<int64_t>(axis));
+  if (!op.isValid())
+    return {};
+
+  OpFoldResult zero = b.getIndexAttr(0);
+  SmallVector<Padding> padding(given.size(), {zero, zero, zero});
+  for (auto [amount, slide] : llvm::zip(llvm::drop_begin(padding), slides))
+    amount = slide.padding;
+  input =
+      pad(b, op, input, b.constant(getElementTypeOrSelf(input), 0), padding);
+  if (!input)
+    return {};
+  // Each element is read many times, so it is laid out once.
+  if (input != op.getOperand(0))
+    input = b.barrier(input);
+  Value sums = multiplyPatches(
+      b, op, gatherPatches(b, input, slides, batchGroups, featureGroups),
+      reversed.empty() ? kernel : reverse(b, kernel, reversed), groups);
+  if (!sums)
+    return {};
+  return {b.transpose(sums, invertPermutationVector(resultAxes))};
+}
+
+TensorRule quant_peft::findWindowRule(StringRef kind) {
+  return llvm::StringSwitch<TensorRule>(kind)
+      .Cases({"convolution", "dynamic_conv"}, convertConvolution)
+      .Cases({"reduce_window", "dynamic_reduce_window"}, convertReduceWindow)
+      .Default(nullptr);
+}

@@ -1,0 +1,143 @@
+//===- ModelText.cpp - Text before the parser sees it ---------------------===//
+//
+// SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
+//
+//===----------------------------------------------------------------------===//
+
+#include "quant-peft/Dialect/StablehloReader/ModelText.h"
+
+#include "quant-peft/Dialect/StablehloReader/BooleanConstants.h"
+#include "quant-peft/Support/Limits.h"
+
+#include "mlir/Bytecode/BytecodeReader.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/StringMap.h"
+#include "llvm/Support/ConvertUTF.h"
+
+using namespace mlir;
+using namespace mlir::quant_peft;
+
+static bool isNamePart(char character) {
+  return llvm::isAlnum(character) || StringRef("_$.").contains(character);
+}
+
+/// `text` starts after the opening quote.
+static StringRef skipString(StringRef text) {
+  while (!text.empty() && text.front() != '"' && text.front() != '\n')
+    text = text.substr(text.front() == '\\' ? 2 : 1);
+  return text.substr(1);
+}
+
+/// Of a shape such as `2x?xf32`, which takes the parser quadratic time.
+static size_t countExtents(StringRef text) {
+  auto isInShape = [](char character) {
+    return llvm::isDigit(character) || StringRef("x? ").contains(character);
+  };
+  return text.take_while(isInShape).count('x');
+}
+
+namespace {
+/// Follows the brackets of a text, and how deep each alias is.
+class NestingScanner {
+public:
+  explicit NestingScanner(StringRef text) : rest(text) {}
+
+  /// Stops at the first place that lies too deep, and says why. Empty if none.
+  std::string scan();
+
+  StringRef rest;
+
+private:
+  /// Returns the depth that is reached through it.
+  int64_t readAlias(const char *start);
+
+  SmallVector<char> open;
+  llvm::StringMap<int64_t> depths;
+  /// The depth of the alias that is being defined.
+  int64_t *defined = nullptr;
+};
+} // namespace
+
+int64_t NestingScanner::readAlias(const char *start) {
+  rest = rest.drop_while(isNamePart);
+  StringRef name(start, rest.data() - start);
+  if (open.empty() && rest.ltrim().starts_with("=")) {
+    defined = &depths[name];
+    return 0;
+  }
+  int64_t depth = depths.lookup(name) + std::ssize(open);
+  if (defined)
+    *defined = std::max(*defined, depth);
+  return depth;
+}
+
+std::string NestingScanner::scan() {
+  using namespace qpf::limits;
+  while (!rest.empty()) {
+    const char *start = rest.data();
+    if (rest.consume_front("->") || rest.consume_front("<=") ||
+        rest.consume_front(">="))
+      continue;
+    if (rest.consume_front("//")) {
+      rest = rest.substr(rest.find_first_of("\r\n"));
+      continue;
+    }
+    rest = rest.drop_front();
+    switch (*start) {
+    case '"':
+      rest = skipString(rest);
+      break;
+    case '(':
+    case '[':
+    case '{':
+    case '<':
+      open.push_back(*start);
+      if (size_t rank = countExtents(rest); *start == '<' && rank > maxRank)
+        return "a tensor has rank " + std::to_string(rank) + "; the limit is " +
+               std::to_string(maxRank);
+      if (std::ssize(open) > maxNesting)
+        return "brackets are nested too deeply; the limit is " +
+               std::to_string(maxNesting);
+      break;
+    case ')':
+    case ']':
+    case '}':
+    case '>':
+      if (!open.empty() && (*start != '>' || open.back() == '<'))
+        open.pop_back();
+      defined = open.empty() ? nullptr : defined;
+      break;
+    case '#':
+    case '!':
+      if (readAlias(start) > maxAliasNesting)
+        return "aliases are nested too deeply; the limit is " +
+               std::to_string(maxAliasNesting);
+      break;
+    default:
+      break;
+    }
+  }
+  return "";
+}
+
+llvm::Expected<std::unique_ptr<llvm::MemoryBuffer>>
+quant_peft::prepareModelText(std::unique_ptr<llvm::MemoryBuffer> source) {
+  if (isBytecode(*source))
+    return source;
+  StringRef text = source->getBuffer();
+  std::string name = source->getBufferIdentifier().str(), decoded;
+  if (ArrayRef bytes(text.data(), text.size());
+      llvm::hasUTF16ByteOrderMark(bytes) &&
+      llvm::convertUTF16ToUTF8String(bytes, decoded))
+    source = llvm::MemoryBuffer::getMemBufferCopy(decoded, name);
+  else if (text.consume_front("\xef\xbb\xbf"))
+    source = llvm::MemoryBuffer::getMemBufferCopy(text, name);
+
+  text = source->getBuffer();
+  NestingScanner scanner(text);
+  std::string problem = scanner.scan();
+  if (problem.empty())
+    return respellBooleanConstants(std::move(source));
+  size_t line = text.drop_back(scanner.rest.size()).count('\n') + 1;
+  return llvm::createStringError(name + ":" + Twine(line) + ": " + problem);
+}

@@ -1,0 +1,1 @@
+"""Compares the plain and the tuned lowering with XLA and NumPy, on random programs and layers."""

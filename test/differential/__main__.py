@@ -1,0 +1,3 @@
+from differential.driver import main
+
+raise SystemExit(main())

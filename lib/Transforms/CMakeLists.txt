@@ -1,14 +1,10 @@
 quant_peft_library(QuantPeftTransforms
-  BindWeights.cpp
-  BranchOnStacks.cpp
   Calibration/InstrumentDamage.cpp
   Calibration/InstrumentInputs.cpp
-  ExposeKeys.cpp
-  FoldWeights.cpp
-  Inline.cpp
-  LayerQuantizer.cpp
-  LayerSelection.cpp
-  NameSignature.cpp
+  Import/BindWeights.cpp
+  Import/ExposeKeys.cpp
+  Import/Inline.cpp
+  Import/NameSignature.cpp
   Plan/Arena.cpp
   Plan/AssignBuffers.cpp
   Plan/DetachWeights.cpp
@@ -22,9 +18,13 @@ quant_peft_library(QuantPeftTransforms
   Plan/PackWeights.cpp
   Plan/Schedule.cpp
   Plan/StageActivations.cpp
-  Quantize.cpp
-  Raise.cpp
-  RaiseAttention.cpp
+  Raise/BranchOnStacks.cpp
+  Raise/Raise.cpp
+  Raise/RaiseAttention.cpp
+  Rewrite/FoldWeights.cpp
+  Rewrite/LayerQuantizer.cpp
+  Rewrite/LayerSelection.cpp
+  Rewrite/Quantize.cpp
   Training/CrossEntropy.cpp
   Training/Grad.cpp
   Training/Idioms.cpp

@@ -42,7 +42,8 @@ def save_weights(weights: Any, path: str | os.PathLike[str]) -> None:
     for name, leaf in flatten(weights):
         array = np.asarray(leaf, order="C")
         # safetensors has no 4-bit integers, so each takes a byte.
-        arrays[name] = array.astype(np.int8) if array.dtype.name == "int4" else array
+        is_narrow = array.dtype.name in ("int4", "uint4")
+        arrays[name] = array.astype(array.dtype.name.replace("4", "8")) if is_narrow else array
     # Older versions of safetensors write in place.
     with drafting(Path(path).resolve()) as draft:
         save_file(arrays, draft)

@@ -74,8 +74,8 @@ def add_constant(shape):
 
 
 PROGRAMS = {
-    "rank": (lambda: negate([1] * 33), "has rank 33.* 32"),
-    "huge rank": (lambda: negate([1] * 200_000), "has rank .* 32"),
+    "rank": (lambda: negate([1] * 65), "has rank 65.* 64"),
+    "huge rank": (lambda: negate([1] * 200_000), "has rank .* 64"),
     "elements": (lambda: negate([1 << 24, (1 << 24) + 1]), r"2\^48"),
     "overflowing elements": (lambda: negate([1 << 32, 1 << 32]), r"2\^48"),
     "constant": (lambda: add_constant([1 << 31, 1 << 31]), r"2\^48"),
@@ -108,7 +108,7 @@ def test_the_other_tools_limit_nesting(tmp_path, tool):
 @pytest.mark.parametrize(
     ("text", "shape"),
     [
-        (negate([2, *[1] * 30, 3]), [2, *[1] * 30, 3]),
+        (negate([2, *[1] * 62, 3]), [2, *[1] * 62, 3]),
         (nest_brackets(250), []),
         (nest_brackets(1, '"' + "[" * 300, '"') + "\n// " + "(" * 300, []),
         (nest_calls(250), []),
@@ -143,7 +143,7 @@ SAFETENSORS = {
     "huge header": (struct.pack("<Q", 7 * GIB) + b"{", 8 * GIB, "100,?000,?000"),
     "nesting": (describe([0], f', "x": {nest(17)}'), 0, "nested.* 16"),
     "deep nesting": (describe([0], f', "x": {nest(1_000_000)}'), 0, "nested.* 16"),
-    "rank": (describe([0] * 33), 0, "has rank 33.* 32"),
+    "rank": (describe([0] * 65), 0, "has rank 65.* 64"),
     "elements": (describe([0, 1 << 40, 1 << 40]), 0, r"2\^48"),
 }
 """The start of each file, the size that holes bring it to, and what its refusal says."""
@@ -182,7 +182,7 @@ def list_python_cases(folder):
         "numbers": (key + struct.pack("<IIQ", 9, 0, GIB), items),
         "strings": (key + struct.pack("<IIQ", 9, 8, 1 << 60), items),
         "string": (key + struct.pack("<IQ", 8, GIB), "limit of 100,000,000 bytes"),
-        "rank": (start_gguf(1, 0) + spell("w") + struct.pack("<I", 1 << 27), "has rank .* 32"),
+        "rank": (start_gguf(1, 0) + spell("w") + struct.pack("<I", 1 << 27), "has rank .* 64"),
         "blocks": (deep, "4,000,000,000 layers, and the limit is 10,000"),
     }.items():
         write_sparse(folder / f"{name}.gguf", start, 2 * GIB)

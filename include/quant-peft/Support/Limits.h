@@ -18,7 +18,7 @@
 
 namespace qpf::limits {
 
-inline constexpr int64_t maxRank = 32;
+inline constexpr int64_t maxRank = 64;
 /// Sizes in bytes are computed without checks below this.
 inline constexpr int maxElementsLog2 = 48;
 /// Of brackets in a model's text, and of calls.

@@ -13,6 +13,8 @@
 #include "Lowerings.h"
 #include "quant-peft/Conversion/Passes.h"
 
+#include "quant-peft/Builders/InverseErf.h"
+
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -48,28 +50,6 @@ static Term stretch(Term unit, Term low, Term high) {
                                         : unit * range + low);
 }
 
-/// The single-precision form in Giles, "Approximating the erfinv function".
-static Term invertErf(TensorBuilder &b, Term x) {
-  auto evaluate = [](Term at, ArrayRef<double> coefficients) {
-    Term sum = at.like(coefficients.front());
-    for (double coefficient : coefficients.drop_front())
-      sum = sum.fma(at, coefficient);
-    return sum;
-  };
-  Term w = -(-x * x).apply<math::Log1pOp>();
-  Term central =
-      evaluate(w - 2.5, {2.81022636e-08, 3.43273939e-07, -3.5233877e-06,
-                         -4.39150654e-06, 0.00021858087, -0.00125372503,
-                         -0.00417768164, 0.246640727, 1.50140941});
-  auto tail = [&] {
-    return evaluate(w.apply<math::SqrtOp>() - 3,
-                    {-0.000200214257, 0.000100950558, 0.00134934322,
-                     -0.00367342844, 0.00573950773, -0.0076224613,
-                     0.00943887047, 1.00167406, 2.83297682});
-  };
-  return b.unless(w >= 5, central, tail) * x;
-}
-
 static Term toSample(TensorBuilder &b, Distribution distribution, Term word,
                      ArrayRef<Term> parameters, Type type) {
   Type f32 = b.getF32Type();
@@ -84,7 +64,7 @@ static Term toSample(TensorBuilder &b, Distribution distribution, Term word,
                : stretch(unit, parameters[0].to(type), parameters[1].to(type));
   Term aboveMinusOne = unit.like(std::ldexp(0.5, -getMantissaBits(type)) - 1);
   Term open = stretch(unit, aboveMinusOne, unit.like(1));
-  return invertErf(b, open.to(f32)).to(type) * std::numbers::sqrt2;
+  return approximateInverseErf(b, open.to(f32)).to(type) * std::numbers::sqrt2;
 }
 
 //===----------------------------------------------------------------------===//

@@ -12,6 +12,8 @@
 #include "Rules.h"
 #include "SpecialFunctions.h"
 
+#include "quant-peft/Builders/InverseErf.h"
+
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/StringMap.h"
@@ -64,6 +66,13 @@ static Term binary(const Elements &e) {
 template <Term (*function)(Term)>
 static Term inDouble(const Elements &e) {
   return function(e.x.to(e.builder.getF64Type())).to(e.x.getType());
+}
+
+static Term invertErf(const Elements &e) {
+  if (!e.op->hasAttr(samplesAttrName) || e.getBits() > 32)
+    return inDouble<buildInverseErf>(e);
+  return approximateInverseErf(e.builder, e.x.to(e.builder.getF32Type()))
+      .to(e.x.getType());
 }
 
 static Term getMaximum(const Elements &e, Term a, Term b) {
@@ -259,7 +268,7 @@ static const llvm::StringMap<Rule> &getRules() {
       {"digamma", {1, Float, inDouble<buildDigamma>}},
       {"divide", {2, Any, buildDivision<true>}},
       {"erf", {1, Float, unary<math::ErfOp>}},
-      {"erf_inv", {1, Float, inDouble<buildInverseErf>}},
+      {"erf_inv", {1, Float, invertErf}},
       {"erfc", {1, Float, unary<math::ErfcOp>}},
       {"exponential", {1, Float, unary<math::ExpOp>}},
       {"exponential_minus_one", {1, Float, unary<math::ExpM1Op>}},

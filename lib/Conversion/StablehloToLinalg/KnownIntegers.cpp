@@ -19,8 +19,8 @@
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-/// Enough for the padding of each axis.
-static constexpr int64_t maxElements = 2 * qpf::limits::maxRank;
+/// Enough for a shape.
+static constexpr int64_t maxElements = qpf::limits::maxRank;
 static constexpr int64_t maxSteps = 1 << 16;
 
 static bool isSmall(RankedTensorType type) {

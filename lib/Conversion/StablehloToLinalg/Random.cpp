@@ -157,14 +157,6 @@ static SmallVector<Term> advance(TensorBuilder &b, ArrayRef<Term> counter,
   return next;
 }
 
-/// The first even axis, or else the first of the longest.
-static int64_t chooseHalvedAxis(ArrayRef<int64_t> shape) {
-  const int64_t *even =
-      llvm::find_if(shape, [](int64_t extent) { return extent % 2 == 0; });
-  return (even == shape.end() ? llvm::max_element(shape) : even) -
-         shape.begin();
-}
-
 namespace {
 /// How the elements of a result share the blocks of a generator.
 struct BlockLayout {
@@ -191,14 +183,29 @@ static BlockLayout layOutInOrder(TensorBuilder &b, const Shape &shape,
           }};
 }
 
-/// Neighbours along one axis share a block of Threefry.
-static BlockLayout layOutInPairs(TensorBuilder &b, Shape shape, int64_t axis) {
-  shape[axis] = toExtent(b.term(shape[axis]).divideCeil(2));
+/// Neighbours along one axis share a block of Threefry. That is the first even
+/// axis, or else the first of the longest.
+static BlockLayout layOutInPairs(TensorBuilder &b, Shape shape) {
+  Term halved = b.index(0), best = b.index(-1);
+  for (auto [axis, given] : llvm::enumerate(shape)) {
+    Term extent = b.term(given),
+         rank = (extent % 2).equals(0).select(INT64_MAX, extent);
+    halved = (rank > best).select(axis, halved);
+    best = best.max(rank);
+  }
+  SmallVector<Term> shifts;
+  for (auto [axis, extent] : llvm::enumerate(shape)) {
+    shifts.push_back(halved.equals(axis).select(b.index(1), 0));
+    extent = toExtent((b.term(extent) + shifts.back()) >> shifts.back());
+  }
   return {b.countElements(shape), [=, &b](ValueRange position) {
-            Values halved = position;
-            halved[axis] = b.term(position[axis]) / 2;
-            return std::pair(linearize(b, halved, shape),
-                             b.term(position[axis]) % 2);
+            Values block;
+            Term word = b.index(0);
+            for (auto [index, shift] : llvm::zip(position, shifts)) {
+              block.push_back(b.term(index) >> shift);
+              word = word | (b.term(index) & shift);
+            }
+            return std::pair(linearize(b, block, shape), word);
           }};
 }
 
@@ -218,14 +225,14 @@ static Values convertBitGenerator(TensorBuilder &b, SourceOp &op) {
   int64_t width = type.getElementTypeBitWidth(), wordsEach = width > 32 ? 2 : 1,
           blockWords = isPhilox ? 4 : 2;
   bool isPaired = !isPhilox && wordsEach == 1 && type.getRank() > 0;
-  if (!op.expect(type.hasStaticShape() || (isDynamic && !isPaired),
+  if (!op.expect(type.hasStaticShape() || isDynamic,
                  "a result of static shape"))
     return {};
   Shape shape =
       isDynamic ? op.completeShape(b, op.readIndices(b, 1, type.getRank()), 1)
                 : b.getShape(type.getShape());
   BlockLayout layout =
-      isPaired ? layOutInPairs(b, shape, chooseHalvedAxis(type.getShape()))
+      isPaired ? layOutInPairs(b, shape)
                : layOutInOrder(b, shape, blockWords / wordsEach, wordsEach);
 
   auto state =

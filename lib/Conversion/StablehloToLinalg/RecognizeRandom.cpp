@@ -5,6 +5,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "KnownIntegers.h"
+#include "Rules.h"
 
 #include "quant-peft/Conversion/Passes.h"
 
@@ -58,9 +59,15 @@ struct RecognizeRandom
     : quant_peft::impl::RecognizeRandomPassBase<RecognizeRandom> {
   void runOnOperation() override {
     DenseSet<StringRef> hashes;
-    for (auto function : getOperation().getOps<func::FuncOp>())
+    for (auto function : getOperation().getOps<func::FuncOp>()) {
       if (isThreefry(function))
         hashes.insert(function.getName());
+      if (function.getName().starts_with("_normal_real"))
+        for (Operation &op : function.getOps())
+          if (op.getName().getStringRef() == "chlo.erf_inv")
+            op.setDiscardableAttr(samplesAttrName,
+                                  UnitAttr::get(&getContext()));
+    }
 
     getOperation().walk([&](func::CallOp call) {
       if (!hashes.contains(call.getCallee()))

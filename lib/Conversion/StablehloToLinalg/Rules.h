@@ -32,6 +32,9 @@ Values convertScatter(TensorBuilder &b, SourceOp &op);
 // Scalars
 //===----------------------------------------------------------------------===//
 
+/// On the `erf_inv` of `jax.random.normal`, which follows XLA's approximation.
+inline constexpr StringLiteral samplesAttrName = "quant_peft.draws_normal";
+
 bool isElementwise(StringRef kind);
 
 /// Computes one element of an elementwise op, or returns null if it is invalid.

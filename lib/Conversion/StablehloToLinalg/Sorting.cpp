@@ -20,6 +20,8 @@
 using namespace mlir;
 using namespace mlir::quant_peft;
 
+static constexpr int64_t selectionBlock = 16;
+
 /// The bits in an index that is not negative.
 static Term getBitWidth(TensorBuilder &b, Term index) {
   Term zeros = index.to(b.getI64Type()).apply<math::CountLeadingZerosOp>();
@@ -51,8 +53,9 @@ Term quant_peft::findFirst(TensorBuilder &b, Term low, Term high,
       .front();
 }
 
-Value quant_peft::findOrder(TensorBuilder &b, ArrayRef<OpFoldResult> shape,
-                            int64_t axis, Term needed, Precedes precedes) {
+/// findOrder() with all elements taking part.
+static Value mergeRuns(TensorBuilder &b, ArrayRef<OpFoldResult> shape,
+                       int64_t axis, Term needed, Precedes precedes) {
   Term length = b.term(shape[axis]);
   Type indexType = b.getIntegerType(
       llvm::isInt<32>(length.getConstant().value_or(INT64_MAX)) ? 32 : 64);
@@ -95,6 +98,83 @@ Value quant_peft::findOrder(TensorBuilder &b, ArrayRef<OpFoldResult> shape,
   return forEachPowerOfTwo(b, length, unsorted, merge);
 }
 
+/// The first `needed` elements lie in the `needed` blocks whose own first ones
+/// come first, so only those are sorted. `precedes` must break all ties.
+static Value sortBestBlocks(TensorBuilder &b, ArrayRef<OpFoldResult> shape,
+                            int64_t axis, int64_t needed, Precedes precedes) {
+  Term length = b.term(shape[axis]);
+  auto along = [&](Term extent) {
+    Shape other(shape);
+    other[axis] = toExtent(extent);
+    return other;
+  };
+  auto moveTo = [&](ValueRange position, Term index) {
+    Values moved = position;
+    moved[axis] = index;
+    return moved;
+  };
+  auto read = [&](Value indices, ValueRange position) {
+    return b.extract(indices, position).to(b.getIndexType());
+  };
+
+  Term numBlocks = length.divideCeil(selectionBlock);
+  Value leaders = b.generate(along(numBlocks), {}, [&](ArrayRef<Term>) {
+    Values position = b.loopIndices(shape.size());
+    Term first = b.term(position[axis]) * selectionBlock;
+    auto challenge = [&](Term index, ArrayRef<Term> best) {
+      return ScalarBuilder::Terms{
+          precedes(moveTo(position, index), moveTo(position, best[0]))
+              .select(index, best[0])};
+    };
+    return b
+        .loop(first + 1, (first + selectionBlock).min(length), first, challenge)
+        .front()
+        .to(b.getI64Type());
+  });
+  Value blocks = mergeRuns(b, along(numBlocks), axis, b.index(needed),
+                           [&](ValueRange x, ValueRange y) {
+                             Values left = moveTo(x, read(leaders, x));
+                             return precedes(left, moveTo(y, read(leaders, y)));
+                           });
+
+  // Candidates from past the end of the last block come last.
+  Term numCandidates = b.index(needed * selectionBlock);
+  auto locate = [&](ValueRange candidate) {
+    Term number = b.term(candidate[axis]);
+    return read(blocks, moveTo(candidate, number / selectionBlock)) *
+               selectionBlock +
+           number % selectionBlock;
+  };
+  Value order =
+      mergeRuns(b, along(numCandidates), axis, b.index(needed),
+                [&](ValueRange x, ValueRange y) {
+                  Term left = locate(x), right = locate(y);
+                  Values first = moveTo(x, left.min(length - 1));
+                  Term isAhead =
+                      precedes(first, moveTo(y, right.min(length - 1)));
+                  return (left < length) & ((right >= length) | isAhead);
+                });
+  return b.generate(shape, {}, [&](ArrayRef<Term>) {
+    Values position = b.loopIndices(shape.size());
+    position[axis] = b.term(position[axis]).min(numCandidates - 1);
+    return locate(moveTo(position, read(order, position)))
+        .min(length - 1)
+        .to(b.getI64Type());
+  });
+}
+
+Value quant_peft::findOrder(TensorBuilder &b, ArrayRef<OpFoldResult> shape,
+                            int64_t axis, Term needed, Precedes precedes) {
+  int64_t few = needed.getConstant().value_or(0);
+  if (few == 0 ||
+      2 * few * selectionBlock > getConstantIntValue(shape[axis]).value_or(0))
+    return mergeRuns(b, shape, axis, needed, precedes);
+  return sortBestBlocks(b, shape, axis, few, [&](ValueRange x, ValueRange y) {
+    Term isAhead = precedes(x, y);
+    return (b.term(x[axis]) < y[axis]).select(precedes(y, x) ^ 1, isAhead);
+  });
+}
+
 /// The elements of `tensor` that `order` names, for each position in `shape`.
 static Value take(TensorBuilder &b, Value tensor, Value order, int64_t axis,
                   ArrayRef<OpFoldResult> shape) {
@@ -113,7 +193,7 @@ static std::optional<int64_t> findUsedLength(SourceOp &op, int64_t axis) {
     auto limits = user->getAttrOfType<DenseI64ArrayAttr>("limit_indices");
     if (SourceOp(user).getKind() != "slice" || !limits || axis >= limits.size())
       return std::nullopt;
-    length = std::max(length, limits[axis]);
+    length = std::clamp<int64_t>(limits[axis], length, INT32_MAX);
   }
   return length;
 }

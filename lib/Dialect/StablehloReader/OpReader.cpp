@@ -449,12 +449,18 @@ ParseResult OpReader::read() {
     return readWhile();
   if (name == "custom_call" || name == "composite")
     return readCall();
+  if (name == "return")
+    return failure(parser.parseOperandList(operands) || readTail());
   if (name == "convolution")
     return readConvolution();
   if (name == "top_k")
     return readTopK();
   if (llvm::is_contained({"mesh", "reshard", "sharding_constraint"}, name))
     return readSharding();
+  // These have no comma between their operand and their clause.
+  if ((name == "sharding_group" || name == "propagation_barrier") &&
+      parser.parseOperand(operands.emplace_back()))
+    return failure();
   if (llvm::is_contained({"get_tuple_element", "manual_computation"}, name))
     return parser.emitError(parser.getNameLoc(), "is not supported");
   // This one op writes its attributes before its operands.

@@ -11,7 +11,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "../DeadOps.h"
-#include "../LayerQuantizer.h"
+#include "../Rewrite/LayerQuantizer.h"
 #include "../Training/Signature.h"
 #include "../Training/Tape.h"
 

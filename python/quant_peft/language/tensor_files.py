@@ -18,7 +18,7 @@ from quant_peft.errors import Error
 
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
-MAX_RANK = 32
+MAX_RANK = 64
 MAX_HEADER_BYTES = 100_000_000
 _MAX_HEADER_DEPTH = 16
 

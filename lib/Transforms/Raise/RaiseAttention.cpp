@@ -10,7 +10,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "DeadOps.h"
+#include "../DeadOps.h"
 
 #include "quant-peft/Analysis/ControlFlow.h"
 #include "quant-peft/Analysis/LinalgMatchers.h"

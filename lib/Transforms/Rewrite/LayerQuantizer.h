@@ -4,8 +4,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef QUANT_PEFT_LIB_TRANSFORMS_LAYERQUANTIZER_H
-#define QUANT_PEFT_LIB_TRANSFORMS_LAYERQUANTIZER_H
+#ifndef QUANT_PEFT_LIB_TRANSFORMS_REWRITE_LAYERQUANTIZER_H
+#define QUANT_PEFT_LIB_TRANSFORMS_REWRITE_LAYERQUANTIZER_H
 
 #include "quant-peft/Transforms/LayerSelection.h"
 
@@ -33,4 +33,4 @@ void restoreStoredWeights(ModuleOp module, const WeightStore &store);
 
 } // namespace mlir::quant_peft
 
-#endif // QUANT_PEFT_LIB_TRANSFORMS_LAYERQUANTIZER_H
+#endif // QUANT_PEFT_LIB_TRANSFORMS_REWRITE_LAYERQUANTIZER_H

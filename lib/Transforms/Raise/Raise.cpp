@@ -4,7 +4,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "DeadOps.h"
+#include "../DeadOps.h"
 
 #include "quant-peft/Analysis/LinalgMatchers.h"
 #include "quant-peft/Analysis/Names.h"
@@ -356,13 +356,26 @@ static bool raiseLookup(linalg::GenericOp op) {
   return true;
 }
 
-/// JAX writes `table[id]` for a single id as a slice.
-static bool raiseRowSlice(tensor::ExtractSliceOp op) {
+/// The leading extents of the weights from which whole kernels are taken.
+static DenseSet<int64_t> findStackHeights(ModuleOp module) {
+  DenseSet<int64_t> heights;
+  module.walk([&](tensor::ExtractSliceOp op) {
+    if (op.getSourceType().getRank() >= 3 && op.getStaticSizes().front() == 1 &&
+        WeightPath::trace(op.getSource()))
+      heights.insert(op.getSourceType().getDimSize(0));
+  });
+  return heights;
+}
+
+/// JAX writes `table[id]` for a single id as a slice. A matrix that is as high
+/// as a stack of kernels holds their biases or scales, and is no table.
+static bool raiseRowSlice(tensor::ExtractSliceOp op,
+                          const DenseSet<int64_t> &stackHeights) {
   RankedTensorType table = op.getSourceType();
   if (table.getRank() != 2 || !op.isDynamicOffset(0) ||
       op->getNumOperands() != 2 || !op.hasUnitStride() ||
       op.getStaticSizes() != ArrayRef<int64_t>{1, table.getDimSize(1)} ||
-      !isTable(op.getSource()))
+      !isTable(op.getSource()) || stackHeights.contains(table.getDimSize(0)))
     return false;
   TensorBuilder b(op.getLoc(), op);
   Value row = EmbedOp::create(
@@ -398,6 +411,7 @@ namespace {
 struct Raise : quant_peft::impl::RaisePassBase<Raise> {
   void runOnOperation() override {
     readGlobals(getOperation());
+    DenseSet<int64_t> stackHeights = findStackHeights(getOperation());
     SmallVector<linalg::LinalgOp> ops;
     getOperation().walk([&](linalg::LinalgOp op) { ops.push_back(op); });
     for (linalg::LinalgOp op : ops) {
@@ -409,8 +423,9 @@ struct Raise : quant_peft::impl::RaisePassBase<Raise> {
       else if (raiseLookup(dyn_cast<linalg::GenericOp>(*op)))
         ++numLayers;
     }
-    getOperation().walk(
-        [&](tensor::ExtractSliceOp op) { numLayers += raiseRowSlice(op); });
+    getOperation().walk([&](tensor::ExtractSliceOp op) {
+      numLayers += raiseRowSlice(op, stackHeights);
+    });
     eraseDeadOps(getOperation());
   }
 };

@@ -4,7 +4,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "DeadOps.h"
+#include "../DeadOps.h"
 #include "LayerQuantizer.h"
 
 #include "quant-peft/Transforms/Passes.h"

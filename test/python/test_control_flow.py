@@ -128,7 +128,7 @@ STATEFUL = {
 }
 
 
-@pytest.mark.parametrize("flags", [[], ["--plain"]])
+@pytest.mark.parametrize("flags", [[], pytest.param(["--plain"], marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", STATEFUL)
 def test_donated_state(build, name, flags):
     def step(state, n):

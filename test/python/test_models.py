@@ -56,7 +56,14 @@ def test_int4(tmp_path, name, prefix, lowering):
     check(run_model(tmp_path, name, VARIANTS[prefix], *lowering), name, prefix)
 
 
-@pytest.mark.parametrize("name", ["gpt2_tiny", "gpt2_scan", "gpt2_symbolic", "gemma_prefill"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "gpt2_tiny",
+        "gemma_prefill",
+        *(pytest.param(name, marks=pytest.mark.full) for name in ("gpt2_scan", "gpt2_symbolic")),
+    ],
+)
 def test_tuned_plain_and_simulated_agree(tmp_path, name):
     plain = run_model(tmp_path, name, "--quantize=q4_0", "--plain")
     for flags in "--quantize=q4_0", "--simulate=q4_0", "--quantize=q4_0 --target=cuda --gpu=sm_90a":

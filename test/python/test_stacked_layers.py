@@ -14,7 +14,8 @@ from reference import assert_close, fake_quantize, in_groups, round_q8
 from scheme_reference import Scheme
 from xla_reference import export_symbolic, jit_reference
 
-WIDTH, HIDDEN = 128, 256
+WIDTH = HIDDEN = 128
+"""Whole tiles on every target, so that the packed size has no padding."""
 BITS = {"int4": 4.5, "q4_0": 4.5, "int8:group=32": 9, "int4:group=32:asym": 6, "nf4": 4.5}
 """The most that a weight takes with its scales, at these extents."""
 

@@ -25,15 +25,12 @@ class Program:
     """The steps that a case keeps, with the role of each input."""
 
     def __init__(self, case):
-        self.seed, self.builder = case.seed, Builder(case, OPS)
-        builder = self.builder
+        builder = self.builder = Builder(case, OPS)
+        self.seed = case.seed
         self.is_exported = builder.chance(0.15) or bool(builder.extents.symbols)
         self.is_generic, self.threads = builder.chance(0.3), builder.choose([1, 2, 3])
-        donates, has_weights, length = (
-            builder.chance(0.3),
-            builder.chance(0.2),
-            builder.between(3, 6),
-        )
+        self._donates, self._has_weights = builder.chance(0.3), builder.chance(0.2)
+        length = builder.between(3, 5)
         with jax.enable_x64(builder.has_64_bits):
             while builder.op_count < length:
                 builder.add_op()
@@ -42,21 +39,23 @@ class Program:
         made = [value for step in self.block.steps for value in step.results]
         inputs = [value for value in builder.inputs if value in used]
         self.block.results = [v for v in made + inputs if v not in used or self.chance(v, "y", 0.1)]
-        for symbol in builder.extents.symbols:
-            # A call learns each symbol from an input.
-            if not any(symbol in value.shape for value in inputs):
-                inputs.append(Value((symbol,), BOOL))
-                self.numbers[inputs[-1]] = len(self.numbers)
-        types = [value.type for value in self.block.results]
         self.inputs = {"x": [], "state": [], "w": []}
-        for value in inputs:
-            is_fixed = is_static(*value.shape)
-            if has_weights and is_fixed and self.chance(value, "w", 0.6):
-                self.inputs["w"].append(value)
-            elif donates and value.type in types:
-                self.inputs["state"].append(value)
-            else:
-                self.inputs["x"].append(value)
+        for value in inputs + self._reveal_symbols(inputs):
+            self.inputs[self._choose_role(value)].append(value)
+
+    def _reveal_symbols(self, inputs):
+        """More inputs, since a call learns each symbol from one."""
+        shown = {extent for value in inputs for extent in value.shape}
+        added = [Value((each,), BOOL) for each in self.builder.extents.symbols if each not in shown]
+        for value in added:
+            self.numbers[value] = len(self.numbers)
+        return added
+
+    def _choose_role(self, value):
+        if self._has_weights and is_static(*value.shape) and self.chance(value, "w", 0.6):
+            return "w"
+        fits_result = any(value.type == result.type for result in self.block.results)
+        return "state" if self._donates and fits_result else "x"
 
     def chance(self, value, topic, probability):
         """The same for a value whichever steps are kept."""

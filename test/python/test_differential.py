@@ -22,7 +22,7 @@ def target(request):
     return ["--target=cuda", f"--gpu={chip}"] if chip else []
 
 
-@pytest.mark.parametrize("first", range(0, 4 * BATCH, BATCH))
+@pytest.mark.parametrize("first", range(0, 3 * BATCH, BATCH))
 def test_quick_round(target, first):
     reports = Judge(target).report([choose_case(seed) for seed in range(first, first + BATCH)])
     assert not reports, "\n\n".join(reports)

@@ -31,6 +31,7 @@ include(GNUInstallDirs)
 include(TableGen)
 include(AddLLVM)
 include(AddMLIR)
+include(Sanitizers)
 include(QuantPeft)
 
 # Quantizers must round after every operation, as their references do.

@@ -8,6 +8,7 @@
 #include "LocalMemory.h"
 #include "ThreadPool.h"
 
+#include <algorithm>
 #include <chrono>
 #include <cstdlib>
 #include <cstring>
@@ -77,28 +78,31 @@ Status CpuContext::reserveArena(uint64_t size) {
 void CpuContext::runTimed(const Function &function, format::Frame frame) {
   using Clock = std::chrono::steady_clock;
   const auto &described = function.signature->launches;
-  std::vector<Clock::time_point> ends;
-  ends.reserve(described.size() + 1);
+  // When each launch ended, and its number.
+  using Ends = std::vector<std::pair<Clock::time_point, size_t>>;
+  Ends ends;
+  ends.reserve(described.size());
   frame.workList = &ends;
   frame.launch = [](const format::Frame *frame, format::Kernel kernel,
                     const void *arguments, int64_t items, int64_t grain) {
     static_cast<ThreadPool *>(frame->threadPool)
         ->run(kernel, arguments, items, grain);
-    static_cast<std::vector<Clock::time_point> *>(frame->workList)
-        ->push_back(Clock::now());
+    static_cast<Ends *>(frame->workList)
+        ->emplace_back(Clock::now(), (*frame->launchNumber)++);
   };
-  ends.push_back(Clock::now());
+  Clock::time_point start = Clock::now();
   function.run(&frame);
 
-  auto getSeconds = [&](size_t number) {
-    return std::chrono::duration<double>(ends[number] - ends.front()).count();
-  };
-  for (size_t i = 0; i + 1 < ends.size(); ++i) {
-    qpf_launch launch = {"kernel",         "", i, 0, 0, 0, getSeconds(i),
-                         getSeconds(i + 1)};
-    // Older files describe no launch, and no file those in a loop.
-    if (described.size() + 1 == ends.size()) {
-      const auto &[kernel, layer] = described[i];
+  // Older files describe no launch, or none in a loop.
+  bool isDescribed = std::ranges::all_of(
+      ends, [&](const auto &end) { return end.second < described.size(); });
+  double previous = 0;
+  for (auto [time, number] : ends) {
+    double end = std::chrono::duration<double>(time - start).count();
+    qpf_launch launch = {
+        "kernel", "", number, 0, 0, 0, std::exchange(previous, end), end};
+    if (isDescribed) {
+      const auto &[kernel, layer] = described[number];
       const Manifest::Work &work =
           function.module->getManifest().kernels[kernel];
       launch = {work.kind.c_str(),    layer.c_str(),     kernel,
@@ -124,7 +128,7 @@ Result<int64_t> CpuContext::run(const Function &function,
     }
   }
 
-  int64_t failure = 0;
+  int64_t failure = 0, launchNumber = 0;
   format::Frame frame = createFrame(function, arena.get(), bindings, sizes);
   frame.launch = [](const format::Frame *frame, format::Kernel kernel,
                     const void *arguments, int64_t items, int64_t grain) {
@@ -134,6 +138,7 @@ Result<int64_t> CpuContext::run(const Function &function,
   frame.threadPool = &threadPool;
   frame.threads = threadPool.getThreadCount();
   frame.failure = &failure;
+  frame.launchNumber = &launchNumber;
   frame.localMemories = localMemory.getStarts();
   if (profiler)
     runTimed(function, frame);

@@ -15,3 +15,28 @@ set_target_properties(QuantPeftEmulator PROPERTIES
 
 add_executable(quant-peft-capi-test CAPI/dialect.c)
 target_link_libraries(quant-peft-capi-test PRIVATE QuantPeftCAPI $<TARGET_FILE:MLIRCAPIIR>)
+
+# utils/sanitize builds the rest.
+add_executable(thread-pool-stress EXCLUDE_FROM_ALL stress/ThreadPoolStress.cpp ../runtime/ThreadPool.cpp)
+target_compile_options(thread-pool-stress PRIVATE -fsanitize=thread -gline-tables-only)
+target_link_options(thread-pool-stress PRIVATE -fsanitize=thread)
+
+foreach(name Einsum Qpf Safetensors Scheme Stablehlo)
+  string(TOLOWER fuzz-${name} fuzzer)
+  add_executable(${fuzzer} EXCLUDE_FROM_ALL fuzz/${name}Fuzzer.cpp)
+  target_link_options(${fuzzer} PRIVATE -fsanitize=fuzzer)
+endforeach()
+target_link_libraries(fuzz-einsum PRIVATE QuantPeftDialect)
+target_link_libraries(fuzz-qpf PRIVATE QuantPeftRuntime QuantPeftSupport QuantPeftXXHash)
+target_link_libraries(fuzz-safetensors PRIVATE QuantPeftSupport)
+target_link_libraries(fuzz-scheme PRIVATE QuantPeftDialect)
+target_link_libraries(fuzz-stablehlo PRIVATE QuantPeftStablehloReader QuantPeftStablehloToLinalg)
+target_compile_definitions(fuzz-qpf PRIVATE SAMPLE_PATH="${CMAKE_CURRENT_SOURCE_DIR}/compat/version-5.qpf")
+if(QUANT_PEFT_SANITIZE)
+  foreach(library Dialect Runtime StablehloReader StablehloToLinalg Support)
+    target_compile_options(QuantPeft${library} PRIVATE
+      -fsanitize-coverage=inline-8bit-counters,pc-table,trace-cmp)
+  endforeach()
+  # The JSON parser is too slow to fuzz without.
+  target_compile_options(QuantPeftSupport PRIVATE -O1)
+endif()

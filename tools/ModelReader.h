@@ -27,8 +27,8 @@ public:
   }
 
   OwningOpRef<ModuleOp> load(ArrayRef<std::string> paths,
-                             bool keepLongLoops = false) {
-    return loadModels(paths, sources, context, keepLongLoops);
+                             const CompileOptions &options = {}) {
+    return loadModels(paths, sources, context, options);
   }
 
 private:

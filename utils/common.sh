@@ -7,6 +7,8 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 build=$root/build
 cache=${QUANT_PEFT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/quant-peft}
 venv=$cache/venv
+# Counted now, since nproc obeys OMP_NUM_THREADS.
+cores=$(OMP_NUM_THREADS='' nproc)
 llvm=${QUANT_PEFT_LLVM:-/usr/lib/llvm-22}
 
 export PYTHONPATH=$root/python${PYTHONPATH:+:$PYTHONPATH}
@@ -32,6 +34,21 @@ need_packages() {
   "${sudo[@]}" apt-get update -qq >&2
   "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+need_toolchain() {
+  need_packages ccache clang-22 cmake g++ libeigen3-dev liblld-22-dev \
+    libmlir-22-dev libxxhash-dev libzstd-dev lld-22 llvm-22-dev llvm-22-tools \
+    mlir-22-tools ninja-build nlohmann-json3-dev zlib1g-dev
+}
+
+# configure ARGUMENT...: runs CMake with that toolchain.
+configure() {
+  cmake -S "$root" --log-level=WARNING "$@" \
+    -DCMAKE_PREFIX_PATH="$llvm" \
+    -DCMAKE_C_COMPILER="$llvm/bin/clang" \
+    -DCMAKE_CXX_COMPILER="$llvm/bin/clang++" \
+    -DCMAKE_CXX_COMPILER_LAUNCHER="$(command -v ccache || true)" >&2
 }
 
 # need_python SET...: installs utils/requirements/SET.txt into the environment.

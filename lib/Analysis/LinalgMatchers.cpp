@@ -106,6 +106,14 @@ Value quant_peft::matchReshape(Value value) {
   return summarize(source) == summarize(value) ? source : Value();
 }
 
+Value quant_peft::matchViewOrConversion(Value value) {
+  if (auto transposed = matchTranspose(value))
+    return transposed->first;
+  Value reshaped = matchReshape(value);
+  return reshaped ? reshaped
+                  : matchUnary<arith::ExtFOp, arith::TruncFOp>(value);
+}
+
 /// Whether the body is `init + input0 * input1` on floats, perhaps widened.
 static bool isMultiplyAdd(linalg::LinalgOp op) {
   Block *body = op.getBlock();

@@ -64,9 +64,8 @@ static FailureOr<std::vector<Unit>> findUnits(const DamageTable &table) {
         name.find_first_of("=#\r\n") != StringRef::npos)
       return emitError(layer.getOp()->getLoc())
              << "a budget needs a name without '=', '#', outer spaces or a "
-                "line break for "
-                "this layer's rule, "
-             << "but its weight or path is '" << name << "'";
+                "line break for this layer's rule, but its weight or path is '"
+             << name << "'";
     units.try_emplace(name, Unit{name.str()})
         .first->second.layers.push_back(number);
   }

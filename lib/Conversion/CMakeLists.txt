@@ -16,7 +16,7 @@ quant_peft_library(QuantPeftStablehloToLinalg
   StablehloToLinalg/SpecialFunctions.cpp
   StablehloToLinalg/StablehloToLinalg.cpp
   StablehloToLinalg/Windows.cpp
-  LINK QuantPeftAnalysis)
+  LINK QuantPeftWeights)
 
 quant_peft_library(QuantPeftFromQuant
   QuantToQuantPeft/QuantToQuantPeft.cpp

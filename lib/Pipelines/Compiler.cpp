@@ -59,7 +59,7 @@ static OwningOpRef<ModuleOp> parseModel(const std::string &path,
 OwningOpRef<ModuleOp> quant_peft::loadModels(ArrayRef<std::string> paths,
                                              llvm::SourceMgr &sources,
                                              MLIRContext &context,
-                                             bool keepLongLoops) {
+                                             const CompileOptions &options) {
   if (paths.size() == 1)
     return parseModel(paths.front(), sources, context);
 
@@ -71,7 +71,8 @@ OwningOpRef<ModuleOp> quant_peft::loadModels(ArrayRef<std::string> paths,
     passes.addPass(createNameSignaturePass());
     passes.addPass(createRecognizeRandomPass());
     passes.addPass(createInlinePass());
-    passes.addPass(createConvertStablehloPass({keepLongLoops}));
+    passes.addPass(createConvertStablehloPass(
+        {options.preferControlFlow, llvm::to_vector(options.weights)}));
     if (!model || failed(passes.run(*model)))
       return nullptr;
     for (auto function : model->getOps<func::FuncOp>()) {

@@ -51,7 +51,8 @@ void quant_peft::buildImportPipeline(OpPassManager &passes,
   passes.addPass(createNameSignaturePass());
   passes.addPass(createRecognizeRandomPass());
   passes.addPass(createInlinePass());
-  passes.addPass(createConvertStablehloPass({options.preferControlFlow}));
+  passes.addPass(createConvertStablehloPass(
+      {options.preferControlFlow, toList(options.weights)}));
   passes.addPass(createConvertQuantToQuantPeftPass());
   passes.addPass(createExposeKeysPass());
   passes.addPass(

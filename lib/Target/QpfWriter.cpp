@@ -61,9 +61,10 @@ QpfWriter::QpfWriter(ModuleOp planned, const CpuTarget &target)
   }
   for (auto entry : planned.getOps<exec::EntryOp>()) {
     auto &launches = manifest.functions.emplace_back(describe(entry)).launches;
-    for (auto launch : entry.getBody().getOps<exec::LaunchOp>())
+    entry.walk([&](exec::LaunchOp launch) {
       launches.emplace_back(numbers.lookup(launch.getKernel()),
                             getModulePath(launch.getLoc()));
+    });
   }
   planned.walk([&](tiled::GridOp grid) {
     manifest.target = "tiled";

@@ -7,6 +7,7 @@ import pytest
 from scipy.special import log_softmax
 
 import quant_peft
+from conftest import run_tool
 from handwritten import F32
 from scheme_reference import Scheme
 
@@ -122,3 +123,17 @@ def test_rules_files_as_editors_save_them(build, tmp_path):
             build(TEXT, PARAMS, rules_file=rules)
     with pytest.raises(quant_peft.CompileError, match="cannot open"):
         build(TEXT, PARAMS, rules_file=tmp_path / "absent")
+
+
+def test_a_budget_needs_names_that_rules_can_hold(build):
+    params, x = {"a=b": PARAMS["loud"]}, RNG.standard_normal((1, 4, 64), F32)
+    text = quant_peft.export(lambda p, x: x @ p["a=b"], params, x[0])
+    with pytest.raises(quant_peft.CompileError, match=r"needs a name without '='.* is 'a=b'"):
+        build(text, params, budget=6, calibration={"x": x})
+
+
+def test_a_planned_model_has_no_codes_to_choose(build, tmp_path):
+    (tmp_path / "m.mlir").write_text(TEXT)
+    planned = run_tool("compile", tmp_path / "m.mlir", "--compile-to=plan").stdout
+    with pytest.raises(quant_peft.CompileError, match="already planned"):
+        build(planned, quantize="q4_0", method="mse")

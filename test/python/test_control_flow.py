@@ -181,3 +181,24 @@ def test_a_loop_whose_condition_is_a_carry(both):
     run = both(text)
     for go in np.True_, np.False_:
         assert_results(run(go=go, x=x), run_xla(text, go, x))
+
+
+def test_a_branch_guards_its_arithmetic_and_its_assertions(both):
+    run = both("""
+    func.func @main(%x: tensor<?xf32> {quant_peft.name = "x"}) -> tensor<index> {
+      %zero = arith.constant 0 : index
+      %twelve = arith.constant 12 : index
+      %n = tensor.dim %x, %zero : tensor<?xf32>
+      %some = arith.cmpi sgt, %n, %zero : index
+      %y = scf.if %some -> tensor<index> {
+        cf.assert %some, "never"
+        %share = arith.divsi %twelve, %n : index
+        %0 = tensor.from_elements %share : tensor<index>
+        scf.yield %0 : tensor<index>
+      } else {
+        %0 = tensor.from_elements %zero : tensor<index>
+        scf.yield %0 : tensor<index>
+      }
+      return %y : tensor<index>
+    }""")
+    assert [run(x=np.zeros(count, np.float32))[0] for count in (0, 3)] == [0, 4]

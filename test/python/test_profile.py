@@ -39,3 +39,19 @@ def test_a_gpu_is_refused(build):
     done = profile(path, MODELS / "mlp_constants/inputs.safetensors")
     assert done.returncode == 1
     assert "only kernels on a CPU can be profiled" in done.stderr
+
+
+def test_launches_in_a_loop_keep_their_layers(build, tmp_path):
+    def model(w, x):
+        def step(y):
+            with jax.named_scope("inner"):
+                return y @ w
+
+        return jax.lax.while_loop(lambda y: y[0, 0] < 100, step, x)
+
+    w, x = np.ones((8, 8), np.float32), np.ones((1, 8), np.float32)
+    path = build(quant_peft.export(model, w, x), {"w": w}, chip="").path
+    save_file({"x": x}, tmp_path / "inputs")
+    profile(path, tmp_path / "inputs", "--trace", tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [e["name"] for e in events if e["cat"] == "matmul"] == ["while/body/inner"] * 3

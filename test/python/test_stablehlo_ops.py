@@ -11,9 +11,18 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import quant_peft
 from conftest import run_tool
-from handwritten import BF16, F16, F32, tensor
+from handwritten import BF16, F16, F32, as_list, tensor
 from reference import assert_close
-from xla_reference import assert_results, check_close, check_exact, check_text, interpret, whole
+from xla_reference import (
+    assert_results,
+    check_close,
+    check_exact,
+    check_text,
+    export_symbolic,
+    interpret,
+    whole,
+    write_main,
+)
 
 SPECIAL = np.float32([2, np.nan, -0.0, 0, -np.inf, 0, -0.0, np.inf, -1.5, np.nan, 2])
 IMAGE, CHANNELS_LAST = whole(2, 9, 11, 6), ("NHWC", "HWIO", "NHWC")
@@ -417,3 +426,52 @@ def test_jax_random_is_recognised(tmp_path):
     done = run_tool("compile", tmp_path / "m.mlir", "--compile-to=raise")
     assert "quant_peft.bits" in done.stdout
     assert "arith.shli" not in done.stdout
+
+
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_the_gradient_of_pooling(both, padding):
+    def pool(x):
+        return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 2, 1), (1, 2, 1, 1), padding)
+
+    check_exact(both, jax.grad(lambda x: jnp.square(pool(x)).sum()), IMAGE)
+
+
+def test_the_top_few_of_many(both):
+    def function(x):
+        return lax.top_k(x, 7), jnp.argsort(x.T, 0)[:3]
+
+    check_exact(both, function, whole(3, 1001, bound=20))
+
+
+def test_approximate_top_k_is_exact(build):
+    x = np.random.default_rng(0).permutation(600).reshape(3, 200).astype(F32)
+    text = export_symbolic(lambda x: list(lax.approx_min_k(x, 4)), ("b, 200", F32))
+    assert_results(as_list(build(text)(x=x)), [np.sort(x)[:, :4], np.argsort(x)[:, :4].astype("i")])
+
+
+def test_a_plain_comparator_puts_nans_last(both):
+    body = """%r0 = "stablehlo.sort"(%x) ({
+    ^bb0(%a: tensor<f32>, %b: tensor<f32>):
+      %less = stablehlo.compare LT, %a, %b : (tensor<f32>, tensor<f32>) -> tensor<i1>
+      stablehlo.return %less : tensor<i1>
+    }) : (tensor<11xf32>) -> tensor<11xf32>"""
+    check_text(both, body, ["tensor<11xf32>"], lambda _, x: [np.sort(x)], x=SPECIAL)
+
+
+def test_a_constant_is_cut_into_bytes(both):
+    def function(x):
+        return x + lax.bitcast_convert_type(np.int32(0x01020304), np.int8)
+
+    check_exact(both, function, whole(4, dtype=np.int8))
+
+
+def test_a_stride_from_data_is_checked(both):
+    body = """%zero = stablehlo.constant dense<0> : tensor<1xi32>
+    %limit = stablehlo.add %stride, %stride : tensor<1xi32>
+    %r0 = stablehlo.real_dynamic_slice %x, %zero, %limit, %stride
+        : (tensor<4xf32>, tensor<1xi32>, tensor<1xi32>, tensor<1xi32>) -> tensor<2xf32>"""
+    arrays = {"x": F32.type([5, 6, 7, 8]), "stride": np.int32([2])}
+    run = both(write_main(body, ["tensor<2xf32>"], arrays))
+    assert run(**arrays)[0].tolist() == [5, 7]
+    with pytest.raises(quant_peft.Error, match="a slice that is in bounds"):
+        run(**arrays | {"stride": np.int32([1 << 29])})

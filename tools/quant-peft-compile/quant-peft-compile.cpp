@@ -255,8 +255,7 @@ static bool run(const Flags &flags) {
     llvm::sys::RemoveFileOnSignal(output->getTemporaryPath());
   }
   ModelReader reader;
-  OwningOpRef<ModuleOp> module =
-      reader.load(flags.models, options->preferControlFlow);
+  OwningOpRef<ModuleOp> module = reader.load(flags.models, *options);
   if (!module)
     return false;
   ScratchFile codes;

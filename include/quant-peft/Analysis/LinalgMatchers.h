@@ -57,6 +57,10 @@ Value matchUnary(Value value) {
 /// If `value` is a collapse or an expansion of static axes, its source.
 Value matchReshape(Value value);
 
+/// If `value` is such a reshape, a transpose or a conversion between floats,
+/// its source.
+Value matchViewOrConversion(Value value);
+
 /// `init` plus a contraction of floats. `init` is null if it is zero.
 struct MatchedContraction {
   Contraction contraction;

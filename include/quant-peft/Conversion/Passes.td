@@ -37,12 +37,13 @@ def ConvertStablehloPass : Pass<"quant-peft-convert-stablehlo", "ModuleOp"> {
 
     Arithmetic on small integer tensors is folded, or becomes scalar if it is on
     extents. A `while` whose steps follow from constants is unrolled, up to
-    200,000 ops, or up to 1,024 steps if it goes through a stack of layers. Other
+    200,000 ops, or up to 1,024 steps if it goes through a stack of weights. Other
     loops, and branches, become `scf` ops on tensors.
   }];
   let options = [
     Option<"keepLongLoops", "keep-long-loops", "bool", "false",
-           "Unroll more than 32 steps only for a stack of layers">
+           "Unroll more than 32 steps only for a stack of weights">,
+    ListOption<"files", "files", "std::string", "Safetensors files, which tell the weights">
   ];
   let dependentDialects = !listconcat(tensorDialects, loopDialects, ["QuantPeftDialect"]);
 }

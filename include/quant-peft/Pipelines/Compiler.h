@@ -16,10 +16,10 @@ namespace mlir::quant_peft {
 
 /// Parses models into one module, so that their functions share weights. With
 /// several files, each one's `main` takes the stem of its file's name, and
-/// StableHLO is converted at once, with `keepLongLoops` as its pass has it.
+/// StableHLO is converted at once, as `options` say.
 OwningOpRef<ModuleOp> loadModels(ArrayRef<std::string> paths,
                                  llvm::SourceMgr &sources, MLIRContext &context,
-                                 bool keepLongLoops = false);
+                                 const CompileOptions &options = {});
 
 /// Whether `module` is past the stages that know of layers.
 bool isPlanned(ModuleOp module);

@@ -129,6 +129,9 @@ struct Frame {
   /// For a GPU: waits for the launches so far, and returns the boolean at
   /// `flag`. After a failure it returns 0, which ends every loop.
   int64_t (*readFlag)(const Frame *frame, const void *flag);
+  /// For a CPU: before each launch, a plan with loops or branches leaves that
+  /// launch's number in the manifest here.
+  int64_t *launchNumber;
 };
 
 /// Stores the dynamic extents of the results and returns the bytes of arena

@@ -90,10 +90,6 @@ def RaisePass : Pass<"quant-peft-raise", "ModuleOp"> {
     weight of its name.
   }];
   let dependentDialects = builderDialects;
-  let statistics = [
-    Statistic<"numLayers", "layers", "Contractions and lookups raised">,
-    Statistic<"numWithoutWeight", "without-weight", "Contractions that are no layers">
-  ];
 }
 
 def FoldWeightsPass : Pass<"quant-peft-fold-weights", "ModuleOp"> {
@@ -122,7 +118,6 @@ def RaiseAttentionPass : Pass<"quant-peft-raise-attention", "ModuleOp"> {
     Option<"maxHeadSize", "max-head-size", "int64_t", "INT64_MAX",
            "Leave attention with longer keys or values alone">,
   ];
-  let statistics = [Statistic<"numRaised", "raised", "Attention ops made">];
 }
 
 defvar schemeOption = Option<"scheme", "scheme", "std::string", [{"none"}],
@@ -135,10 +130,6 @@ defvar codesOption = ListOption<"files", "files", "std::string",
 class RewritePass<string name, list<Option> extraOptions = []> : Pass<name, "ModuleOp"> {
   let options = !listconcat([schemeOption, rulesOption], extraOptions, [codesOption]);
   let dependentDialects = builderDialects;
-  let statistics = [
-    Statistic<"numRewritten", "rewritten", "Layers rewritten">,
-    Statistic<"numLeftInFloat", "left-in-float", "Layers left as they were">
-  ];
 }
 
 def QuantizePass : RewritePass<"quant-peft-quantize", [
@@ -309,10 +300,6 @@ def PackLayersPass : Pass<"quant-peft-pack-layers", "ModuleOp"> {
   ];
   let dependentDialects = !listconcat(builderDialects, [
     "::mlir::math::MathDialect", "exec::ExecDialect"]);
-  let statistics = [
-    Statistic<"numMatmuls", "matmuls", "Contractions on the tuned path">,
-    Statistic<"numGeneric", "generic", "Contractions left to the generic path">
-  ];
 }
 
 def OutlineGlobalsPass : Pass<"quant-peft-outline-globals", "ModuleOp"> {
@@ -350,10 +337,6 @@ def FormKernelsPass : Pass<"quant-peft-form-kernels", "ModuleOp"> {
     concatenations work on stored values alone.
   }];
   let options = [TargetOption];
-  let statistics = [
-    Statistic<"numCalls", "calls", "Kernel calls">,
-    Statistic<"numKernels", "kernels", "Distinct kernels">
-  ];
 }
 
 def AssignBuffersPass : Pass<"quant-peft-assign-buffers", "ModuleOp"> {
@@ -366,7 +349,6 @@ def AssignBuffersPass : Pass<"quant-peft-assign-buffers", "ModuleOp"> {
   }];
   let dependentDialects = ["exec::ExecDialect", "::mlir::arith::ArithDialect",
                            "::mlir::cf::ControlFlowDialect", "::mlir::scf::SCFDialect"];
-  let statistics = [Statistic<"numCopies", "copies", "Copies between buffers">];
 }
 
 def VerifyStagePass : Pass<"quant-peft-verify", "ModuleOp"> {

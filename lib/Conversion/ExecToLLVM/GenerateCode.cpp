@@ -41,6 +41,10 @@ private:
   LLVM::LLVMFuncOp generateLauncher(func::FuncOp kernel,
                                     size_t number) override;
   void handleChecks(Address frame, int64_t numEarlier) override;
+  void announceLaunch(Address frame, int64_t number) override {
+    b.store(b.constant(word, number), word,
+            b.loadAddress(frame + offsetof(Frame, launchNumber)));
+  }
   Term readFlag(Address, Address flag) override {
     return b.load(b.getI1Type(), 1, flag);
   }

@@ -165,6 +165,13 @@ void PlanGenerator::generateRun(exec::EntryOp entry, size_t number) {
   Address extents = b.loadAddress(frame + offsetof(Frame, extents));
   inlineRegion(entry.getBody(), extents,
                b.loadAddress(frame + offsetof(Frame, bindings)));
+  if (llvm::any_of(function.getOps(), std::mem_fn(&Operation::getNumRegions))) {
+    int64_t numLaunches = 0;
+    function.walk([&](exec::LaunchOp launch) {
+      b.setInsertionPoint(launch);
+      announceLaunch(frame, numLaunches++);
+    });
+  }
   function.walk([&](Operation *op) {
     if (isa<exec::ExecDialect>(op->getDialect()))
       lowerPlanOp(op, frame);

@@ -42,6 +42,8 @@ protected:
   /// Follows a launch that has checks. A kernel counts them from its own first,
   /// and the runtime from the entry's, which is `numEarlier` before.
   virtual void handleChecks(Address frame, int64_t numEarlier) = 0;
+  /// Comes before each launch of an entry whose launches do not run in order.
+  virtual void announceLaunch(Address frame, int64_t number) {}
   virtual Term readFlag(Address frame, Address flag) = 0;
 
   LLVM::LLVMFuncOp

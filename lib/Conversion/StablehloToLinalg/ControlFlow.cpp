@@ -7,8 +7,10 @@
 #include "Converter.h"
 #include "KnownIntegers.h"
 
+#include "quant-peft/Analysis/LinalgMatchers.h"
 #include "quant-peft/Support/Limits.h"
 
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 
 using namespace mlir;
@@ -17,21 +19,52 @@ using namespace mlir::quant_peft;
 /// What unrolling may add to a function, unless it is for a stack of layers.
 static constexpr int64_t maxCopiedOps = 200'000;
 static constexpr int64_t maxShortLoop = 32, maxStackedLayers = 1024;
+/// Knowing its steps spares a GPU the waits for a condition, but takes time.
+static constexpr int64_t maxCountedLoop = 4096;
+
+/// Whether `op`, in the body of `loop`, takes a kernel from a stack of them.
+bool Converter::slicesWeight(SourceOp &loop, Operation *op) const {
+  if (SourceOp(op).getKind() != "dynamic_slice" || op->getNumOperands() < 4)
+    return false;
+  Value stack = op->getOperand(0);
+  Block &body = loop->getRegion(1).front();
+  if (auto argument = dyn_cast<BlockArgument>(stack);
+      argument && argument.getOwner() == &body) {
+    if (body.back().getOperand(argument.getArgNumber()) != argument)
+      return false;
+    stack = loop->getOperand(argument.getArgNumber());
+  }
+
+  stack = converted.lookupOrDefault(stack);
+  while (Operation *producer = stack.getDefiningOp()) {
+    if (isa<arith::ConstantOp, WeightOp>(producer) ||
+        SourceOp(producer).getKind() == "constant")
+      return true;
+    auto slice = dyn_cast<tensor::ExtractSliceOp>(producer);
+    stack = slice ? slice.getSource() : matchViewOrConversion(stack);
+    if (!stack)
+      return false;
+  }
+  auto argument = cast<BlockArgument>(stack);
+  return isa<func::FuncOp>(argument.getOwner()->getParentOp()) &&
+         isWeight(argument);
+}
 
 /// Each step of a loop over stacked layers has weights of its own once it is
 /// unrolled, which are selected, quantized and packed like any others.
-bool Converter::shouldUnroll(Block &body, int64_t steps) const {
+bool Converter::shouldUnroll(SourceOp &loop, int64_t steps) const {
   int64_t size = 0;
-  bool multiplies = false, slicesStack = false;
-  body.walk([&](Operation *op) {
+  bool slicesStack = false;
+  // An inner loop goes through its own stack.
+  loop->getRegion(1).walk([&](Operation *op) {
     ++size;
-    StringRef kind = SourceOp(op).getKind();
-    multiplies |= kind == "dot_general" || kind == "convolution";
-    slicesStack |= kind == "dynamic_slice" && op->getNumResults() == 1 &&
-                   getTensorType(op->getResult(0)).getRank() >= 3;
+    Operation *parent = op->getParentOp();
+    while (SourceOp(parent).getKind() != "while")
+      parent = parent->getParentOp();
+    slicesStack |= parent == loop && slicesWeight(loop, op);
   });
   int64_t total = numCopied + steps * size;
-  if (multiplies && slicesStack && steps <= maxStackedLayers)
+  if (slicesStack && steps <= maxStackedLayers)
     return total <= qpf::limits::maxOps;
   return total <= maxCopiedOps && (!keepsLongLoops || steps <= maxShortLoop);
 }
@@ -94,8 +127,11 @@ std::optional<Values> Converter::convertWhile(TensorBuilder &b, SourceOp &op) {
                  "a condition and a body that fit its operands"))
     return std::nullopt;
   Block &body = op->getRegion(1).front();
-  std::optional<int64_t> steps = IntegerInterpreter(converted).countSteps(op);
-  if (!steps || !shouldUnroll(body, *steps))
+  std::optional<int64_t> steps =
+      IntegerInterpreter(converted,
+                         keepsLongLoops ? maxCountedLoop : maxCopiedOps)
+          .countSteps(op);
+  if (!steps || !shouldUnroll(op, *steps))
     return keepLoop(b, op, steps);
 
   std::optional<Values> state = Values(op.getOperands());

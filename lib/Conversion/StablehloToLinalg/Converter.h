@@ -15,7 +15,9 @@ namespace mlir::quant_peft {
 /// can be converted once for each step.
 class Converter {
 public:
-  explicit Converter(bool keepsLongLoops) : keepsLongLoops(keepsLongLoops) {}
+  /// `isWeight` is asked about the arguments of the function.
+  Converter(bool keepsLongLoops, std::function<bool(BlockArgument)> isWeight)
+      : keepsLongLoops(keepsLongLoops), isWeight(std::move(isWeight)) {}
 
   static bool hasRule(StringRef kind);
 
@@ -33,12 +35,14 @@ private:
 
   // In ControlFlow.cpp.
   std::optional<Values> convertWhile(TensorBuilder &b, SourceOp &op);
-  bool shouldUnroll(Block &body, int64_t steps) const;
+  bool slicesWeight(SourceOp &loop, Operation *op) const;
+  bool shouldUnroll(SourceOp &loop, int64_t steps) const;
   std::optional<Values> keepLoop(TensorBuilder &b, SourceOp &op,
                                  std::optional<int64_t> steps);
   std::optional<Values> convertCase(TensorBuilder &b, SourceOp &op);
 
   bool keepsLongLoops;
+  std::function<bool(BlockArgument)> isWeight;
   /// The ops in regions, counted for each time that they were converted.
   int64_t numCopied = 0;
 };

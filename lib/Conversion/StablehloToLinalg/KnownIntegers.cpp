@@ -21,7 +21,6 @@ using namespace mlir::quant_peft;
 
 /// Enough for a shape.
 static constexpr int64_t maxElements = qpf::limits::maxRank;
-static constexpr int64_t maxSteps = 1 << 16;
 
 static bool isSmall(RankedTensorType type) {
   return type.hasStaticShape() && type.getRank() <= 2 &&
@@ -94,7 +93,8 @@ static Integers mapElements(ScalarBuilder *b, SourceOp &op,
   size_t count = 1;
   for (auto [elements, type] : llvm::zip(operands, op->getOperandTypes())) {
     auto shaped = cast<ShapedType>(type);
-    if (shaped.getRank() && shaped.getShape() != op.getResultType().getShape())
+    if ((shaped.getRank() || operands.size() == 1) &&
+        shaped.getShape() != op.getResultType().getShape())
       return {};
     count = std::max(count, elements.size());
   }
@@ -221,6 +221,7 @@ Integers IntegerInterpreter::lookUp(Value value) const {
 
 std::optional<int64_t> IntegerInterpreter::runLoop(Operation *loop,
                                                    State &state) {
+  llvm::SaveAndRestore inside(isInLoop, true);
   for (int64_t steps = 0; steps <= maxSteps; ++steps) {
     Integers goesOn = run(loop->getRegion(0).front(), state).front();
     if (goesOn.empty())
@@ -249,8 +250,10 @@ IntegerInterpreter::State IntegerInterpreter::runOp(Operation *op) {
   SourceOp source(op);
   if (!isStablehlo(op))
     return {};
+  // No counter goes through an inner loop, which could take very long.
   if (source.getKind() == "while")
-    return isWellFormedLoop(op) && runLoop(op, state) ? state : State();
+    return !isInLoop && isWellFormedLoop(op) && runLoop(op, state) ? state
+                                                                   : State();
   Integers results = compute(nullptr, source, state);
   // Reported once, and not again at each step.
   if (!source.isValid())

@@ -31,9 +31,10 @@ public:
   /// An empty one is not known.
   using State = SmallVector<Integers>;
 
-  /// `converted` has the values that regions use from outside.
-  explicit IntegerInterpreter(const IRMapping &converted)
-      : converted(converted) {}
+  /// `converted` has the values that regions use from outside. The results of a
+  /// loop of over `maxSteps` are not known.
+  IntegerInterpreter(const IRMapping &converted, int64_t maxSteps)
+      : converted(converted), maxSteps(maxSteps) {}
 
   /// Returns what `block` does.
   State run(Block &block, const State &arguments);
@@ -46,8 +47,10 @@ private:
   std::optional<int64_t> runLoop(Operation *loop, State &state);
 
   const IRMapping &converted;
+  int64_t maxSteps;
   DenseMap<Value, Integers> known;
   int64_t numVisited = 0, depth = 0;
+  bool isInLoop = false;
 };
 
 /// Whether the regions of `loop` fit its operands and results.

@@ -166,14 +166,6 @@ struct BlockLayout {
 };
 } // namespace
 
-static Term linearize(TensorBuilder &b, ValueRange position,
-                      const Shape &shape) {
-  Term number = b.index(0);
-  for (auto [index, extent] : llvm::zip(position, shape))
-    number = number * b.term(extent) + index;
-  return number;
-}
-
 static BlockLayout layOutInOrder(TensorBuilder &b, const Shape &shape,
                                  int64_t perBlock, int64_t wordsEach) {
   return {b.countElements(shape).divideCeil(perBlock),

@@ -27,6 +27,8 @@ static constexpr std::array<uint32_t, 4> testInput = {0x13198a2e, 0x03707344,
                                                       0x243f6a88, 0x85a308d3};
 static constexpr std::array<uint32_t, 2> testOutput = {0xc4923a9c, 0x483df7a0};
 
+static constexpr int64_t numRounds = 20;
+
 static bool holdsWords(Type type) {
   return isa<RankedTensorType>(type) &&
          getElementTypeOrSelf(type).isUnsignedInteger(32);
@@ -50,7 +52,7 @@ static bool isThreefry(func::FuncOp function) {
   llvm::append_range(arguments, llvm::map_range(testInput, toIntegers));
   IRMapping nothing;
   return llvm::equal(
-      IntegerInterpreter(nothing).run(function.front(), arguments),
+      IntegerInterpreter(nothing, numRounds).run(function.front(), arguments),
       llvm::map_range(testOutput, toIntegers));
 }
 

@@ -72,6 +72,11 @@ struct Padding {
 Value pad(TensorBuilder &b, SourceOp &op, Value tensor, Term scalar,
           ArrayRef<Padding> amounts);
 
+/// Combines `updates` by `body` into the elements of `line` whose numbers are
+/// in `targets`, all of one axis. The number after the last drops an update.
+Value updateLine(TensorBuilder &b, SourceOp &op, Block &body, Value line,
+                 Value targets, Value updates);
+
 /// Sums products of the operands of `op`, or of rearrangements of them, in its
 /// result's element type. `mark` names an attribute for the contraction.
 Value multiply(TensorBuilder &b, SourceOp &op, const Contraction &contraction,

@@ -69,13 +69,13 @@ static Value findTargets(TensorBuilder &b, SourceOp &op) {
     op.expect(mayEqual(indices[axis], op.getShape(ofUpdates)[loop]),
               "updates for each index");
 
-  Shape shape = b.getShape(op.getOperand(ofUpdates));
+  Shape whole = b.getShape(op.getOperand(0)),
+        shape = b.getShape(op.getOperand(ofUpdates));
   auto toTerms = [&](const Shape &extents) {
     return llvm::map_to_vector(
         extents, [&](OpFoldResult extent) { return b.term(extent); });
   };
-  SmallVector<Term> data = toTerms(b.getShape(op.getOperand(0))),
-                    updates = toTerms(shape);
+  SmallVector<Term> data = toTerms(whole), updates = toTerms(shape);
   // The loop, if any, that walks each axis of the operand.
   SmallVector<std::optional<int64_t>> loops(data.size());
   for (auto [axis, loop] : llvm::zip(windowAxes, axes.windowLoops))
@@ -113,12 +113,8 @@ static Value findTargets(TensorBuilder &b, SourceOp &op) {
              (offset <= data[axis] - (loop ? updates[*loop] : b.index(1)));
       position[axis] = offset + position[axis];
     }
-    Term number = b.index(0), size = b.index(1);
-    for (auto [index, extent] : llvm::zip(position, data)) {
-      number = number * extent + index;
-      size = size * extent;
-    }
-    return fits.select(number, size).to(b.getI64Type());
+    return fits.select(linearize(b, position, whole), b.countElements(whole))
+        .to(b.getI64Type());
   });
 }
 
@@ -155,6 +151,18 @@ static Value updateInTurn(TensorBuilder &b, SourceOp &op, Block &body,
   };
   return b.loop(0, b.countElements(b.getShape(targets)), b.term(line), update)
       .front();
+}
+
+Value quant_peft::updateLine(TensorBuilder &b, SourceOp &op, Block &body,
+                             Value line, Value targets, Value updates) {
+  Type element = getElementTypeOrSelf(line);
+  Value longer = b.pad(line, b.constant(element, 0), 0, 1);
+  std::optional<ScatterKind> kind = matchKind(body, element);
+  longer = kind ? b.scatter(*kind, longer, targets, updates)
+                : updateInTurn(b, op, body, longer, targets, updates);
+  return tensor::ExtractSliceOp::create(b, longer, Shape{b.getIndexAttr(0)},
+                                        b.getShape(line),
+                                        Shape{b.getIndexAttr(1)});
 }
 
 /// A kernel writes one tensor, so for several the updates are sorted by their
@@ -240,14 +248,7 @@ Values quant_peft::convertScatter(TensorBuilder &b, SourceOp &op) {
   if (hasUpdates && count > 1) {
     lines = updateTogether(b, op, *body, lines, targets, updates);
   } else if (hasUpdates) {
-    Type element = getElementTypeOrSelf(lines[0]);
-    Value line = b.pad(lines[0], b.constant(element, 0), 0, 1);
-    std::optional<ScatterKind> kind = matchKind(*body, element);
-    line = kind ? b.scatter(*kind, line, targets, updates[0])
-                : updateInTurn(b, op, *body, line, targets, updates[0]);
-    lines[0] = tensor::ExtractSliceOp::create(b, line, Shape{b.getIndexAttr(0)},
-                                              b.getShape(lines[0]),
-                                              Shape{b.getIndexAttr(1)});
+    lines[0] = updateLine(b, op, *body, lines[0], targets, updates[0]);
   }
   for (Value &line : lines)
     line = b.reshape(line, b.getShape(op.getOperand(0)));

@@ -59,10 +59,6 @@ static Values convertComputedSlice(TensorBuilder &b, SourceOp &op) {
     if (op.require(b, b.term(stride) > 0, "positive strides"))
       sizes.push_back(toExtent(
           b.term(span).apply<arith::CeilDivSIOp>(b.term(stride).max(1))));
-  // What the type knows must not be computed from data either.
-  for (auto [size, extent] : llvm::zip(sizes, op.getResultType().getShape()))
-    if (ShapedType::isStatic(extent))
-      size = b.getIndexAttr(extent);
   sizes = op.completeShape(b, sizes);
   if (!op.isValid())
     return {};

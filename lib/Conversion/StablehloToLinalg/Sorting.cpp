@@ -198,37 +198,92 @@ static std::optional<int64_t> findUsedLength(SourceOp &op, int64_t axis) {
   return length;
 }
 
-static Values convertSort(TensorBuilder &b, SourceOp &op) {
-  size_t count = op.getOperands().size();
+/// The one op of a comparator that only compares two floats, or null. NaNs
+/// would make that no order, in which a merge loses elements, so they are put
+/// last.
+static Operation *findPlainComparison(Block &comparator) {
+  SourceOp only(&comparator.front());
+  bool isPlain = comparator.getOperations().size() == 2 &&
+                 only.getKind() == "compare" && only->getNumOperands() == 2 &&
+                 only.readEnum("compare_type") != "TOTALORDER" &&
+                 llvm::all_of(only->getOperands(), [&](Value operand) {
+                   return operand.getParentBlock() == &comparator &&
+                          getElementTypeOrSelf(operand).isFloat();
+                 });
+  return isPlain ? &comparator.front() : nullptr;
+}
+
+/// Whether the first element of each pair in `arguments` comes first.
+static Term applyComparator(TensorBuilder &b, SourceOp &op, Block &comparator,
+                            ArrayRef<Term> arguments) {
+  Term precedes =
+      b.term(applyBody(b, op, comparator, arguments, b.getI1Type())[0]);
+  Operation *comparison = findPlainComparison(comparator);
+  if (!comparison)
+    return precedes;
+  unsigned first =
+      cast<BlockArgument>(comparison->getOperand(0)).getArgNumber() / 2 * 2;
+  return (arguments[first].isNaN() ^ 1) &
+         (arguments[first + 1].isNaN() | precedes);
+}
+
+/// Sorts an operand for each result by the comparator of `op`, and gives the
+/// first `kept` along `axis`, or else all.
+static Values sortOperands(TensorBuilder &b, SourceOp &op, int64_t axis,
+                           std::optional<int64_t> kept) {
+  size_t count = op->getNumResults();
   Block *comparator = op.getBody(2 * count, 1);
-  int64_t axis = op->getAttr("dimension") ? op.readInteger("dimension") : -1;
-  if (!op.expect(count && comparator,
+  if (!op.expect(count && op.getOperands().size() >= count && comparator,
                  "a comparator with two arguments for each operand"))
     return {};
+  ArrayRef<Value> operands = op.getOperands().take_front(count);
   axis += axis < 0 ? op.getRank(0) : 0;
   for (size_t i : llvm::seq(count))
     op.expect(op.getShape(i) == op.getShape(0), "operands of one shape");
   if (!op.expectAxes({axis}, op.getRank(0)))
     return {};
 
-  Shape shape = b.getShape(op.getOperand(0));
-  for (Value operand : op.getOperands().drop_front())
+  Shape shape = b.getShape(operands.front()), taken = shape;
+  for (Value operand : operands.drop_front())
     for (auto [own, first] : llvm::zip(b.getShape(operand), shape))
       op.require(b, b.term(own).equals(b.term(first)), "operands of one shape");
-  std::optional<int64_t> used = findUsedLength(op, axis);
+  if (kept)
+    taken[axis] = b.getIndexAttr(*kept);
+  if (!op.require(b,
+                  (b.term(taken[axis]) >= 0) &
+                      (b.term(taken[axis]) <= b.term(shape[axis])),
+                  "a k within its axis"))
+    return {};
+
+  std::optional<int64_t> used = kept ? kept : findUsedLength(op, axis);
   Value order =
       findOrder(b, shape, axis, used ? b.index(*used) : b.term(shape[axis]),
                 [&](ValueRange left, ValueRange right) {
                   SmallVector<Term> arguments;
-                  for (Value operand : op.getOperands())
+                  for (Value operand : operands)
                     arguments.append(
                         {b.extract(operand, left), b.extract(operand, right)});
-                  return b.term(applyBody(b, op, *comparator, arguments,
-                                          b.getI1Type())[0]);
+                  return applyComparator(b, op, *comparator, arguments);
                 });
-  return llvm::map_to_vector(op.getOperands(), [&](Value operand) {
-    return take(b, operand, order, axis, shape);
+  return llvm::map_to_vector(operands, [&](Value operand) {
+    return take(b, operand, order, axis, taken);
   });
+}
+
+static Values convertSort(TensorBuilder &b, SourceOp &op) {
+  int64_t axis = op->getAttr("dimension") ? op.readInteger("dimension") : -1;
+  return sortOperands(b, op, axis, std::nullopt);
+}
+
+/// The exact answer, as XLA gives it off a TPU.
+static Values convertApproximateTopK(TensorBuilder &b, SourceOp &op) {
+  auto options = op->getAttrOfType<DictionaryAttr>("mhlo.backend_config");
+  auto given = options ? options.getAs<IntegerAttr>("reduction_dim") : nullptr;
+  int64_t axis = given ? given.getValue().trySExtValue().value_or(-1) : -1;
+  if (!op.expect(op->getNumResults() == 2, "two results") ||
+      !op.expectAxes({axis}, op.getResultType().getRank()))
+    return {};
+  return sortOperands(b, op, axis, op.getResultType().getDimSize(axis));
 }
 
 /// The result's type says how many there are, unless an operand does.
@@ -277,6 +332,7 @@ static Values convertTopK(TensorBuilder &b, SourceOp &op) {
 
 TensorRule quant_peft::findSortingRule(StringRef kind) {
   return llvm::StringSwitch<TensorRule>(kind)
+      .Case("ApproxTopK", convertApproximateTopK)
       .Case("sort", convertSort)
       .Cases({"top_k", "topk", "dynamic_top_k"}, convertTopK)
       .Default(nullptr);

@@ -60,6 +60,14 @@ Term quant_peft::toIndex(ScalarBuilder &b, Term integer, bool isUnsigned) {
       .apply<arith::MinUIOp>(INT64_MAX);
 }
 
+Term quant_peft::linearize(ScalarBuilder &b, ValueRange position,
+                           ArrayRef<OpFoldResult> shape) {
+  Term number = b.index(0);
+  for (auto [index, extent] : llvm::zip(position, shape))
+    number = number * b.term(extent) + index;
+  return number;
+}
+
 OpFoldResult quant_peft::toExtent(Term index) {
   return getAsOpFoldResult(index);
 }
@@ -96,16 +104,17 @@ std::optional<SourceOp> SourceOp::getProducer(size_t index,
                      : std::nullopt;
 }
 
-Block *SourceOp::getBody(size_t numArguments, size_t numResults) const {
+Block *SourceOp::getBody(size_t numArguments, size_t numResults,
+                         unsigned region) const {
   Operation *owner = op;
   auto called = op->getAttrOfType<ArrayAttr>("called_computations");
   if (called && called.size() == 1 && isa<FlatSymbolRefAttr>(called[0]))
     owner = SymbolTable::lookupNearestSymbolFrom<func::FuncOp>(
         op, cast<FlatSymbolRefAttr>(called[0]));
-  if (!owner || owner->getNumRegions() != 1 ||
-      !owner->getRegion(0).hasOneBlock())
+  if (!owner || owner->getNumRegions() <= region ||
+      !owner->getRegion(region).hasOneBlock())
     return nullptr;
-  Block &block = owner->getRegion(0).front();
+  Block &block = owner->getRegion(region).front();
   bool fits = block.getNumArguments() == numArguments &&
               block.mightHaveTerminator() &&
               block.back().getNumOperands() == numResults;
@@ -206,7 +215,7 @@ std::string SourceOp::readEnum(StringRef name) {
 Shape SourceOp::readIndices(TensorBuilder &b, size_t operand, int64_t count) {
   RankedTensorType type = getTensorType(operands[operand]);
   if (!expect(type.hasStaticShape() && type.getNumElements() == count &&
-                  type.getElementType().isInteger(),
+                  type.getElementType().isIntOrIndex(),
               Twine(count) + " integers in operand " + Twine(operand)))
     return Shape(count, b.getIndexAttr(1));
   Shape indices;

@@ -45,9 +45,10 @@ public:
   bool isUnsigned(size_t index) const;
   /// With signless integers.
   RankedTensorType getResultType(size_t index = 0) const;
-  /// Its one region or called computation, if that has one block which takes
-  /// and returns so many values. Otherwise null.
-  Block *getBody(size_t numArguments, size_t numResults) const;
+  /// A region, or the called computation, if that has one block which takes and
+  /// returns so many values. Otherwise null.
+  Block *getBody(size_t numArguments, size_t numResults,
+                 unsigned region = 0) const;
 
   int64_t readInteger(StringRef name);
   /// In row-major order. An absent list is empty.
@@ -103,6 +104,10 @@ Term getScalar(TensorBuilder &b, Value tensor);
 
 /// An integer as an index, which is a constant if the integer is.
 Term toIndex(ScalarBuilder &b, Term integer, bool isUnsigned);
+
+/// The row-major number of an element.
+Term linearize(ScalarBuilder &b, ValueRange position,
+               ArrayRef<OpFoldResult> shape);
 
 /// An extent that is an attribute if it is known.
 OpFoldResult toExtent(Term index);

@@ -9,6 +9,7 @@
 #include "quant-peft/Analysis/Extents.h"
 #include "quant-peft/Analysis/Names.h"
 #include "quant-peft/Conversion/Passes.h"
+#include "quant-peft/Weights/WeightStore.h"
 
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -38,6 +39,24 @@ static bool isSupported(Type type) {
          element.getIntOrFloatBitWidth() <= 64;
 }
 
+/// The operands' types, without those of shapes that are given as indices.
+static TypeRange getDataTypes(Operation *op) {
+  StringRef kind = SourceOp(op).getKind();
+  ValueRange operands = op->getOperands();
+  auto isShape = [](Value operand) {
+    auto type = dyn_cast<RankedTensorType>(operand.getType());
+    return type && type.getRank() == 1 && type.getElementType().isIndex();
+  };
+  if (llvm::is_contained({"dynamic_broadcast_in_dim", "dynamic_iota",
+                          "dynamic_pad", "dynamic_reshape",
+                          "real_dynamic_slice"},
+                         kind))
+    while (operands.size() > (kind != "dynamic_iota") &&
+           isShape(operands.back()))
+      operands = operands.drop_back();
+  return operands;
+}
+
 /// Reports each kind of op that has no rule, and the first unsupported type.
 static LogicalResult checkSupport(ModuleOp module) {
   llvm::StringSet<> reported;
@@ -54,8 +73,7 @@ static LogicalResult checkSupport(ModuleOp module) {
         emitError(op->getLoc()) << "unsupported op '" << name << "'";
       return success();
     }
-    for (TypeRange types :
-         {TypeRange(op->getOperands()), TypeRange(op->getResults())}) {
+    for (TypeRange types : {getDataTypes(op), TypeRange(op->getResults())}) {
       if (failed(checkTensorLimits(op, types)))
         return failure();
       for (Type type : types)
@@ -103,7 +121,8 @@ static void convertSignature(func::FuncOp function) {
 }
 
 static LogicalResult convertFunction(func::FuncOp function,
-                                     Converter converter) {
+                                     const WeightStore &store,
+                                     bool keepLongLoops) {
   SmallVector<Operation *> sources;
   function.walk<WalkOrder::PreOrder>([&](Operation *op) {
     if (!isStablehlo(op))
@@ -116,6 +135,11 @@ static LogicalResult convertFunction(func::FuncOp function,
   Block &entry = function.front();
   TensorBuilder b(function.getLoc(), &entry, entry.begin());
   unsigned numArguments = entry.getNumArguments();
+  Converter converter(keepLongLoops, [&](BlockArgument argument) {
+    auto name = function.getArgAttrOfType<StringAttr>(
+        argument.getArgNumber() % numArguments, nameAttrName);
+    return name && store.resolve(name);
+  });
   for (unsigned index : llvm::seq(numArguments)) {
     BlockArgument old = entry.getArgument(index);
     Value given = entry.addArgument(getPassedType(old.getType()), old.getLoc());
@@ -159,14 +183,16 @@ struct ConvertStablehlo
     for (Operation &op : llvm::make_early_inc_range(module.getOps()))
       if (op.getName().getStringRef() == "sdy.mesh" && op.use_empty())
         op.erase();
-    if (failed(checkSupport(module)))
+    FailureOr<WeightStore> store =
+        WeightStore::open(*files, UnknownLoc::get(&getContext()));
+    if (failed(store) || failed(checkSupport(module)))
       return signalPassFailure();
 
     DenseSet<Operation *> regions = findCalledComputations(module);
     auto functions = llvm::to_vector(module.getOps<func::FuncOp>());
     for (func::FuncOp function : functions)
       if (!function.isExternal() && !regions.contains(function) &&
-          failed(convertFunction(function, Converter(keepLongLoops))))
+          failed(convertFunction(function, *store, keepLongLoops)))
         return signalPassFailure();
     for (func::FuncOp function : functions)
       if (regions.contains(function))

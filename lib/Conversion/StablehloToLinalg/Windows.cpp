@@ -1,4 +1,4 @@
-//===- Windows.cpp - Rules for reduce_window and convolution --------------===//
+//===- Windows.cpp - Rules for the ops that slide a window ----------------===//
 //
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 //
@@ -128,10 +128,15 @@ static Value scan(TensorBuilder &b, const Reducer &reducer, Value input,
     });
   };
   input = b.map(input, [&](ArrayRef<Term> x) { return reducer.promote(x)[0]; });
-  return b.map(forEachPowerOfTwo(b, length, input, widen),
-               [&](ArrayRef<Term> x) {
-                 return reducer.combine(reducer.promote(reducer.inits), x)[0];
-               });
+  // Gradients can be taken through passes that are written out.
+  if (std::optional<int64_t> known = length.getConstant())
+    for (int64_t width = 1; width < *known; width *= 2)
+      input = widen(input, b.index(width));
+  else
+    input = forEachPowerOfTwo(b, length, input, widen);
+  return b.map(input, [&](ArrayRef<Term> x) {
+    return reducer.combine(reducer.promote(reducer.inits), x)[0];
+  });
 }
 
 static Values convertReduceWindow(TensorBuilder &b, SourceOp &op) {
@@ -189,6 +194,93 @@ static Values convertReduceWindow(TensorBuilder &b, SourceOp &op) {
                            llvm::to_vector(llvm::seq(rank, numLoops))));
   return reducer.reduce(numLoops, inputs, llvm::to_vector(llvm::seq(rank)),
                         op.completeShape(b, shape));
+}
+
+//===----------------------------------------------------------------------===//
+// select_and_scatter
+//===----------------------------------------------------------------------===//
+
+/// The row-major number of the element that `select` keeps in each window, or
+/// the number after the last if the window holds only padding.
+static Value selectInWindows(TensorBuilder &b, SourceOp &op, Block &select,
+                             ArrayRef<Slide> slides) {
+  Value input = op.getOperand(0);
+  Shape extents = b.getShape(input);
+  Term none = b.countElements(extents),
+       windowSize = b.countElements(
+           llvm::map_to_vector(slides, std::mem_fn(&Slide::size)));
+  Values place;
+  auto challenge = [&](Term offsets,
+                       ArrayRef<Term> kept) -> ScalarBuilder::Terms {
+    Values position = place;
+    Term isInside = b.constant(b.getI1Type(), 1);
+    for (auto [index, slide, extent] :
+         llvm::reverse(llvm::zip(position, slides, extents))) {
+      Term wanted = b.term(index) * slide.stride +
+                    offsets % b.term(slide.size) - b.term(slide.padding.low);
+      offsets = offsets / b.term(slide.size);
+      index = wanted.clamp(0, b.term(extent) - 1);
+      isInside = isInside & wanted.equals(index);
+    }
+    Term value = b.extract(input, position),
+         stays = b.term(
+             applyBody(b, op, select, {kept[1], value}, b.getI1Type())[0]),
+         wins = isInside & (kept[0].equals(none) | (stays ^ 1));
+    return {wins.select(linearize(b, position, extents), kept[0]),
+            wins.select(value, kept[1])};
+  };
+  return b.generate(b.getShape(op.getOperand(1)), {}, [&](ArrayRef<Term>) {
+    place = b.loopIndices(slides.size());
+    Term zero = b.constant(getElementTypeOrSelf(input), 0);
+    return b
+        .loop(0, none.equals(0).select(0, windowSize), {none, zero}, challenge)
+        .front()
+        .to(b.getI64Type());
+  });
+}
+
+/// The gradient of pooling by maxima.
+static Values convertSelectAndScatter(TensorBuilder &b, SourceOp &op) {
+  Block *select = op.getBody(2, 1), *scatter = op.getBody(2, 1, /*region=*/1);
+  if (!op.expectOperands(3))
+    return {};
+  Type element = op.getResultType().getElementType();
+  op.expect(select && scatter && op.getRank(1) == op.getRank(0) &&
+                op.getRank(2) == 0 &&
+                llvm::all_of(op.getOperands(),
+                             [&](Value operand) {
+                               return getElementTypeOrSelf(operand) == element;
+                             }),
+            "two regions, and a source and a scalar that fit its operand");
+  auto read = [&](StringRef name) { return b.getShape(op.readList(name)); };
+  SmallVector<Slide> slides = WindowLists{read("window_dimensions"),
+                                          read("window_strides"),
+                                          {},
+                                          {},
+                                          read("padding")}
+                                  .getSlides(b, op);
+  op.expect(std::ssize(slides) == op.getRank(0),
+            "a window with an entry for each axis");
+  Shape shape = b.getShape(op.getOperand(0));
+  for (auto [slide, extent, places] :
+       llvm::zip(slides, shape, b.getShape(op.getOperand(1)))) {
+    Term padded =
+        b.term(slide.padding.low) + b.term(extent) + b.term(slide.padding.high);
+    op.require(b,
+               (b.term(slide.size) > 0) &
+                   b.term(slide.countPlaces(b, toExtent(padded)))
+                       .equals(b.term(places)),
+               "an element of its source for each window");
+  }
+  if (!op.isValid())
+    return {};
+
+  Value line = b.flatten(b.fill(shape, getScalar(b, op.getOperand(2))));
+  if (!llvm::is_contained(op.getShape(1), 0))
+    line = updateLine(b, op, *scatter, line,
+                      b.flatten(selectInWindows(b, op, *select, slides)),
+                      b.flatten(op.getOperand(1)));
+  return {b.reshape(line, shape)};
 }
 
 //===----------------------------------------------------------------------===//
@@ -341,5 +433,6 @@ TensorRule quant_peft::findWindowRule(StringRef kind) {
   return llvm::StringSwitch<TensorRule>(kind)
       .Cases({"convolution", "dynamic_conv"}, convertConvolution)
       .Cases({"reduce_window", "dynamic_reduce_window"}, convertReduceWindow)
+      .Case("select_and_scatter", convertSelectAndScatter)
       .Default(nullptr);
 }

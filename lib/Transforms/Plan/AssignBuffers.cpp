@@ -63,7 +63,6 @@ public:
         schedule(function, symbols, b) {}
 
   FailureOr<exec::EntryOp> plan();
-  size_t countCopies() const { return schedule.numCopies; }
 
 private:
   Term placeInArena();
@@ -248,10 +247,8 @@ struct AssignBuffers : quant_peft::impl::AssignBuffersPassBase<AssignBuffers> {
          llvm::to_vector(getOperation().getOps<func::FuncOp>())) {
       if (!function.isPublic())
         continue;
-      Planner planner(function, symbols);
-      if (failed(planner.plan()))
+      if (failed(Planner(function, symbols).plan()))
         return signalPassFailure();
-      numCopies += planner.countCopies();
       symbols.erase(function);
     }
   }

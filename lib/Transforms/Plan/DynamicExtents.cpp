@@ -177,8 +177,9 @@ private:
                        first.clamp(lowest, highest));
         fits = lowest <= highest;
       }
-      require(count.equals(0) | ((count > 0) & fits),
-              "a slice that is in bounds");
+      // With a stride from data, this check moves into a kernel.
+      b.require(op, count.equals(0) | ((count > 0) & fits),
+                "a slice that is in bounds");
     }
   }
 
@@ -211,8 +212,16 @@ static void hoistIfOnExtents(Operation *op) {
     return operand.getParentBlock() == outermost->getBlock() &&
            (isa<tensor::DimOp>(op) || !dependsOnData(operand));
   };
-  if (llvm::all_of(op->getOperands(), isAtHand))
-    op->moveBefore(outermost);
+  if (!llvm::all_of(op->getOperands(), isAtHand))
+    return;
+  op->moveBefore(outermost);
+  // The branch may have been there to keep a divisor from being 0.
+  if (isa<arith::DivSIOp, arith::DivUIOp, arith::RemSIOp, arith::RemUIOp,
+          arith::CeilDivSIOp, arith::CeilDivUIOp, arith::FloorDivSIOp>(op)) {
+    ScalarBuilder b(op->getLoc(), op);
+    Term divisor = b.term(op->getOperand(1));
+    op->setOperand(1, divisor.equals(0).select(1, divisor));
+  }
 }
 
 /// The indices that set the shape of what `op` gives.
@@ -239,7 +248,11 @@ static LogicalResult resolveInOrder(Operation *op) {
 
   auto dim = dyn_cast<tensor::DimOp>(op);
   if (!dim) {
-    if (isInPlan(op))
+    // A program's own assertion counts only if its branch is taken.
+    auto check = dyn_cast<cf::AssertOp>(op);
+    if (check && isInPlan(op) && op->getParentOfType<scf::IfOp>())
+      moveIntoKernel(check);
+    else if (isInPlan(op))
       hoistIfOnExtents(op);
     return success();
   }

@@ -145,7 +145,6 @@ struct FormKernels : quant_peft::impl::FormKernelsPassBase<FormKernels> {
           return other;
         }
       }
-      ++numKernels;
       kernel.setName("kernel_" + std::to_string(count++));
       symbols.insert(kernel);
       return similar.emplace_back(kernel);
@@ -158,7 +157,6 @@ struct FormKernels : quant_peft::impl::FormKernelsPassBase<FormKernels> {
       if (target == TargetKind::Tiled && failed(checkIsStraight(function)))
         return signalPassFailure();
       for (Value root : findKernelRoots(function.front(), target)) {
-        ++numCalls;
         ScalarBuilder b(root.getLoc(), getOutermostOp(root.getDefiningOp()));
         SmallVector<Value> operands = ExtentResolver(b).getDynamicExtents(root);
         b.setInsertionPoint(root.getDefiningOp());

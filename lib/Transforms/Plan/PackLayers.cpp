@@ -415,18 +415,15 @@ private:
     Value replacement = sumType.isF32() ? unrollUpdate(b, product) : Value();
     if (!replacement && sumType.isF32() && target == TargetKind::Cpu)
       replacement = buildTransposedMatmul(b, product);
-    if (replacement) {
-      ++numMatmuls;
-    } else if (layout && sumType.isF32() &&
-               (key || isWorthPackingAtRunTime(product, layout->panels))) {
-      ++numMatmuls;
+    if (!replacement && layout && sumType.isF32() &&
+        (key || isWorthPackingAtRunTime(product, layout->panels))) {
       if (key)
         layouts.try_emplace(key, *layout);
       Value packed = key ? packConstant(b, product.kernel, *layout)
                          : packAtRunTime(b, product.kernel, *layout);
       replacement = buildMatmul(b, product, packed, layout->panels, rounded);
-    } else {
-      ++numGeneric;
+    }
+    if (!replacement) {
       // Linalg sums in the result's type, which may be too narrow.
       if (product.result.getDefiningOp<LayerOpInterface>() ||
           elementType == sumType)

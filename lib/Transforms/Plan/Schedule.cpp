@@ -39,7 +39,6 @@ void Schedule::place(Value tensor, Buffer *buffer) {
 
 void Schedule::copy(Buffer *source, Buffer *target) {
   actions.push_back({nullptr, {source}, target});
-  ++numCopies;
 }
 
 bool Schedule::isFree(Value operand, Operation *user,

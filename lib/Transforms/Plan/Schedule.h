@@ -54,7 +54,6 @@ public:
   /// In the order of their first steps.
   std::deque<Buffer> buffers;
   std::vector<Action> actions;
-  size_t numCopies = 0;
 
 private:
   void findLastUses(ArrayRef<Operation *> ops);

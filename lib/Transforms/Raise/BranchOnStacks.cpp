@@ -24,15 +24,6 @@ using namespace mlir::quant_peft;
 
 static constexpr int64_t maxStackHeight = 1024;
 
-/// The tensor that `value` is a view or a conversion of, or null.
-static Value stepBack(Value value) {
-  if (auto transposed = matchTranspose(value))
-    return transposed->first;
-  Value reshaped = matchReshape(value);
-  return reshaped ? reshaped
-                  : matchUnary<arith::ExtFOp, arith::TruncFOp>(value);
-}
-
 static bool picksWeight(tensor::ExtractSliceOp slice) {
   RankedTensorType stack = slice.getSourceType();
   return stack.getRank() >= 3 && slice->getNumOperands() == 2 &&
@@ -45,7 +36,7 @@ static bool picksWeight(tensor::ExtractSliceOp slice) {
 /// stack.
 static bool branchOnStack(Operation *contraction, Value kernel) {
   SmallVector<Operation *> users = {contraction};
-  while (Value source = stepBack(kernel))
+  while (Value source = matchViewOrConversion(kernel))
     users.push_back(std::exchange(kernel, source).getDefiningOp());
   auto slice = kernel.getDefiningOp<tensor::ExtractSliceOp>();
   if (!slice || !picksWeight(slice))

@@ -77,8 +77,8 @@ public:
       : op(op), b(op.getLoc(), op), matched(std::move(matched)),
         result(op->getResult(0)) {}
 
-  /// Returns whether the contraction is a layer.
-  bool raise();
+  /// Leaves a contraction that is no layer as it is.
+  void raise();
 
 private:
   bool takeFloatKernel();
@@ -226,7 +226,7 @@ bool LayerBuilder::takeUser() {
   return true;
 }
 
-bool LayerBuilder::raise() {
+void LayerBuilder::raise() {
   // A product of two weights is a weight, not a layer.
   auto isNamed = [](Value value) {
     std::optional<WeightPath> path = WeightPath::trace(value);
@@ -235,11 +235,11 @@ bool LayerBuilder::raise() {
   if (isNamed(matched.input))
     matched.swapOperands();
   if (isNamed(matched.input))
-    return false;
+    return;
   if (!takeKernel()) {
     matched.swapOperands();
     if (isNamed(matched.input) || !takeKernel())
-      return false;
+      return;
   }
 
   if (matched.init &&
@@ -269,7 +269,6 @@ bool LayerBuilder::raise() {
                      })
                 .front();
   result.replaceAllUsesWith(layer);
-  return true;
 }
 
 //===----------------------------------------------------------------------===//
@@ -324,11 +323,11 @@ static bool isRowLookup(linalg::GenericOp op, tensor::ExtractOp read,
                        usesFeature);
 }
 
-static bool raiseLookup(linalg::GenericOp op) {
+static void raiseLookup(linalg::GenericOp op) {
   if (!op || !isMapLike(op) || !op.getIndexingMapsArray().back().isIdentity() ||
       !op.getRegionOutputArgs().front().use_empty() ||
       !llvm::all_of(op.getInputs().getTypes(), llvm::IsaPred<RankedTensorType>))
-    return false;
+    return;
   auto read = op.getBody()
                   ->getTerminator()
                   ->getOperand(0)
@@ -336,7 +335,7 @@ static bool raiseLookup(linalg::GenericOp op) {
   SetVector<Operation *> rowOps;
   if (!read || read.getIndices().empty() || !isTable(read.getTensor()) ||
       !isRowLookup(op, read, rowOps))
-    return false;
+    return;
 
   TensorBuilder b(op.getLoc(), op);
   TensorBuilder::Shape shape = b.getShape(op.getOutputs().front());
@@ -353,7 +352,6 @@ static bool raiseLookup(linalg::GenericOp op) {
   });
   op.getResult(0).replaceAllUsesWith(
       EmbedOp::create(b, read.getTensor(), ids, getPathAttr(op)));
-  return true;
 }
 
 /// The leading extents of the weights from which whole kernels are taken.
@@ -369,19 +367,18 @@ static DenseSet<int64_t> findStackHeights(ModuleOp module) {
 
 /// JAX writes `table[id]` for a single id as a slice. A matrix that is as high
 /// as a stack of kernels holds their biases or scales, and is no table.
-static bool raiseRowSlice(tensor::ExtractSliceOp op,
+static void raiseRowSlice(tensor::ExtractSliceOp op,
                           const DenseSet<int64_t> &stackHeights) {
   RankedTensorType table = op.getSourceType();
   if (table.getRank() != 2 || !op.isDynamicOffset(0) ||
       op->getNumOperands() != 2 || !op.hasUnitStride() ||
       op.getStaticSizes() != ArrayRef<int64_t>{1, table.getDimSize(1)} ||
       !isTable(op.getSource()) || stackHeights.contains(table.getDimSize(0)))
-    return false;
+    return;
   TensorBuilder b(op.getLoc(), op);
   Value row = EmbedOp::create(
       b, op.getSource(), b.fill({}, op.getDynamicOffset(0)), getPathAttr(op));
   op.replaceAllUsesWith(b.reshape(row, op.getType().getShape()));
-  return true;
 }
 
 /// A host names its weights by immutable globals.
@@ -418,14 +415,12 @@ struct Raise : quant_peft::impl::RaisePassBase<Raise> {
       if (op->hasAttr(convolutionAttrName))
         continue;
       if (std::optional<MatchedContraction> matched = matchContraction(op))
-        ++(LayerBuilder(op, std::move(*matched)).raise() ? numLayers
-                                                         : numWithoutWeight);
-      else if (raiseLookup(dyn_cast<linalg::GenericOp>(*op)))
-        ++numLayers;
+        LayerBuilder(op, std::move(*matched)).raise();
+      else
+        raiseLookup(dyn_cast<linalg::GenericOp>(*op));
     }
-    getOperation().walk([&](tensor::ExtractSliceOp op) {
-      numLayers += raiseRowSlice(op, stackHeights);
-    });
+    getOperation().walk(
+        [&](tensor::ExtractSliceOp op) { raiseRowSlice(op, stackHeights); });
     eraseDeadOps(getOperation());
   }
 };

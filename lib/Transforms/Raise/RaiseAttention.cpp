@@ -424,10 +424,8 @@ struct RaiseAttention
           product->swapOperands();
           raised = raiseAt(b, op->getResult(0), *product, limits);
         }
-        if (raised) {
+        if (raised)
           op->getResult(0).replaceAllUsesWith(raised);
-          ++numRaised;
-        }
       }
     }
     eraseDeadOps(getOperation());

@@ -57,7 +57,6 @@ struct RewriteLayers : Generated {
     warnOfUnusedCodes(*layers, *store);
     LayerQuantizer quantizer;
     for (const SelectedLayer &layer : *layers) {
-      ++(layer.scheme ? this->numRewritten : this->numLeftInFloat);
       if (layer.scheme && !simulates)
         quantizer.quantize(layer);
       else if (layer.scheme && !layer.simulation)

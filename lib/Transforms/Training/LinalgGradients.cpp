@@ -230,9 +230,7 @@ Value BodyGradient::gather(Value terms, OpOperand &operand) {
       shape.push_back(loops[kept.emplace_back(loop.getPosition())]);
   if (llvm::product_of(shape) != type.getNumElements()) {
     Value positions = b.generate(b.getShape(loops), {}, [&](ArrayRef<Term>) {
-      auto point = llvm::map_to_vector(
-          llvm::seq<int64_t>(std::ssize(loops)),
-          [&](int64_t loop) -> Value { return b.loopIndex(loop); });
+      SmallVector<Value> point = b.loopIndices(loops.size());
       auto indices = llvm::map_to_vector(
           llvm::seq(map.getNumResults()), [&](unsigned axis) -> Value {
             return affine::AffineApplyOp::create(b, map.getSubMap(axis), point);

@@ -208,9 +208,7 @@ static LogicalResult differentiate(Tape &tape, ScatterOp op, Value dy) {
             return b.loopIndex(axis).to(b.getI64Type());
           }));
     return b.map(op.getIndices(), [&](ArrayRef<Term> x) {
-      auto target = llvm::map_to_vector(
-          llvm::seq(op.getType().getRank()),
-          [&](int64_t loop) -> Value { return b.loopIndex(loop); });
+      SmallVector<Value> target = b.loopIndices(op.getType().getRank());
       Term index = x[0].to(b.getIndexType()), own = b.term(target[axis]);
       target[axis] =
           (index < 0).select(index + extent, index).clamp(0, extent - 1);

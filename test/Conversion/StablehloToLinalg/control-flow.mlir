@@ -40,9 +40,10 @@ func.func @long_loop(%x: tensor<4xf32>) -> tensor<4xf32> {
 }
 
 // CHECK-LABEL: @stacked_layers
-// CHECK: tensor.extract_slice %arg0[0, 0, 0] [1, 2, 2]
-// CHECK: tensor.extract_slice %arg0[39, 0, 0] [1, 2, 2]
-func.func @stacked_layers(%stack: tensor<40x2x2xf32>, %x: tensor<1x2xf32>) -> tensor<1x2xf32> {
+// CHECK: tensor.extract_slice %{{.*}}[0, 0, 0] [1, 2, 2]
+// CHECK: tensor.extract_slice %{{.*}}[39, 0, 0] [1, 2, 2]
+func.func @stacked_layers(%x: tensor<1x2xf32>) -> tensor<1x2xf32> {
+  %stack = stablehlo.constant dense<0.5> : tensor<40x2x2xf32>
   %zero = stablehlo.constant dense<0> : tensor<i32>
   %one = stablehlo.constant dense<1> : tensor<i32>
   %end = stablehlo.constant dense<40> : tensor<i32>

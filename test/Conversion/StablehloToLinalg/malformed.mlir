@@ -249,3 +249,33 @@ func.func @scatter_operands(%x: tensor<4xf32>, %v: tensor<f32>) {
   %0 = "stablehlo.scatter"(%x) : (tensor<4xf32>) -> tensor<4xf32>
   return
 }
+
+// -----
+
+func.func @no_selection(%x: tensor<4xf32>, %v: tensor<f32>) {
+  // expected-error @+1 {{expected two regions, and a source and a scalar that fit its operand}}
+  %0 = "stablehlo.select_and_scatter"(%x, %x, %v) : (tensor<4xf32>, tensor<4xf32>, tensor<f32>) -> tensor<4xf32>
+  return
+}
+
+// -----
+
+func.func @sources(%x: tensor<4xi1>, %v: tensor<i1>) {
+  // expected-error @+1 {{expected an element of its source for each window}}
+  %0 = "stablehlo.select_and_scatter"(%x, %x, %v) ({
+  ^bb0(%a: tensor<i1>, %b: tensor<i1>):
+    stablehlo.return %a : tensor<i1>
+  }, {
+  ^bb0(%a: tensor<i1>, %b: tensor<i1>):
+    stablehlo.return %a : tensor<i1>
+  }) {window_dimensions = array<i64: 2>} : (tensor<4xi1>, tensor<4xi1>, tensor<i1>) -> tensor<4xi1>
+  return
+}
+
+// -----
+
+func.func @approximate(%x: tensor<4xf32>) {
+  // expected-error @+1 {{expected two results}}
+  %0 = stablehlo.custom_call @ApproxTopK(%x) : (tensor<4xf32>) -> tensor<4xf32>
+  return
+}

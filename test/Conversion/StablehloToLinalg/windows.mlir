@@ -26,8 +26,7 @@ func.func @pooling(%x: tensor<8x4xf32>, %v: tensor<f32>) -> tensor<3x4xf32> {
 
 // A long running sum takes a pass for each bit of its length.
 // CHECK-LABEL: @running_sum
-// CHECK: %[[PASSES:.*]] = arith.constant 10 : index
-// CHECK: scf.for %{{.*}} to %[[PASSES]]
+// CHECK-COUNT-10: arith.select
 // CHECK-NOT: "reduction"
 func.func @running_sum(%x: tensor<1000xf32>, %v: tensor<f32>) -> tensor<1000xf32> {
   %0 = "stablehlo.reduce_window"(%x, %v) <{window_dimensions = array<i64: 1000>,

@@ -34,7 +34,13 @@ Result<Manifest> Manifest::parse(Bytes text) {
                    {"localMemorySize", 0},
                    {"metadata", ""},
                    {"kernels", json::array()}};
-    fields.update(json::parse(text.begin(), text.end()));
+    // No field is a real, and reading a huge one as an integer is undefined.
+    auto dropReal = [](int, json::parse_event_t, json &value) {
+      if (value.is_number_float())
+        value = nullptr;
+      return true;
+    };
+    fields.update(json::parse(text.begin(), text.end(), dropReal));
     for (json &function : fields.at("functions"))
       function.emplace("launches", json::array());
     fields.get_to(manifest);

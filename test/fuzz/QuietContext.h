@@ -11,7 +11,8 @@
 #include "mlir/IR/MLIRContext.h"
 
 struct QuietContext : mlir::MLIRContext {
-  explicit QuietContext(const mlir::DialectRegistry &registry = {})
+  explicit QuietContext(
+      const mlir::DialectRegistry &registry = mlir::DialectRegistry())
       : MLIRContext(registry, Threading::DISABLED) {
     getDiagEngine().registerHandler(
         [this](mlir::Diagnostic &) { ++numErrors; });

@@ -85,6 +85,11 @@ PROGRAMS = {
     "types": (lambda: nest_brackets(200_000, "tuple<", ">"), "nested.* 256"),
     "function types": (lambda: nest_brackets(200_000, "() -> (", ")"), "nested.* 256"),
     "modules": (lambda: "module {" * 200_000 + "}" * 200_000, "nested.* 256"),
+    "result": (lambda: "func.func @main() { return %0#2147483647 : i1 }", "result's number"),
+    "aliases": (
+        lambda: "#a0 = []\n" + "".join(f"#a{i + 1} = [#a{i}]\n" for i in range(100_000)),
+        "nested.* 2048",
+    ),
     "calls": (lambda: nest_calls(258), "nested.* 256"),
     "deep calls": (lambda: nest_calls(5000), "nested.* 256"),
     "inlining": (lambda: nest_calls(24, calls=2), "4,?000,?000 ops|ops.* 4,?000,?000"),

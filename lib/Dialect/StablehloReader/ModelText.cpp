@@ -108,6 +108,12 @@ std::string NestingScanner::scan() {
       defined = open.empty() ? nullptr : defined;
       break;
     case '#':
+      // The parser makes room for all results up to the one that is named.
+      if (uint64_t number = 0;
+          !rest.consumeInteger(10, number) && number > maxOps)
+        return "a result's number is too large; the limit is " +
+               std::to_string(maxOps);
+      [[fallthrough]];
     case '!':
       if (readAlias(start) > maxAliasNesting)
         return "aliases are nested too deeply; the limit is " +

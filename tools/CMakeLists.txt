@@ -16,7 +16,7 @@ add_executable(quant-peft-checkpoint
   quant-peft-checkpoint/QuantizeCheckpoint.cpp
   quant-peft-checkpoint/ResetOptimizer.cpp
   quant-peft-checkpoint/quant-peft-checkpoint.cpp)
-target_link_libraries(quant-peft-checkpoint PRIVATE QuantPeftPipelines QuantPeftRuntime)
+target_link_libraries(quant-peft-checkpoint PRIVATE QuantPeftCalibration)
 
 add_library(QuantPeftPlugin MODULE plugin/QuantPeftPlugin.cpp)
 target_link_libraries(QuantPeftPlugin PRIVATE QuantPeftPipelines)

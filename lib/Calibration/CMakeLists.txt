@@ -4,4 +4,5 @@ quant_peft_library(QuantPeftCalibration
   CodesWriter.cpp
   Damage.cpp
   Execution.cpp
+  LoadedModel.cpp
   LINK QuantPeftPipelines QuantPeftRuntime)

@@ -7,6 +7,7 @@
 #include "CodesWriter.h"
 #include "Execution.h"
 
+#include "quant-peft/Pipelines/ScratchFile.h"
 #include "quant-peft/Transforms/Instrumentation.h"
 #include "quant-peft/Transforms/Passes.h"
 #include "quant-peft/Weights/Evaluator.h"

@@ -61,11 +61,7 @@ FailureOr<Samples> Samples::open(ArrayRef<std::string> paths, ModuleOp raised) {
     auto name = function->getArgAttrOfType<StringAttr>(index, nameAttrName);
     if (argument.use_empty())
       continue;
-    auto type = dyn_cast<RankedTensorType>(argument.getType());
-    if (!type)
-      return emitError(argument.getLoc())
-             << "calibration needs inputs that are tensors, which '"
-             << name.getValue() << "' is not";
+    auto type = cast<RankedTensorType>(argument.getType());
     qpf::TensorSpec wanted = getTensorSpec(
         type, function->getArgAttr(index, unsignedAttrName) != nullptr);
     wanted.shape.insert(wanted.shape.begin(), samples.count
@@ -92,12 +88,6 @@ qpf::TensorData Samples::get(int64_t sample, StringRef input) const {
   return one;
 }
 
-Executable::Executable(Location location, const std::string &path)
-    : location(location),
-      module(qpf_module_open(path.c_str()), qpf_module_close),
-      context(module ? qpf_context_create(module.get(), 0) : nullptr,
-              qpf_context_destroy) {}
-
 FailureOr<Executable> Executable::compile(func::FuncOp function,
                                           ArrayRef<std::string> weights) {
   Location nowhere = UnknownLoc::get(function.getContext());
@@ -109,25 +99,18 @@ FailureOr<Executable> Executable::compile(func::FuncOp function,
   PassManager passes(function.getContext());
   buildRewritePipeline(passes, options);
   buildPlanPipeline(passes, options);
-  ScratchFile scratch;
-  if (failed(passes.run(*module)) || failed(scratch.create("qpf", nowhere)))
+  if (failed(passes.run(*module)))
     return failure();
-  qpf::OutputFile file(scratch.getPath());
-  llvm::sys::RemoveFileOnSignal(file.getTemporaryPath());
-  if (failed(quant_peft::compile(*module, options, file)))
+  FailureOr<LoadedModel> model = LoadedModel::compile(*module, options);
+  if (failed(model))
     return failure();
-  if (qpf::Status status = file.commit(); !status)
-    return emitError(nowhere, status.getMessage());
-  Executable executable(nowhere, scratch.getPath());
-  if (!executable.context)
-    return emitError(nowhere, qpf_last_error());
-  return executable;
+  return Executable(nowhere, std::move(*model));
 }
 
 LogicalResult
 Executable::call(function_ref<qpf::TensorData(StringRef)> getInput,
                  llvm::StringMap<Output> &outputs) {
-  const qpf_function *function = qpf_module_function(module.get(), 0);
+  const qpf_function *function = model.getFunction();
   auto describe = [](qpf::TensorSpec &spec, const char *data) {
     // The runtime only reads an input that is not donated.
     return qpf_tensor{spec.dtype.c_str(), std::ssize(spec.shape),
@@ -157,7 +140,7 @@ Executable::call(function_ref<qpf::TensorData(StringRef)> getInput,
     output.bytes.resize(output.spec.getByteSize().value_or(0));
     result.data = output.bytes.data();
   }
-  if (qpf_call(context.get(), function, inputs.data(), results.data()))
+  if (failed(model.call(inputs, results)))
     return report();
   return success();
 }

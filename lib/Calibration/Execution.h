@@ -8,8 +8,7 @@
 #define QUANT_PEFT_LIB_CALIBRATION_EXECUTION_H
 
 #include "quant-peft/Calibration/Calibration.h"
-#include "quant-peft/Pipelines/ScratchFile.h"
-#include "quant-peft/Runtime/qpf.h"
+#include "quant-peft/Calibration/LoadedModel.h"
 #include "quant-peft/Weights/WeightStore.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -63,11 +62,11 @@ public:
                      llvm::StringMap<Output> &outputs);
 
 private:
-  Executable(Location location, const std::string &path);
+  Executable(Location location, LoadedModel model)
+      : location(location), model(std::move(model)) {}
 
   Location location;
-  std::unique_ptr<qpf_module, decltype(&qpf_module_close)> module;
-  std::unique_ptr<qpf_context, decltype(&qpf_context_destroy)> context;
+  LoadedModel model;
 };
 
 class Progress {

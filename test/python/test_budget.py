@@ -137,3 +137,15 @@ def test_a_planned_model_has_no_codes_to_choose(build, tmp_path):
     planned = run_tool("compile", tmp_path / "m.mlir", "--compile-to=plan").stdout
     with pytest.raises(quant_peft.CompileError, match="already planned"):
         build(planned, quantize="q4_0", method="mse")
+
+
+def test_a_budget_needs_names_that_are_not_in_other_paths(build):
+    def function(params, x):
+        x = jnp.tanh(x @ params["loud"])
+        with jax.named_scope("loud"):
+            return x + 0.01 * x @ params["quiet"]
+
+    x = RNG.standard_normal((1, 64, 64), F32)
+    text = quant_peft.export(function, PARAMS, x[0])
+    with pytest.raises(quant_peft.CompileError, match="no rule can select 'quiet' alone"):
+        build(text, PARAMS, budget=6.6, calibration={"x": x})

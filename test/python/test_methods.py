@@ -263,3 +263,24 @@ def test_bad_requests(tmp_path, flags, samples, message):
     done = run_tool("compile", model, "--weights", weights, "--quantize=q4_0", "-o", output, *flags)
     assert done.returncode == 1 and message in done.stderr, done.stderr
     assert not list(tmp_path.glob("m.qpf*"))
+
+
+def test_gptq_says_which_layers_it_cannot_observe(find_codes):
+    text = write_dense(64, 32, 8)
+    text += text.replace("@main", "@other").replace('"w"', '"v"').replace("%w", "%v")
+    w, v, x = (np.random.default_rng(0).standard_normal((n, 32), F32) for n in (8, 8, 64))
+    with pytest.warns(UserWarning, match="'v' takes mse"):
+        find_codes(text, {"w": w, "v": v}, "q4_0", "gptq", calibration={"x": x[None]})
+
+
+def test_calibration_inputs_are_tensors(find_codes):
+    text = """
+    func.func @main(%x: tensor<4x32xf32> loc("x"), %w: tensor<8x32xf32> loc("w"),
+                    %gain: f32 loc("gain")) -> (tensor<4x8xf32>, f32) {
+      %y = quant_peft.einsum "mk,nk->mn" %x, %w
+          : (tensor<4x32xf32>, tensor<8x32xf32>) -> tensor<4x8xf32>
+      return %y, %gain : tensor<4x8xf32>, f32
+    }"""
+    weights, inputs = {"w": np.ones((8, 32), F32)}, {"x": np.ones((1, 4, 32), F32)}
+    with pytest.raises(quant_peft.CompileError, match="cannot take or return 'f32'"):
+        find_codes(text, weights, "q4_0", "gptq", calibration=inputs)

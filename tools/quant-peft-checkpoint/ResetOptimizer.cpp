@@ -7,16 +7,13 @@
 #include "../Reporting.h"
 #include "Commands.h"
 #include "quant-peft/Analysis/NamePattern.h"
+#include "quant-peft/Calibration/LoadedModel.h"
 #include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
-#include "quant-peft/Pipelines/Compiler.h"
-#include "quant-peft/Pipelines/ScratchFile.h"
-#include "quant-peft/Runtime/qpf.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/Verifier.h"
 #include "llvm/ADT/SetVector.h"
-#include "llvm/Support/FileUtilities.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
@@ -41,7 +38,7 @@ private:
   LogicalResult selectState();
   FailureOr<SmallVector<int64_t>> parseZeroCodes();
   LogicalResult buildFunction(PruneMethod method);
-  LogicalResult execute(const char *compiledPath);
+  LogicalResult execute(LoadedModel &model);
 
   const Checkpoint &checkpoint;
   const ResetOptions &options;
@@ -158,7 +155,7 @@ LogicalResult OptimizerReset::buildFunction(PruneMethod method) {
   return verify(function);
 }
 
-LogicalResult OptimizerReset::execute(const char *compiledPath) {
+LogicalResult OptimizerReset::execute(LoadedModel &model) {
   qpf::NamedTensors state = checkpoint.file.getTensors();
   std::vector<std::vector<char>> pruned;
   std::vector<qpf_tensor> inputs, results;
@@ -172,13 +169,7 @@ LogicalResult OptimizerReset::execute(const char *compiledPath) {
     results.back().data = pruned.back().data();
   }
 
-  std::unique_ptr<qpf_module, decltype(&qpf_module_close)> module(
-      qpf_module_open(compiledPath), qpf_module_close);
-  std::unique_ptr<qpf_context, decltype(&qpf_context_destroy)> context(
-      module ? qpf_context_create(module.get(), 0) : nullptr,
-      qpf_context_destroy);
-  if (!context || qpf_call(context.get(), qpf_module_function(module.get(), 0),
-                           inputs.data(), results.data()))
+  if (failed(model.call(inputs, results)))
     return b.emitError("in '") << checkpoint.path << "', " << qpf_last_error();
   return checkpoint.write(state);
 }
@@ -198,12 +189,8 @@ LogicalResult OptimizerReset::run() {
   if (names.empty())
     b.emitWarning("none of the listed parameters has any of the state keys");
 
-  ScratchFile scratch;
-  if (failed(scratch.create("qpf", b.getLoc())))
-    return failure();
-  qpf::OutputFile compiled(scratch.getPath());
-  if (failed(compile(*module, {}, compiled)) || !check(compiled.commit()) ||
-      failed(execute(scratch.getPath().c_str())))
+  FailureOr<LoadedModel> model = LoadedModel::compile(*module);
+  if (failed(model) || failed(execute(*model)))
     return failure();
   llvm::outs() << "Tensors pruned: " << names.size() << "\n";
   return success();

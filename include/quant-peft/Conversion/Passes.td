@@ -22,7 +22,8 @@ def RecognizeRandomPass : Pass<"quant-peft-recognize-random", "ModuleOp"> {
     JAX spells Threefry out in a function whose name starts with `threefry2x32`.
     If that function gives Threefry's known answer, each call of it becomes a
     `custom_call`, which `quant-peft-convert-stablehlo` turns into `bits` or
-    `threefry2x32`. It must run before calls are inlined.
+    `threefry2x32`. The `erf_inv` of `jax.random.normal` is marked, so that it
+    becomes a fast approximation. The pass must run before calls are inlined.
   }];
   let dependentDialects = tensorDialects;
 }

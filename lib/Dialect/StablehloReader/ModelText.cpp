@@ -75,8 +75,7 @@ std::string NestingScanner::scan() {
   using namespace qpf::limits;
   while (!rest.empty()) {
     const char *start = rest.data();
-    if (rest.consume_front("->") || rest.consume_front("<=") ||
-        rest.consume_front(">="))
+    if (rest.consume_front("->") || rest.consume_front("<="))
       continue;
     if (rest.consume_front("//")) {
       rest = rest.substr(rest.find_first_of("\r\n"));
@@ -87,14 +86,15 @@ std::string NestingScanner::scan() {
     case '"':
       rest = skipString(rest);
       break;
+    case '<':
+      if (size_t rank = countExtents(rest); rank > maxRank)
+        return "a tensor has rank " + std::to_string(rank) + "; the limit is " +
+               std::to_string(maxRank);
+      [[fallthrough]];
     case '(':
     case '[':
     case '{':
-    case '<':
       open.push_back(*start);
-      if (size_t rank = countExtents(rest); *start == '<' && rank > maxRank)
-        return "a tensor has rank " + std::to_string(rank) + "; the limit is " +
-               std::to_string(maxRank);
       if (std::ssize(open) > maxNesting)
         return "brackets are nested too deeply; the limit is " +
                std::to_string(maxNesting);

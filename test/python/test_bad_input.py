@@ -122,7 +122,8 @@ def with_entry(**fields):
         (lambda h, d: join_file(h | {KERNEL: 3}, d), f"'{KERNEL}' has no valid dtype"),
         (with_entry(shape=[-1]), "has no valid dtype"),
         (with_entry(dtype="F31"), "unknown dtype 'F31'"),
-        (with_entry(shape=[2**62, 2**62]), "does not take the 32768 bytes"),
+        (with_entry(shape=[2**20, 2**20]), "does not take the 32768 bytes"),
+        (with_entry(shape=[2**62, 2**62]), "has more than 2^48 elements"),
         (with_entry(data_offsets=[0, 32768]), "overlaps"),
     ],
 )

@@ -46,6 +46,7 @@ static bool stress(int threads, std::mt19937 &random) {
 }
 
 int main() {
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): a failure should repeat.
   std::mt19937 random;
   for (int round = 0; round < 40; ++round) {
     if (int threads = 1 + round % 8; !stress(threads, random)) {

@@ -51,12 +51,31 @@ static void maskWideShifts(llvm::Module &module) {
             1, llvm::IRBuilder<>(&shift).CreateAnd(shift.getOperand(1), 63));
 }
 
+/// A plan is a long list of calls, and allocating registers takes time that is
+/// quadratic in the length of a block.
+static void splitPlans(llvm::Module &module) {
+  constexpr int64_t maxBlockLength = 256;
+  for (llvm::Function &function : module) {
+    if (!function.hasOptNone())
+      continue;
+    SmallVector<llvm::Instruction *> starts;
+    for (llvm::BasicBlock &block : function)
+      for (auto [index, instruction] : llvm::enumerate(
+               llvm::make_range(block.getFirstNonPHIIt(), block.end())))
+        if (index % maxBlockLength == maxBlockLength - 1)
+          starts.push_back(&instruction);
+    for (llvm::Instruction *start : llvm::reverse(starts))
+      start->getParent()->splitBasicBlock(start);
+  }
+}
+
 std::string quant_peft::runBackend(llvm::Module &module,
                                    llvm::TargetMachine &machine,
                                    llvm::CodeGenFileType kind) {
   module.setTargetTriple(machine.getTargetTriple());
   module.setDataLayout(machine.createDataLayout());
   optimize(module, machine);
+  splitPlans(module);
   if (machine.getTargetTriple().isNVPTX())
     maskWideShifts(module);
   SmallString<0> bytes;

@@ -117,6 +117,18 @@ private:
 };
 } // namespace
 
+/// A plan may copy a global to a result, where a 4-bit integer must have its
+/// sign in the rest of its byte. Constants and unsigned weights do not.
+static HostTensor signExtendNibbles(const HostTensor &tensor) {
+  if (!tensor.getType().getElementType().isInteger(4))
+    return tensor;
+  HostTensor extended(tensor.getType());
+  llvm::transform(tensor.getBytes(), extended.mutableAt(0), [](uint8_t byte) {
+    return static_cast<char>(llvm::SignExtend32<4>(byte));
+  });
+  return extended;
+}
+
 LogicalResult QpfWriter::write(qpf::OutputFile &file, StringRef code,
                                const WeightStore &store,
                                QuantizationErrors &errors) {
@@ -138,7 +150,7 @@ LogicalResult QpfWriter::write(qpf::OutputFile &file, StringRef code,
     if (failed(tensor))
       return failure();
     weights.append(std::string(global.getOffset() - weights.getSize(), 0))
-        .append(tensor->getBytes());
+        .append(signExtendNibbles(*tensor).getBytes());
   }
   header.weights = weights.finish();
   weightsSize = std::max(header.weights.size, manifest.externalWeightsSize);

@@ -100,9 +100,17 @@ def long_scan(n, x):
     return lax.scan(lambda c, i: ((c * 5 + i) % 1009, c), n, jnp.arange(60_000))
 
 
+def scan_a_carry(n, x):
+    def sum_planes(_, planes):
+        return lax.scan(lambda total, plane: (total + plane,) * 2, planes[0], planes)[1]
+
+    return lax.fori_loop(0, n, sum_planes, x.reshape(3, 3, 20))
+
+
 PROGRAMS = [
     *(collatz, rotate, fibonacci, share_carries, shift_in_place, nest_loops, reduce_in_condition),
     *(decode, switch, loop_in_branch, branch_in_scan, batch_of_loops, carry_other_types),
+    scan_a_carry,
 ]
 
 

@@ -196,6 +196,16 @@ def test_uint4_travels_in_bytes(both):
     assert_results(both(text)(x=x), [2 * x % 16, x.astype(F32)])
 
 
+@pytest.mark.parametrize("codes", [np.arange(-8, 8), np.full(3, -5)])
+def test_int4_constants_keep_their_signs(both, codes):
+    def function(n):
+        constant = jnp.asarray(codes.astype(jnp.int4))
+        return constant, lax.fori_loop(0, n, lambda _, y: y[::-1], constant)
+
+    run = both(quant_peft.export(function, np.int32(0)))
+    assert_results(run(n=np.int32(0)), [codes.astype(np.int8)] * 2)
+
+
 def test_top_k_as_a_custom_call(both):
     x, results = whole(3, 40, bound=9), "tensor<3x4xf32>, tensor<3x4xi32>"
     order = np.argsort(-x, stable=True)[:, :4].astype(np.int32)

@@ -45,8 +45,9 @@ bool Converter::slicesWeight(SourceOp &loop, Operation *op) const {
     if (!stack)
       return false;
   }
+  // That of a loop which is still being built has no parent.
   auto argument = cast<BlockArgument>(stack);
-  return isa<func::FuncOp>(argument.getOwner()->getParentOp()) &&
+  return isa_and_present<func::FuncOp>(argument.getOwner()->getParentOp()) &&
          isWeight(argument);
 }
 

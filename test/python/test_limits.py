@@ -86,6 +86,7 @@ PROGRAMS = {
     "function types": (lambda: nest_brackets(200_000, "() -> (", ")"), "nested.* 256"),
     "modules": (lambda: "module {" * 200_000 + "}" * 200_000, "nested.* 256"),
     "result": (lambda: "func.func @main() { return %0#2147483647 : i1 }", "result's number"),
+    "indices": (lambda: "module attributes {a.b = array< index: 1>} {}", "cannot hold 'index'"),
     "aliases": (
         lambda: "#a0 = []\n" + "".join(f"#a{i + 1} = [#a{i}]\n" for i in range(100_000)),
         "nested.* 2048",

@@ -36,13 +36,24 @@ static size_t countExtents(StringRef text) {
   return text.take_while(isInShape).count('x');
 }
 
+/// MLIR 22's parser crashes when it asks for the width of such an element.
+static bool startsArrayOfIndices(StringRef text) {
+  for (StringRef token : {"array", "<", "index"}) {
+    if (!text.consume_front(token))
+      return false;
+    text = text.ltrim();
+  }
+  return true;
+}
+
 namespace {
 /// Follows the brackets of a text, and how deep each alias is.
 class NestingScanner {
 public:
   explicit NestingScanner(StringRef text) : rest(text) {}
 
-  /// Stops at the first place that lies too deep, and says why. Empty if none.
+  /// Stops at the first place that the parser would not survive, and says why.
+  /// Empty if none.
   std::string scan();
 
   StringRef rest;
@@ -81,6 +92,8 @@ std::string NestingScanner::scan() {
       rest = rest.substr(rest.find_first_of("\r\n"));
       continue;
     }
+    if (startsArrayOfIndices(rest))
+      return "a dense array cannot hold 'index'; use 'i64'";
     rest = rest.drop_front();
     switch (*start) {
     case '"':

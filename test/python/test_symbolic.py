@@ -52,6 +52,11 @@ PROGRAMS = {
     "pooling": lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 3, 1), (1, 2, 1), "SAME"),
     "sorting": lambda x: (jnp.sort(x, 1), jnp.argsort(x, 0), lax.top_k(x, 2), lax.top_k(x.mT, 1)),
     "top_k of a symbolic count": lambda x: lax.top_k(x.reshape(x.shape[0], -1), x.shape[1]),
+    # XLA leaves the order of ties open, so the indices are left out.
+    "approximate top_k": lambda x: (
+        lax.approx_max_k(x.reshape(x.shape[0], -1), x.shape[1])[0],
+        lax.approx_min_k(x, 2)[0],
+    ),
     "convolutions": lambda x: (convolve(x, [1], [(2, 0)]), convolve(x, [2], "SAME")),
     "gathers": lambda x: (
         x[:, x[0, :, 0].astype(int) % x.shape[1]],

@@ -230,7 +230,7 @@ static Term applyComparator(TensorBuilder &b, SourceOp &op, Block &comparator,
 /// Sorts an operand for each result by the comparator of `op`, and gives the
 /// first `kept` along `axis`, or else all.
 static Values sortOperands(TensorBuilder &b, SourceOp &op, int64_t axis,
-                           std::optional<int64_t> kept) {
+                           OpFoldResult kept = {}) {
   size_t count = op->getNumResults();
   Block *comparator = op.getBody(2 * count, 1);
   if (!op.expect(count && op.getOperands().size() >= count && comparator,
@@ -248,16 +248,16 @@ static Values sortOperands(TensorBuilder &b, SourceOp &op, int64_t axis,
     for (auto [own, first] : llvm::zip(b.getShape(operand), shape))
       op.require(b, b.term(own).equals(b.term(first)), "operands of one shape");
   if (kept)
-    taken[axis] = b.getIndexAttr(*kept);
+    taken[axis] = kept;
   if (!op.require(b,
                   (b.term(taken[axis]) >= 0) &
                       (b.term(taken[axis]) <= b.term(shape[axis])),
                   "a k within its axis"))
     return {};
 
-  std::optional<int64_t> used = kept ? kept : findUsedLength(op, axis);
+  std::optional<int64_t> used = kept ? std::nullopt : findUsedLength(op, axis);
   Value order =
-      findOrder(b, shape, axis, used ? b.index(*used) : b.term(shape[axis]),
+      findOrder(b, shape, axis, used ? b.index(*used) : b.term(taken[axis]),
                 [&](ValueRange left, ValueRange right) {
                   SmallVector<Term> arguments;
                   for (Value operand : operands)
@@ -272,18 +272,26 @@ static Values sortOperands(TensorBuilder &b, SourceOp &op, int64_t axis,
 
 static Values convertSort(TensorBuilder &b, SourceOp &op) {
   int64_t axis = op->getAttr("dimension") ? op.readInteger("dimension") : -1;
-  return sortOperands(b, op, axis, std::nullopt);
+  return sortOperands(b, op, axis);
 }
 
-/// The exact answer, as XLA gives it off a TPU.
+/// The exact answer, as XLA gives it off a TPU. A symbolic k follows the
+/// values, the indices and their initial elements.
 static Values convertApproximateTopK(TensorBuilder &b, SourceOp &op) {
+  constexpr size_t countOperand = 4;
+  bool isDynamic = op.getKind() == "dynamic_approx_top_k";
   auto options = op->getAttrOfType<DictionaryAttr>("mhlo.backend_config");
   auto given = options ? options.getAs<IntegerAttr>("reduction_dim") : nullptr;
   int64_t axis = given ? given.getValue().trySExtValue().value_or(-1) : -1;
   if (!op.expect(op->getNumResults() == 2, "two results") ||
+      !op.expect(!isDynamic || op.getOperands().size() > countOperand,
+                 "an operand for k") ||
       !op.expectAxes({axis}, op.getResultType().getRank()))
     return {};
-  return sortOperands(b, op, axis, op.getResultType().getDimSize(axis));
+  OpFoldResult count =
+      isDynamic ? op.readIndices(b, countOperand, 1).front()
+                : b.getIndexAttr(op.getResultType().getDimSize(axis));
+  return op.isValid() ? sortOperands(b, op, axis, count) : Values();
 }
 
 /// The result's type says how many there are, unless an operand does.
@@ -332,7 +340,7 @@ static Values convertTopK(TensorBuilder &b, SourceOp &op) {
 
 TensorRule quant_peft::findSortingRule(StringRef kind) {
   return llvm::StringSwitch<TensorRule>(kind)
-      .Case("ApproxTopK", convertApproximateTopK)
+      .Cases({"ApproxTopK", "dynamic_approx_top_k"}, convertApproximateTopK)
       .Case("sort", convertSort)
       .Cases({"top_k", "topk", "dynamic_top_k"}, convertTopK)
       .Default(nullptr);

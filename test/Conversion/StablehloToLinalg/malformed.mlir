@@ -279,3 +279,11 @@ func.func @approximate(%x: tensor<4xf32>) {
   %0 = stablehlo.custom_call @ApproxTopK(%x) : (tensor<4xf32>) -> tensor<4xf32>
   return
 }
+
+// -----
+
+func.func @approximate_without_k(%x: tensor<4xf32>) {
+  // expected-error @+1 {{expected an operand for k}}
+  %0:2 = stablehlo.custom_call @stablehlo.dynamic_approx_top_k(%x) : (tensor<4xf32>) -> (tensor<?xf32>, tensor<?xi32>)
+  return
+}

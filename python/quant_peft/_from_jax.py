@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.mlir import ir
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from quant_peft._dlpack import to_numpy
 from quant_peft._patterns import Describer
@@ -36,17 +37,33 @@ def _is_key(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
+def _depends_on(function: Callable[[Any], Any], argument: Any) -> bool:
+    jaxpr = jax.make_jaxpr(function)(argument).jaxpr
+    return any(dce_jaxpr(jaxpr, used_outputs=True)[1])
+
+
 def _open_nnx(model: Any) -> tuple[Apply, Any]:
     nnx = sys.modules["flax.nnx"]
     graph, streams, state = nnx.split(model, nnx.RngState, ...)
 
+    def list_state(module: Any, kind: Any = ...) -> dict[str, Any]:
+        return dict(flatten(nnx.to_pure_dict(nnx.state(module, kind))))
+
     def apply(weights: Any, /, *args: Any, **kwargs: Any) -> Any:
-        traced = nnx.merge(graph, streams, weights, copy=True)
-        before = dict(flatten(nnx.to_pure_dict(nnx.state(traced))))
+        def merge(streams: Any) -> Any:
+            return nnx.merge(graph, streams, weights, copy=True)
+
+        traced = merge(streams)
+        before = list_state(traced)
         results = traced(*args, **kwargs)
-        for name, leaf in flatten(nnx.to_pure_dict(nnx.state(traced))):
-            if leaf is not before.get(name):
-                raise CompileError(f"the module changes its state '{name}'; call its eval() first")
+        changed = [key for key, leaf in list_state(traced).items() if leaf is not before.get(key)]
+        # A key may be drawn and never used, as for the zeros that start an RNN.
+        if changed and not _depends_on(lambda streams: merge(streams)(*args, **kwargs), streams):
+            changed = [key for key in changed if key not in list_state(traced, nnx.RngState)]
+        if changed:
+            raise CompileError(
+                f"the module changes its state '{changed[0]}'; call its eval() first"
+            )
         return results
 
     return apply, nnx.to_pure_dict(state)

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,18 @@ def export(function: Callable[..., Any], *args: Any, donate: Sequence[str] = ())
     return jitted.trace(*args).lower(lowering_platforms=("cpu",)).as_text(debug_info=True)
 
 
+def _unwrap_key(leaf: Any) -> Any:
+    """An export takes a typed key as its data."""
+    jax = sys.modules.get("jax")
+    if (
+        jax
+        and isinstance(leaf, jax.Array)
+        and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    ):
+        return jax.random.key_data(leaf)
+    return leaf
+
+
 def save_weights(weights: Any, path: str | os.PathLike[str]) -> None:
     """Writes a tree of arrays, such as Flax variables, as safetensors.
 
@@ -40,7 +53,7 @@ def save_weights(weights: Any, path: str | os.PathLike[str]) -> None:
 
     arrays = {}
     for name, leaf in flatten(weights):
-        array = np.asarray(leaf, order="C")
+        array = np.asarray(_unwrap_key(leaf), order="C")
         # safetensors has no 4-bit integers, so each takes a byte.
         is_narrow = array.dtype.name in ("int4", "uint4")
         arrays[name] = array.astype(array.dtype.name.replace("4", "8")) if is_narrow else array

@@ -101,6 +101,27 @@ def test_nnx():
     assert_close(model(X), np.asarray(module(X)))
 
 
+@pytest.mark.parametrize("cell", [nnx.GRUCell, nnx.LSTMCell])
+def test_nnx_may_draw_a_key_that_it_does_not_use(cell):
+    x = X.reshape(-1, 8, 8)
+    module = nnx.RNN(cell(8, 4, rngs=nnx.Rngs(0)))
+    assert_close(quant_peft.compile(module, x)(x), np.asarray(module(x)))
+
+
+def test_nnx_may_not_draw_a_key_that_it_uses():
+    with pytest.raises(quant_peft.CompileError, match=r"changes its state 'rngs/count'"):
+        quant_peft.compile(nnx.Dropout(0.5, rngs=nnx.Rngs(0)), X)
+
+
+def test_a_typed_key_among_the_variables():
+    def function(variables, x):
+        return x * jax.random.bernoulli(variables["key"], 0.5, x.shape)
+
+    variables = {"key": jax.random.key(3)}
+    model = quant_peft.compile(function, X, variables=variables)
+    np.testing.assert_array_equal(model(X), function(variables, X))
+
+
 @pytest.mark.parametrize("target", ["cpu", "cuda"])
 def test_pytorch(target):
     module = torch.nn.Linear(64, 80, bias=False)

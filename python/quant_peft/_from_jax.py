@@ -18,7 +18,7 @@ from quant_peft._patterns import Describer
 from quant_peft._program import Program
 from quant_peft._results import Slot, outline
 from quant_peft._signature import describe_call
-from quant_peft._trees import flatten
+from quant_peft._trees import flatten, is_key
 from quant_peft.errors import CompileError
 from quant_peft.exporter import save_weights
 
@@ -31,10 +31,6 @@ Apply = Callable[..., Any]
 
 def _is_instance(model: Any, module: str) -> bool:
     return isinstance(model, getattr(sys.modules.get(module), "Module", ()))
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _depends_on(function: Callable[[Any], Any], argument: Any) -> bool:
@@ -59,7 +55,8 @@ def _open_nnx(model: Any) -> tuple[Apply, Any]:
         changed = [key for key, leaf in list_state(traced).items() if leaf is not before.get(key)]
         # A key may be drawn and never used, as for the zeros that start an RNN.
         if changed and not _depends_on(lambda streams: merge(streams)(*args, **kwargs), streams):
-            changed = [key for key in changed if key not in list_state(traced, nnx.RngState)]
+            random_state = list_state(traced, nnx.RngState)
+            changed = [key for key in changed if key not in random_state]
         if changed:
             raise CompileError(
                 f"the module changes its state '{changed[0]}'; call its eval() first"
@@ -94,7 +91,7 @@ def _is_input(leaf: Any) -> bool:
 
 
 def _describe(name: str, leaf: Any) -> Any:
-    if _is_key(leaf):
+    if is_key(leaf):
         raise TypeError(f"'{name}' is a typed key; pass its jax.random.key_data()")
     if isinstance(leaf, jax.ShapeDtypeStruct | int | float) and not isinstance(leaf, np.generic):
         return leaf

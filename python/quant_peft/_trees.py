@@ -1,8 +1,17 @@
 """Nested containers of arrays, and the flat names that compiled functions use."""
 
 import dataclasses
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+
+def is_key(leaf: Any) -> bool:
+    """Whether `leaf` is a typed key of JAX, which is not imported to find out."""
+    jax = sys.modules.get("jax")
+    if jax is None or not isinstance(leaf, jax.Array):
+        return False
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from quant_peft._extras import require
 from quant_peft._files import drafting
-from quant_peft._trees import flatten
+from quant_peft._trees import flatten, is_key
 
 
 def export(function: Callable[..., Any], *args: Any, donate: Sequence[str] = ()) -> str:
@@ -32,18 +32,6 @@ def export(function: Callable[..., Any], *args: Any, donate: Sequence[str] = ())
     return jitted.trace(*args).lower(lowering_platforms=("cpu",)).as_text(debug_info=True)
 
 
-def _unwrap_key(leaf: Any) -> Any:
-    """An export takes a typed key as its data."""
-    jax = sys.modules.get("jax")
-    if (
-        jax
-        and isinstance(leaf, jax.Array)
-        and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    ):
-        return jax.random.key_data(leaf)
-    return leaf
-
-
 def save_weights(weights: Any, path: str | os.PathLike[str]) -> None:
     """Writes a tree of arrays, such as Flax variables, as safetensors.
 
@@ -53,7 +41,9 @@ def save_weights(weights: Any, path: str | os.PathLike[str]) -> None:
 
     arrays = {}
     for name, leaf in flatten(weights):
-        array = np.asarray(_unwrap_key(leaf), order="C")
+        # An export takes a typed key as its data.
+        data = sys.modules["jax"].random.key_data(leaf) if is_key(leaf) else leaf
+        array = np.asarray(data, order="C")
         # safetensors has no 4-bit integers, so each takes a byte.
         is_narrow = array.dtype.name in ("int4", "uint4")
         arrays[name] = array.astype(array.dtype.name.replace("4", "8")) if is_narrow else array

@@ -11,10 +11,10 @@ from safetensors.numpy import load_file, save_file
 
 import format_models
 import quant_peft
+from command_line import edit_json
 from conftest import ROOT
 from quant_peft.formats.codes import read_values, read_weights
 from quant_peft.language.exporting import export_pass
-from test_command import edit_json
 
 RECORDED = ROOT / "test/formats"
 TOKENS = format_models.draw("tokens", 0, 256, 24).astype(np.int32)

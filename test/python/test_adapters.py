@@ -10,18 +10,18 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
+import command_line
 import quant_peft
-import test_command
 import tiny_llama
+from command_line import edit_json
 from handwritten import BF16, F32
 from quant_peft.language import Checkpoint, LanguageModel, cache
 from quant_peft.language.layers import write_patterns
 from quant_peft.training import Adapter, Factors, LossyMergeError, lora_scale, merge_weight
 from reference import assert_close
-from test_command import edit_json
 from tiny_llama import compute_logits, load_dequantized, load_float, round_to_q4_0
 
-tiny, run, refuse = tiny_llama.tiny, test_command.run, test_command.refuse
+tiny, run, refuse = tiny_llama.tiny, command_line.run, command_line.refuse
 pytestmark = pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 
 TOKENS = [0, 40, 7, 93, 12, 12, 55]
@@ -247,7 +247,7 @@ def test_merge_refuses_to_lose_an_update(tiny, tmp_path, run, refuse, capfd):
     options = {"target_modules": ["q_proj", "o_proj"], "alpha_pattern": {"q_proj": 0.1}}
     adapted = add_adapter(load_float(tiny), folder, **options, lora_alpha=16, rank_pattern={})
     arguments = "merge", tiny, "--adapter", folder, "-o", output
-    assert test_command.main(list(map(str, arguments))) == 1
+    assert command_line.main(list(map(str, arguments))) == 1
     table, error = capfd.readouterr()
     assert f"{Q_PROJ}  q4_0    0.0%" in table and "error: 1 of 2 layers" in error
     assert list(tmp_path.iterdir()) == [folder]

@@ -16,9 +16,10 @@ import transformers
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
+import command_line
 import quant_peft
-import test_command
 import tiny_llama
+from command_line import make_tokenizer
 from conftest import ROOT
 from quant_peft.cli import main
 from quant_peft.language import (
@@ -32,11 +33,10 @@ from quant_peft.language.calibration import read_calibration
 from quant_peft.language.fingerprint import fingerprint
 from quant_peft.pytorch.backend import backend
 from quant_peft.training import Recipe, finetune
-from test_command import make_tokenizer
 from test_evaluation import find_divergence, find_perplexity, predict
 from tiny_llama import compute_logits, load_float, round_to_q4_0
 
-tiny, run, refuse = tiny_llama.tiny, test_command.run, test_command.refuse
+tiny, run, refuse = tiny_llama.tiny, command_line.run, command_line.refuse
 
 TEXT = "".join(
     f"{n} times {n % 7} is {n * (n % 7)}.{' ' if n % 5 else chr(10)}" for n in range(150)

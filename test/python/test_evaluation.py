@@ -15,18 +15,18 @@ import tokenizers
 import torch
 import transformers
 
+import command_line
 import quant_peft
-import test_command
 import tiny_llama
+from command_line import make_tokenizer
 from conftest import WIKITEXT
 from quant_peft.evaluation import Evaluation, LayerCost, Scores, evaluate, write_report
 from quant_peft.evaluation.scores import Tally
 from quant_peft.language import Checkpoint, CompileOptions, corpus
 from quant_peft.language.corpus import Corpus
-from test_command import make_tokenizer
 from tiny_llama import load_dequantized, load_float, round_to_q4_0
 
-tiny, run, refuse = tiny_llama.tiny, test_command.run, test_command.refuse
+tiny, run, refuse = tiny_llama.tiny, command_line.run, command_line.refuse
 
 TEXT = "".join(f"Grüß {n}, the {n * n}th!{' ' if n % 3 else chr(10)}" for n in range(20))
 GPT2 = "openai-community/gpt2"

@@ -13,6 +13,7 @@ import transformers
 from safetensors.numpy import load_file
 
 import quant_peft
+from command_line import edit_json, refuse, run  # noqa: F401
 from format_checks import (
     RECORDED,
     assert_same_weights,
@@ -32,7 +33,6 @@ from quant_peft.formats import InexactExportError
 from quant_peft.language import CompileOptions, open_checkpoint, quantize_checkpoint
 from quant_peft.language.text import load_tokenizer
 from reference import assert_close
-from test_command import edit_json, refuse, run  # noqa: F401
 
 Type = gguf.GGMLQuantizationType
 DOWN = "model.layers.0.mlp.down_proj.weight"

@@ -19,9 +19,10 @@ import torch
 import transformers
 from safetensors.numpy import load_file
 
+import command_line
 import quant_peft
-import test_command
 import tiny_llama
+from command_line import make_tokenizer
 from conftest import ROOT, WIKITEXT
 from handwritten import F32
 from quant_peft import Recipe, Trainer, finetune
@@ -31,10 +32,9 @@ from quant_peft.training import DivergenceError, compile_training, pack_master, 
 from quant_peft.training.run_folder import RunFolder
 from quant_peft.training.windows import choose_batch, digest_windows, hold_out, read_windows
 from reference import assert_close
-from test_command import make_tokenizer
 from tiny_llama import compute_logits, load_dequantized, round_to_q4_0
 
-tiny, run, refuse = tiny_llama.tiny, test_command.run, test_command.refuse
+tiny, run, refuse = tiny_llama.tiny, command_line.run, command_line.refuse
 
 CONTEXT = 16
 TEXT = "".join(f"Line {number} says hello.\n" for number in range(12))
@@ -232,7 +232,7 @@ def test_only_the_same_run_is_resumed(tiny, data, tmp_path, refuse):
 def test_divergence_leaves_the_last_checkpoint(tiny, data, tmp_path, capfd, flags, cause):
     recipe = Recipe(layers="o_proj", steps=4, context=CONTEXT, learning_rate=1e39)
     arguments = "finetune", tiny, "--data", data, "-o", tmp_path, *as_flags(recipe), *flags
-    assert test_command.main(list(map(str, arguments))) == 1
+    assert command_line.main(list(map(str, arguments))) == 1
     assert re.search(f"error: .*{cause}", capfd.readouterr().err)
     state = load_file(tmp_path / "checkpoint.safetensors")
     assert state["step"] == 0 and all(np.isfinite(each).all() for each in state.values())

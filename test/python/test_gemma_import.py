@@ -8,11 +8,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import quant_peft
+from command_line import refuse, run  # noqa: F401
 from conftest import MODELS, run_tool
 from quant_peft._trees import nest
 from quant_peft.formats.codes import read_values, read_weights
 from reference import assert_close
-from test_command import refuse, run  # noqa: F401
 
 KERNEL, SCALE = np.array([[7, 0], [-3, 0]], np.int8), np.array([[2, np.inf]], np.float32)
 

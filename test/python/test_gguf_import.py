@@ -16,6 +16,7 @@ import transformers
 
 import format_models
 import quant_peft
+from command_line import MESSAGES, refuse, run  # noqa: F401
 from format_checks import (
     RECORDED,
     TOKENS,
@@ -34,7 +35,6 @@ from quant_peft.language import CompileOptions, Decoder, cache, load_checkpoint,
 from quant_peft.language.chat import render_chat
 from quant_peft.language.text import load_tokenizer
 from reference import assert_close
-from test_command import MESSAGES, refuse, run  # noqa: F401
 
 Type = gguf.GGMLQuantizationType
 pytestmark = pytest.mark.filterwarnings("ignore:.*are dequantized to f32")

@@ -12,11 +12,11 @@ import transformers
 
 import format_models
 import quant_peft
+from command_line import MESSAGES
 from conftest import run_tool
 from quant_peft.language import Adapter, CompileOptions, Factors, LanguageModel, open_checkpoint
 from quant_peft.language.chat import render_chat
 from reference import assert_close, fake_quantize
-from test_command import MESSAGES
 
 FOLDER = "Données 模型 (1)"
 MODEL = """\

@@ -14,6 +14,7 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 from safetensors.numpy import load_file, save_file
 
 import quant_peft
+from command_line import edit_json, refuse, run  # noqa: F401
 from format_checks import (
     assert_same_weights,
     compute_logits,
@@ -27,7 +28,6 @@ from format_checks import (
 from format_models import PACKED, draw_grid, list_layers, make_tokenizer, save_wide_model
 from quant_peft.language import open_checkpoint
 from reference import assert_close
-from test_command import edit_json, refuse, run  # noqa: F401
 
 DOWN = "model.layers.0.mlp.down_proj"
 SCHEMES = {

@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
+from command_line import make_tokenizer
 from conftest import ROOT
-from test_command import make_tokenizer
 
 
 @pytest.fixture(scope="module")

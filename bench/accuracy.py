@@ -42,6 +42,10 @@ MODELS = (
 TEST_TEXT, CALIBRATION_TEXT = "wikitext2-test.txt", "wikitext2-valid-unk.txt"
 SECONDS = {"gptq": 900, "best": 1800}
 SCHEMES = "q4_0", "iq4_nl", "q4_k_m", "q6_k", "q8_0"
+EXPORTED = (
+    *("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q4_k_m", "q5_k_m", "iq4_nl", "iq4_xs"),
+    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "mxfp4", "nvfp4"),
+)
 PEER_TYPES = {
     "Q4_0": ("IQ4_NL", "IQ4_XS", "Q4_K_S", "Q4_0", "Q3_K_L", "Q3_K_M"),
     "Q3_K_S": ("IQ3_M", "IQ3_S", "IQ3_XS", "Q3_K_S", "IQ3_XXS", "Q2_K"),
@@ -163,11 +167,9 @@ class Suite:
         note = f"{_describe(peer)}; ours {_describe(ours)}"
         return [Row(case, "nats", *figures, peer.kl_divergence / ours.kl_divergence, target, note)]
 
-    def _score(self, options: CompileOptions, title: str) -> Verdict:
+    def _score(self, checkpoint: Checkpoint, options: CompileOptions, title: str) -> Verdict:
         """With our own runtime, and the KL divergence as llama.cpp defines it."""
-        forward = Forward(
-            self._checkpoint, settle_options(self._checkpoint, options), WINDOW, THREADS
-        )
+        forward = Forward(checkpoint, settle_options(checkpoint, options), WINDOW, THREADS)
         starts = range(0, self._windows * WINDOW, WINDOW)
         windows = Corpus(self._checkpoint, self._text).cut((at, at + WINDOW) for at in starts)
         tally, divergences, agreements = Tally(), [], []
@@ -189,7 +191,7 @@ class Suite:
     def _judge(self, options: CompileOptions, title: str) -> Verdict:
         def write(output: Path) -> dict[str, Any]:
             output.touch()
-            return dataclasses.asdict(self._score(options, title))
+            return dataclasses.asdict(self._score(self._checkpoint, options, title))
 
         key = fingerprint_weights(self._checkpoint, describe_by_content(options), self._peer.key)
         return Verdict(**remember(key, write).details)
@@ -199,9 +201,12 @@ class Suite:
         self._verdicts[scheme, method] = self._judge(options, f"{scheme} with {method}")
         return self._verdicts[scheme, method]
 
-    def check_export(self, case: str) -> list[Row]:
-        peer = self._peer.judge(self._our_file, "our Q4_0").perplexity
-        ours = self._judge_scheme("q4_0", "gptq").perplexity
+    def check_export(self, case: str, scheme: str) -> list[Row]:
+        """Both sides run the same file, in which some rows may have fallen back to other types."""
+        path = self._export(f"{scheme}.gguf", **self._choose_fields(scheme, "rtn"))
+        peer = self._peer.judge(path, f"our {scheme}").perplexity
+        ours = self._score(open_checkpoint(path), CompileOptions(), path.name).perplexity
+        path.unlink()
         return [_agree(case, ours, peer, f"{self._peer.name} on our file", 0.01)]
 
     def check_float(self, case: str) -> list[Row]:
@@ -232,7 +237,7 @@ class Suite:
             "kl-best": partial(self.compare_best, size_of="Q4_0", target=1.6),
             "kl-best-3.5": partial(self.compare_best, size_of="Q3_K_S", target=None),
             **{f"{name}-time": partial(self.time_method, method=name) for name in SECONDS},
-            "ppl-exported": self.check_export,
+            **{f"ppl-exported-{x}": partial(self.check_export, scheme=x) for x in EXPORTED},
             "ppl-float": self.check_float,
         }
         for method, scheme in itertools.product(METHODS, SCHEMES):

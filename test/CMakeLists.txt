@@ -7,6 +7,7 @@ add_library(QuantPeftEmulator MODULE
   emulator/Driver.cpp
   emulator/Machine.cpp
   emulator/Memory.cpp
+  emulator/MlirWrappers.cpp
   emulator/Ptx.cpp
   emulator/Types.cpp)
 target_compile_options(QuantPeftEmulator PRIVATE -frounding-math)

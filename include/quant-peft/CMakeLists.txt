@@ -25,6 +25,8 @@ quant_peft_tablegen_pair(${stem}Ops.td ${stem}Ops op)
 
 quant_peft_tablegen(Conversion/Passes.td Conversion/Passes.h.inc
   -gen-pass-decls -name QuantPeftConversion)
+quant_peft_tablegen(Pipelines/Passes.td Pipelines/Passes.h.inc
+  -gen-pass-decls -name QuantPeftLibrary)
 quant_peft_tablegen(Transforms/Passes.td Transforms/Passes.h.inc
   -gen-pass-decls -name QuantPeftTransform)
 

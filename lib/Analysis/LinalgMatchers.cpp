@@ -8,6 +8,7 @@
 
 #include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
 
+#include "mlir/Dialect/Linalg/Transforms/Transforms.h"
 #include "mlir/IR/Matchers.h"
 
 using namespace mlir;
@@ -114,20 +115,36 @@ Value quant_peft::matchViewOrConversion(Value value) {
                   : matchUnary<arith::ExtFOp, arith::TruncFOp>(value);
 }
 
-/// Whether the body is `init + input0 * input1` on floats, perhaps widened.
+Operation *quant_peft::findCombiner(linalg::LinalgOp op) {
+  if (op->getNumResults() != 1)
+    return nullptr;
+  BlockArgument running = op.getRegionOutputArgs().front();
+  Operation *combiner =
+      op.getBlock()->getTerminator()->getOperand(0).getDefiningOp();
+  if (!running.hasOneUse() || *running.user_begin() != combiner ||
+      !combiner->hasOneUse() || running.getType().isIndex() ||
+      isa<arith::SubFOp, arith::SubIOp>(combiner) ||
+      !linalg::getCombinerOpKind(combiner) ||
+      !arith::getNeutralElement(combiner))
+    return nullptr;
+  return combiner;
+}
+
+/// Whether the body is `init + input0 * input1`, perhaps widened.
+template <typename Add, typename Multiply, typename Widen>
 static bool isMultiplyAdd(linalg::LinalgOp op) {
   Block *body = op.getBlock();
-  auto add = getYielded(op).getDefiningOp<arith::AddFOp>();
+  auto add = getYielded(op).getDefiningOp<Add>();
   if (!add || body->getNumArguments() != 3 ||
       !llvm::is_contained(add->getOperands(), body->getArgument(2)))
     return false;
   auto product = add->getOperand(add.getLhs() == body->getArgument(2))
-                     .getDefiningOp<arith::MulFOp>();
+                     .template getDefiningOp<Multiply>();
   if (!product)
     return false;
   SmallVector<Value> factors;
   for (Value factor : product->getOperands()) {
-    auto widening = factor.getDefiningOp<arith::ExtFOp>();
+    auto widening = factor.getDefiningOp<Widen>();
     factors.push_back(widening ? widening.getIn() : factor);
   }
   return llvm::is_contained(factors, body->getArgument(0)) &&
@@ -137,14 +154,42 @@ static bool isMultiplyAdd(linalg::LinalgOp op) {
 static bool isZero(Value tensor) {
   if (auto fill = tensor.getDefiningOp<linalg::FillOp>())
     tensor = fill.value();
-  return matchPattern(tensor, m_AnyZeroFloat());
+  return matchPattern(tensor, m_AnyZeroFloat()) ||
+         matchPattern(tensor, m_Zero());
+}
+
+std::optional<std::pair<Value, SmallVector<int64_t>>>
+quant_peft::matchSum(Value value) {
+  auto op = value.getDefiningOp<linalg::LinalgOp>();
+  if (!op || op.getNumDpsInputs() != 1 || !op.getNumReductionLoops() ||
+      !isa_and_present<arith::AddFOp>(findCombiner(op)) ||
+      !isZero(op->getOperand(1)))
+    return std::nullopt;
+  Operation *add = findCombiner(op);
+  Value term =
+      add->getOperand(add->getOperand(0) == op.getBlock()->getArgument(1));
+  if (auto widening = term.getDefiningOp<arith::ExtFOp>())
+    term = widening.getIn();
+  SmallVector<AffineMap> maps = op.getIndexingMapsArray();
+  if (term != op.getBlock()->getArgument(0) || !maps[0].isPermutation() ||
+      !maps[1].isProjectedPermutation())
+    return std::nullopt;
+  return std::pair(
+      op->getOperand(0),
+      llvm::map_to_vector(maps[1].getResults(), [&](AffineExpr loop) {
+        return int64_t{*maps[0].getResultPosition(loop)};
+      }));
 }
 
 std::optional<MatchedContraction>
-quant_peft::matchContraction(linalg::LinalgOp op) {
+quant_peft::matchContraction(linalg::LinalgOp op, Products kind) {
+  bool ofIntegers = kind == Products::SignedIntegers;
   if (op.getNumDpsInputs() != 2 || op->getNumResults() != 1 ||
       !op.hasPureTensorSemantics() ||
-      op.getNumLoops() > Contraction::maxLabels || !isMultiplyAdd(op))
+      op.getNumLoops() > Contraction::maxLabels ||
+      !(ofIntegers
+            ? isMultiplyAdd<arith::AddIOp, arith::MulIOp, arith::ExtSIOp>(op)
+            : isMultiplyAdd<arith::AddFOp, arith::MulFOp, arith::ExtFOp>(op)))
     return std::nullopt;
 
   Contraction contraction;
@@ -155,14 +200,16 @@ quant_peft::matchContraction(linalg::LinalgOp op) {
     auto type = dyn_cast<RankedTensorType>(operand.get().getType());
     AffineMap map = op.getMatchingIndexingMap(&operand);
     if (!type || !map.isProjectedPermutation() ||
-        !isa<Float16Type, BFloat16Type, Float32Type, Float64Type>(
+        !isa<IntegerType, Float16Type, BFloat16Type, Float32Type, Float64Type>(
             type.getElementType()))
       return std::nullopt;
     for (unsigned axis : llvm::seq(map.getNumResults()))
       ++occurrences[term->emplace_back(map.getDimPosition(axis))];
   }
-  if (llvm::any_of(occurrences, [](int count) { return count < 2; }))
-    return std::nullopt;
+  for (auto [label, count] : llvm::enumerate(occurrences))
+    if (count < 2 && (kind != Products::FloatsWithSums ||
+                      llvm::is_contained(contraction.output, label)))
+      return std::nullopt;
   Value init = op->getOperand(2);
   return MatchedContraction{contraction, op->getOperand(0), op->getOperand(1),
                             isZero(init) ? Value() : init};

@@ -138,6 +138,17 @@ Attribute quant_peft::getQuantizationKey(const WeightPath &path,
       {path.getKey(), scheme, builder.getDenseI64ArrayAttr(axes)});
 }
 
+Value quant_peft::skipPrecomputed(Value value) {
+  Value source = value;
+  while (!WeightPath::trace(source)) {
+    Operation *op = source.getDefiningOp();
+    if (!matchReshape(source) && !(op && op->hasAttr(precomputedAttrName)))
+      return value;
+    source = op->getOperand(0);
+  }
+  return source;
+}
+
 Value quant_peft::skipReordering(Value value, StringRef what) {
   Operation *op = value.getDefiningOp();
   if (auto mark = op ? op->getAttrOfType<StringAttr>(reorderAttrName) : nullptr;

@@ -3,6 +3,7 @@ quant_peft_library(QuantPeftBuilders
   Builders/Codes.cpp
   Builders/ExtentProduct.cpp
   Builders/InverseErf.cpp
+  Builders/PlainQuantizer.cpp
   Builders/ScalarBuilder.cpp
   Builders/Sorting.cpp
   Builders/TensorBuilder.cpp

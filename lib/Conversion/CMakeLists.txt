@@ -21,7 +21,8 @@ quant_peft_library(QuantPeftStablehloToLinalg
 
 quant_peft_library(QuantPeftFromQuant
   QuantToQuantPeft/QuantToQuantPeft.cpp
-  LINK QuantPeftTargetInfo)
+  QuantToQuantPeft/QuantizedStablehlo.cpp
+  LINK QuantPeftAnalysis QuantPeftTargetInfo)
 
 quant_peft_library(QuantPeftToLinalg
   QuantPeftToLinalg/Affine.cpp
@@ -47,10 +48,15 @@ quant_peft_library(QuantPeftToExec
 quant_peft_library(QuantPeftToTiled
   ExecToTiled/ExecToTiled.cpp
   ExecToTiled/GridBuilder.cpp
+  ExecToTiled/GridKinds.cpp
   ExecToTiled/MemoryPlanner.cpp
+  QuantPeftToTiled/DecomposeForTiles.cpp
   QuantPeftToTiled/QuantPeftToTiled.cpp
+  QuantPeftToTiled/TiledLayers.cpp
+  QuantPeftToTiled/TiledLookups.cpp
   QuantPeftToTiled/TiledQuantization.cpp
   QuantPeftToTiled/TiledRandom.cpp
+  QuantPeftToTiled/TiledUpdates.cpp
   LINK QuantPeftToLinalg)
 
 quant_peft_library(QuantPeftGeneratedToLLVM
@@ -105,6 +111,7 @@ quant_peft_library(QuantPeftExecToNVVM
   LINK QuantPeftEmitters QuantPeftGeneratedToLLVM)
 
 quant_peft_library(QuantPeftTiledToLLVM
+  TiledToLLVM/TiledCombining.cpp
   TiledToLLVM/TiledCopies.cpp
   TiledToLLVM/TiledGenerator.cpp
   TiledToLLVM/TiledLanes.cpp

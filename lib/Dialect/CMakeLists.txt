@@ -22,6 +22,7 @@ quant_peft_library(QuantPeftExecDialect
   LINK QuantPeftDialect)
 
 quant_peft_library(QuantPeftTiledDialect
+  Tiled/GridCost.cpp
   Tiled/GridOp.cpp
   Tiled/TiledOps.cpp
   LINK QuantPeftExecDialect)

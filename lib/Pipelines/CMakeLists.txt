@@ -1,6 +1,11 @@
 quant_peft_library(QuantPeftPipelines
   Compiler.cpp
   LayerReport.cpp
+  Library/CpuCaller.cpp
+  Library/EntryCaller.cpp
+  Library/GpuCaller.cpp
+  Library/LibraryPasses.cpp
+  Library/Outlining.cpp
   MemoryReport.cpp
   Options.cpp
   Pipelines.cpp

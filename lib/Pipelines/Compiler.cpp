@@ -179,6 +179,20 @@ static const Backend &chooseBackend(ModuleOp module,
   return *findBackend(options.target);
 }
 
+/// Runs the stages that know of layers, and lists those.
+static FailureOr<LayerReport> rewriteLayers(ModuleOp module,
+                                            const CompileOptions &options) {
+  if (failed(compileTo(module, options, Stage::Rewrite)))
+    return failure();
+  LayerReport report(module);
+  if (!report.hasRoundedLayer() &&
+      (options.scheme != "none" || options.int8Activations))
+    emitWarning(UnknownLoc::get(module.getContext()))
+        << "no layer is quantized"
+        << (options.weights.empty() ? "; no weights file was given" : "");
+  return report;
+}
+
 FailureOr<LayerReport> quant_peft::compile(ModuleOp module,
                                            const CompileOptions &given,
                                            qpf::OutputFile &file,
@@ -195,21 +209,11 @@ FailureOr<LayerReport> quant_peft::compile(ModuleOp module,
   if (!serializer || failed(store))
     return failure();
 
-  if (failed(compileTo(module, options, Stage::Rewrite)))
+  FailureOr<LayerReport> report = rewriteLayers(module, options);
+  if (failed(report) || (!isPlanned(module) &&
+                         failed(runStages(module, options, buildPlanPipeline))))
     return failure();
-
-  LayerReport report(module);
-  if (!report.hasRoundedLayer() &&
-      (options.scheme != "none" || options.int8Activations))
-    emitWarning(nowhere) << "no layer is quantized"
-                         << (options.weights.empty()
-                                 ? "; no weights file was given"
-                                 : "");
-  if (!isPlanned(module) &&
-      failed(runStages(module, options, buildPlanPipeline)))
-    return failure();
-
-  report.memory = MemoryReport(module);
+  report->memory = MemoryReport(module);
   QpfWriter writer(module, *serializer);
   if (failed(runStages(module, options, buildGeneratePipeline)))
     return failure();
@@ -223,7 +227,7 @@ FailureOr<LayerReport> quant_peft::compile(ModuleOp module,
     file.append(*code);
   else if (failed(writer.write(file, *code, *store, errors)))
     return failure();
-  report.complete(errors, writer.getWeightsSize());
+  report->complete(errors, writer.getWeightsSize());
   return report;
 }
 
@@ -237,4 +241,29 @@ quant_peft::compileToPallas(ModuleOp module, const TilingOptions &tiling) {
                        {buildImportPipeline, buildKernelsPipeline})))
     return failure();
   return translateToPallas(module);
+}
+
+FailureOr<LayerReport>
+quant_peft::compileToPallas(ModuleOp module, const CompileOptions &options,
+                            qpf::OutputFile &file, qpf::OutputFile *packed) {
+  FailureOr<WeightStore> store =
+      WeightStore::open(options.weights, UnknownLoc::get(module.getContext()));
+  if (failed(store))
+    return failure();
+  FailureOr<LayerReport> report = rewriteLayers(module, options);
+  if (failed(report) ||
+      failed(runStages(module, options, buildKernelsPipeline)))
+    return failure();
+  report->memory = MemoryReport(module);
+  std::optional<PallasWeights> weights;
+  if (packed)
+    weights.emplace(*store, *packed);
+  FailureOr<std::string> text =
+      translateToPallas(module, weights ? &*weights : nullptr);
+  if (failed(text))
+    return failure();
+  file.append(*text);
+  if (weights)
+    report->complete(weights->errors, weights->bytes);
+  return report;
 }

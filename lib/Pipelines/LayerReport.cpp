@@ -63,6 +63,8 @@ LayerReport::Row LayerReport::describeLayer(Operation *op,
       row.note = !hasIntegerProducts(scheme)
                      ? "float activations only"
                      : "float activations only: a group is no multiple of 32";
+    else if (auto why = op->getAttrOfType<StringAttr>(floatReasonAttrName))
+      row.note = ("float activations: " + why.getValue()).str();
   } else if (auto restored = kernel.getDefiningOp<DequantizeOp>()) {
     groupedAxes = llvm::to_vector(restored.getAxes());
     std::tie(scheme, scale, kernel) = std::tuple(
@@ -82,7 +84,7 @@ LayerReport::Row LayerReport::describeLayer(Operation *op,
     row.reason = "simulated";
   }
 
-  std::optional<WeightPath> weight = WeightPath::trace(kernel);
+  std::optional<WeightPath> weight = WeightPath::trace(skipPrecomputed(kernel));
   if (weight) {
     sources.insert(weight->source);
     StringRef name = weight->getOriginalName();
@@ -120,7 +122,9 @@ LayerReport::Row LayerReport::describeLayer(Operation *op,
 static bool hasOtherUse(Value value) {
   return llvm::any_of(value.getUses(), [](OpOperand &use) {
     Operation *user = use.getOwner();
-    if (user->getNumResults() == 1 && WeightPath::trace(user->getResult(0)))
+    if (user->getNumResults() == 1 &&
+        (user->hasAttr(precomputedAttrName) ||
+         WeightPath::trace(skipPrecomputed(user->getResult(0)))))
       return hasOtherUse(user->getResult(0));
     bool isKernel = isa<LayerOpInterface>(user) && use.getOperandNumber() == 1,
          isScale =

@@ -18,26 +18,33 @@ using namespace mlir::quant_peft;
 static StringRef getRole(tiled::AllocOp buffer) {
   if (llvm::any_of(buffer->getUsers(), llvm::IsaPred<tiled::CopyOutOp>))
     return "output";
-  return llvm::any_of(buffer->getUsers(), llvm::IsaPred<tiled::CopyInOp>)
-             ? "input"
-             : "scratch";
+  if (llvm::any_of(buffer->getUsers(), llvm::IsaPred<tiled::CopyInOp>))
+    return "input";
+  return buffer.isAccumulator() ? "accumulator" : "scratch";
 }
 
 MemoryReport::MemoryReport(ModuleOp module) {
   module.walk([&](tiled::GridOp grid) {
     auto place = grid.getLoc()->findInstanceOf<FileLineColLoc>();
-    auto tiles = grid.getOps<tiled::TilesOp>();
+    auto tiles = llvm::to_vector(grid.getOps<tiled::TilesOp>());
+    if (tiles.size() > 1 && tiles.front().getFirst())
+      tiles.erase(tiles.begin());
     Kernel kernel{
         grid->getParentOfType<func::FuncOp>().getName().str(),
         place ? place.getLine() : 0,
         llvm::to_vector(grid.getStaticExtents()),
         llvm::to_vector(grid.getBlock()),
         llvm::to_vector(tiles.empty() ? grid.getBlock()
-                                      : (*tiles.begin()).getShape()),
+                                      : tiles.front().getShape()),
         grid.getUsedBytes(),
         static_cast<int64_t>(grid.getMemory()),
         llvm::to_vector(grid.getScratch().value_or(ArrayRef<int64_t>()))};
     kernel.scratch.resize(3);
+    if (grid.getExtents().empty()) {
+      kernel.movedBytes =
+          grid.countMovedBytes(grid.getBlock(), grid.getOrder());
+      kernel.operations = grid.countOperations();
+    }
     for (auto buffer : grid.getOps<tiled::AllocOp>())
       kernel.buffers.push_back(
           {getRole(buffer), llvm::to_vector(buffer.getType().getShape()),
@@ -71,10 +78,14 @@ void MemoryReport::printTable(raw_ostream &stream) const {
            << "; " << kernel.usedBytes << " of " << kernel.localMemory
            << " bytes\n";
     for (const Buffer &buffer : kernel.buffers)
-      stream << llvm::formatv("  {0,-8}{1} of {2,-18}{3,9} bytes at {4}\n",
+      stream << llvm::formatv("  {0,-12}{1} of {2,-18}{3,9} bytes at {4}\n",
                               buffer.role, buffer.slots,
                               spell(buffer.shape) + "x" + buffer.type,
                               buffer.bytes, buffer.offset);
+    if (std::optional<double> intensity = kernel.getIntensity())
+      stream << llvm::formatv(
+          "  moves {0} bytes, with {1:f2} operations for each\n",
+          std::llround(*kernel.movedBytes), *intensity);
     if (kernel.scratch.back())
       stream << "  useful scratch: " << kernel.scratch.front() << " to "
              << kernel.scratch.back() << " bytes\n";
@@ -105,6 +116,9 @@ llvm::json::Array MemoryReport::toJson() const {
         {"buffers", std::move(buffers)},
         {"used_bytes", kernel.usedBytes},
         {"local_memory", kernel.localMemory},
+        {"bytes_moved", kernel.movedBytes},
+        {"operations", kernel.operations},
+        {"arithmetic_intensity", kernel.getIntensity()},
         {"min_scratch", kernel.scratch[0]},
         {"scratch", kernel.scratch[1]},
         {"max_scratch", kernel.scratch[2]}});

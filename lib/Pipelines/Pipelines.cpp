@@ -9,6 +9,7 @@
 #include "quant-peft/Conversion/Passes.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
 #include "quant-peft/Interfaces/Models.h"
+#include "quant-peft/Pipelines/Passes.h"
 #include "quant-peft/Transforms/Passes.h"
 
 #include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
@@ -54,6 +55,7 @@ static const Backend &getBackend(const CompileOptions &options) {
 static void addStablehloPasses(OpPassManager &passes,
                                ArrayRef<std::string> weights,
                                bool keepLongLoops) {
+  passes.addPass(createConvertQuantToQuantPeftPass());
   passes.addPass(createMarkWeightsPass({llvm::to_vector(weights)}));
   passes.addPass(createConvertStablehloPass({keepLongLoops}));
 }
@@ -73,7 +75,6 @@ void quant_peft::buildConversionPipeline(OpPassManager &passes,
 void quant_peft::buildImportPipeline(OpPassManager &passes,
                                      const CompileOptions &options) {
   buildConversionPipeline(passes, options);
-  passes.addPass(createConvertQuantToQuantPeftPass());
   passes.addPass(createExposeKeysPass());
   passes.addPass(
       createBindWeightsPass({toList(options.weights), toList(options.inputs)}));
@@ -85,7 +86,10 @@ void quant_peft::buildRaisePipeline(OpPassManager &passes,
   if (options.keepsControlFlow() &&
       (options.scheme != "none" || !options.rules.empty()))
     passes.addPass(createBranchOnStacksPass());
-  passes.addPass(createRaisePass());
+  // Nothing may follow from the data of weights that can be replaced.
+  passes.addPass(
+      createRaisePass({options.externalWeights ? SmallVector<std::string>()
+                                               : toList(options.weights)}));
   getBackend(options).addRaisePasses(passes, options);
   passes.addPass(createVerifyStagePass({"raise"}));
 }
@@ -222,6 +226,7 @@ FailureOr<CompileOptions> quant_peft::parseCompileOptions(StringRef text,
 static void registerAll() {
   registerQuantPeftTransformPasses();
   registerQuantPeftConversionPasses();
+  registerQuantPeftLibraryPasses();
   auto add = [](StringRef name, StringRef description,
                 void (*build)(OpPassManager &, const CompileOptions &)) {
     auto buildFromText =

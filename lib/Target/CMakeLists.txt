@@ -23,7 +23,9 @@ quant_peft_library(QuantPeftTarget
   Cuda/CudaBackend.cpp
   Cuda/DeviceCode.cpp
   Tiled/TiledBackend.cpp
-  Tiled/Pallas/GridPrinter.cpp
+  Tiled/Pallas/Globals.cpp
+  Tiled/Pallas/GridCall.cpp
+  Tiled/Pallas/GridKernel.cpp
   Tiled/Pallas/IndexRanges.cpp
   Tiled/Pallas/ModulePrinter.cpp
   Tiled/Pallas/PythonWriter.cpp

@@ -108,19 +108,6 @@ private:
 };
 } // namespace
 
-/// A plan may copy a global to a result, where a narrow integer must have its
-/// sign in the rest of its byte. Constants and unsigned weights do not.
-static HostTensor signExtend(const HostTensor &tensor) {
-  unsigned bits = getNarrowWidth(tensor.getType().getElementType());
-  if (!bits)
-    return tensor;
-  HostTensor extended(tensor.getType());
-  llvm::transform(tensor.getBytes(), extended.mutableAt(0), [&](uint8_t byte) {
-    return static_cast<char>(llvm::SignExtend32(byte, bits));
-  });
-  return extended;
-}
-
 LogicalResult QpfWriter::write(qpf::OutputFile &file, StringRef code,
                                const WeightStore &store,
                                QuantizationErrors &errors) {
@@ -142,7 +129,7 @@ LogicalResult QpfWriter::write(qpf::OutputFile &file, StringRef code,
     if (failed(tensor))
       return failure();
     weights.append(std::string(global.getOffset() - weights.getSize(), 0))
-        .append(signExtend(*tensor).getBytes());
+        .append(tensor->signExtend().getBytes());
   }
   header.weights = weights.finish();
   weightsSize = std::max(header.weights.size, manifest.externalWeightsSize);

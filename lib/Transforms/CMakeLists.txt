@@ -24,11 +24,15 @@ quant_peft_library(QuantPeftTransforms
   Plan/Patches.cpp
   Plan/Schedule.cpp
   Raise/BranchOnStacks.cpp
+  Raise/Dequantization.cpp
+  Raise/Elements.cpp
+  Raise/PlainLowering.cpp
   Raise/Raise.cpp
   Raise/RaiseAttention.cpp
   Rewrite/FoldWeights.cpp
   Rewrite/LayerQuantizer.cpp
   Rewrite/LayerSelection.cpp
+  Rewrite/Outliers.cpp
   Rewrite/Quantize.cpp
   Rewrite/Tables.cpp
   Training/CrossEntropy.cpp

@@ -3,6 +3,7 @@ quant_peft_library(QuantPeftWeights
   Evaluator.cpp
   Groups.cpp
   HostTensor.cpp
+  Interpreter.cpp
   Packer.cpp
   Quantizer.cpp
   ScaleSearch.cpp

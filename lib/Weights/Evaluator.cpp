@@ -6,6 +6,8 @@
 
 #include "quant-peft/Weights/Evaluator.h"
 
+#include "Interpreter.h"
+
 #include "quant-peft/Analysis/LinalgMatchers.h"
 
 #include "quant-peft/Analysis/WeightPath.h"
@@ -15,6 +17,47 @@
 
 using namespace mlir;
 using namespace mlir::quant_peft;
+
+/// The operands whose data `op` reads.
+static ValueRange getInputs(Operation *op) {
+  if (auto map = dyn_cast<linalg::LinalgOp>(op))
+    return op->getOperands().take_front(map.getNumDpsInputs());
+  return op->getOperands();
+}
+
+/// Adds the maps that are not yet marked to `maps`.
+static bool canPrecompute(Value value, SetVector<Operation *> &maps) {
+  auto op = value.getDefiningOp<linalg::LinalgOp>();
+  if (maps.contains(op) || getConstantKey(value))
+    return true;
+  if (Value source = matchReshape(value))
+    return canPrecompute(source, maps);
+  // A map without inputs is cheaper to compute than to store.
+  if (!op || op->hasAttr(barrierAttrName) || !op.getNumDpsInputs() ||
+      !describeMap(op) || !llvm::all_of(getInputs(op), [&](Value input) {
+        return canPrecompute(input, maps);
+      }))
+    return false;
+  maps.insert(op);
+  return true;
+}
+
+bool quant_peft::precompute(Value value) {
+  SetVector<Operation *> maps;
+  if (!canPrecompute(value, maps))
+    return false;
+  for (Operation *op : maps)
+    op->setDiscardableAttr(precomputedAttrName,
+                           UnitAttr::get(op->getContext()));
+  return true;
+}
+
+bool quant_peft::hasData(Value value, const WeightStore &store) {
+  if (auto weight = value.getDefiningOp<WeightOp>())
+    return store.find(weight.getName()) != nullptr;
+  return llvm::all_of(getInputs(value.getDefiningOp()),
+                      [&](Value input) { return hasData(input, store); });
+}
 
 Attribute quant_peft::getConstantKey(Value value) {
   if (std::optional<WeightPath> path = WeightPath::trace(value))
@@ -29,7 +72,11 @@ Attribute quant_peft::getConstantKey(Value value) {
   if (auto simulation = dyn_cast_if_present<SimulateQuantOp>(op);
       simulation && !simulation.resolveScheme())
     return {};
-  if (isa_and_present<QuantizeOp, SimulateQuantOp>(op)) {
+  Attribute work;
+  if (auto map = dyn_cast_if_present<linalg::LinalgOp>(op)) {
+    if (!op->hasAttr(precomputedAttrName) || !(work = describeMap(map)))
+      return {};
+  } else if (isa_and_present<QuantizeOp, SimulateQuantOp>(op)) {
     // The host quantizer finds its own scales, in f32.
     Value input = op->getOperand(0);
     if (op->getNumOperands() != 1 || !WeightPath::trace(input) ||
@@ -38,9 +85,9 @@ Attribute quant_peft::getConstantKey(Value value) {
   } else if (!isa_and_present<exec::PackOp>(op)) {
     return {};
   }
-  SmallVector<Attribute> parts = {op->getPropertiesAsAttribute(),
+  SmallVector<Attribute> parts = {work ? work : op->getPropertiesAsAttribute(),
                                   TypeAttr::get(value.getType())};
-  for (Value operand : op->getOperands())
+  for (Value operand : getInputs(op))
     if (!parts.emplace_back(getConstantKey(operand)))
       return {};
   return ArrayAttr::get(value.getContext(), parts);
@@ -238,17 +285,23 @@ FailureOr<HostTensor> Evaluator::evaluate(Value value) {
     return simulate(*result, scheme, axes, op.getType().getElementType());
   }
   auto op = value.getDefiningOp<exec::PackOp>();
-  if (!op)
+  auto map = value.getDefiningOp<linalg::LinalgOp>();
+  if (!op && !(map && describeMap(map)))
     return emitError(value.getLoc(),
                      "this value cannot be computed at compile time");
   isLayerWeight = true;
   SmallVector<HostTensor, 2> operands;
-  for (Value operand : op->getOperands()) {
+  for (Value operand : getInputs(value.getDefiningOp())) {
     FailureOr<HostTensor> tensor = evaluate(operand);
     if (failed(tensor))
       return failure();
     operands.push_back(*tensor);
   }
+  if (auto transposed = matchTranspose(value);
+      transposed && operands.size() == 1)
+    return operands[0].transpose(transposed->second);
+  if (map)
+    return interpretMap(map, operands);
   return pack(operands[0], op.getScale() ? &operands[1] : nullptr,
               op.getPanels(), op.getOrder());
 }

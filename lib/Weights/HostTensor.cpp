@@ -158,3 +158,41 @@ HostTensor HostTensor::convert(Type elementType) const {
     to.store(result.mutableAt(index), from.load(at(index)));
   return result;
 }
+
+HostTensor HostTensor::signExtend() const {
+  unsigned bits = getNarrowWidth(type.getElementType());
+  if (!bits)
+    return *this;
+  HostTensor extended(type);
+  llvm::transform(getBytes(), extended.mutableAt(0), [&](uint8_t byte) {
+    return static_cast<char>(llvm::SignExtend32(byte, bits));
+  });
+  return extended;
+}
+
+DenseElementsAttr HostTensor::toAttribute() const {
+  qpf::Bytes bytes = getBytes();
+  auto narrow = dyn_cast<IntegerType>(type.getElementType());
+  if (!narrow || narrow.getWidth() >= 8)
+    return DenseElementsAttr::getFromRawBuffer(type,
+                                               {bytes.data(), bytes.size()});
+  return DenseElementsAttr::get(
+      type, llvm::map_to_vector(bytes, [&](char byte) {
+        return APInt(8, static_cast<uint8_t>(byte)).trunc(narrow.getWidth());
+      }));
+}
+
+double HostTensor::loadNumber(int64_t index) const {
+  if (codec)
+    return codec->load(at(index));
+  uint64_t bits = 0;
+  std::memcpy(&bits, at(index), elementBytes);
+  return llvm::SignExtend64(bits, integerBits);
+}
+
+void HostTensor::storeNumber(int64_t index, double value) {
+  if (codec)
+    return codec->store(mutableAt(index), value);
+  auto bits = static_cast<int64_t>(integerBits == 1 ? -value : value);
+  std::memcpy(mutableAt(index), &bits, elementBytes);
+}

@@ -7,7 +7,7 @@ import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,9 @@ from quant_peft.support.extras import require
 from quant_peft.support.progress import OnProgress
 from quant_peft.tensors.dlpack import to_numpy
 from quant_peft.tensors.trees import flatten
+
+if TYPE_CHECKING:
+    from quant_peft.runtime.pallas import PallasFunction
 
 
 def _seems_pytorch(function: Any, examples: Any, error: Exception) -> bool:
@@ -127,12 +130,28 @@ def _stack_samples(
     return [np.stack(column) for column in columns]
 
 
+@overload
+def compile(
+    model: Callable[..., Any], example_inputs: Any, *, target: Literal["pallas"], **options: Any
+) -> "PallasFunction": ...
+
+
+@overload
+def compile(
+    model: Callable[..., Any],
+    example_inputs: Any,
+    *,
+    target: Literal["cpu", "cuda", "tiled"] = "cpu",
+    **options: Any,
+) -> Compiled: ...
+
+
 def compile(
     model: Callable[..., Any],
     example_inputs: Any,
     *,
     quantize: str | None = None,
-    target: Literal["cpu", "cuda", "tiled"] = "cpu",
+    target: Literal["cpu", "cuda", "tiled", "pallas"] = "cpu",
     variables: Any = None,
     dynamic_shapes: Any = None,
     simulate: str | None = None,
@@ -152,15 +171,18 @@ def compile(
     threads: int = 0,
     verbose: bool = False,
     on_progress: OnProgress | None = None,
-) -> Compiled:
+) -> "Compiled | PallasFunction":
     """Compiles a JAX function, a Flax linen or NNX module, or a `torch.nn.Module`.
 
     `example_inputs` is one argument, a tuple or list of them, or a mapping of keyword arguments.
     Their types are fixed, and so are their shapes but for the axes in `dynamic_shapes`, which is
     spelled as for `torch.export`. `variables` are a linen module's, or the first argument of a
     function. `calibration` gives samples of real inputs, each like `example_inputs`. The other
-    options are those of `compile_files` and `load`.
+    options are those of `compile_files` and `load`. The target `pallas` gives a JAX function of
+    packed weights and inputs.
     """
+    if target == "pallas":
+        require("jax", "the target 'pallas'")
     program = _trace(model, example_inputs, variables, dynamic_shapes, flags)
     samples = {}
     if calibration is not None:
@@ -170,6 +192,8 @@ def compile(
         text, weights, output = (Path(scratch, f"model.{end}") for end in ("mlir", "st", "qpf"))
         text.write_text(program.text, encoding="utf-8")
         program.save_weights(weights)
+        packed = Path(scratch, "packed.st")
+        as_pallas = ["--target=tiled", "--to-pallas", f"--packed-weights={packed}"]
         report = compile_files(
             text,
             output,
@@ -188,9 +212,13 @@ def compile(
             damage=damage,
             logits=logits,
             save_rules=save_rules,
-            flags=[f"--target={target}", *flags],
+            flags=[*(as_pallas if target == "pallas" else [f"--target={target}"]), *flags],
             verbose=verbose,
             on_progress=on_progress,
         )
+        if target == "pallas":
+            from quant_peft.runtime.pallas import PallasFunction
+
+            return PallasFunction(output, packed, program.signature, report, program.unflatten)
         handles = capi.Handles(output, threads)
     return Compiled(handles, program.signature, report, program.unflatten)

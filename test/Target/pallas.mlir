@@ -15,9 +15,11 @@
 // CHECK: x = take("x", x, (None, 600), jnp.bfloat16)
 // CHECK: def kernel_1(
 // CHECK: = philox(
+// CHECK: in_specs += [pl.BlockSpec(memory_space=pltpu.SMEM)]
+// CHECK-NEXT: in_specs += [pl.BlockSpec((16, 256), lambda i1, i0: (i0, i1))]
 // CHECK: pl.pallas_call(
 // CHECK: grid=(pl.cdiv(600, 256), pl.cdiv({{.*}}, 16)),
-// CHECK-NEXT: in_specs=[pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec((16, 256), lambda i1, i0: (i0, i1))],
+// CHECK-NEXT: in_specs=in_specs,
 func.func @main(%x: tensor<?x600xbf16> loc("x"), %key: tensor<!quant_peft.key<philox>> loc("key"))
     -> tensor<?x600xbf16> {
   %y = quant_peft.dropout %x, %key rate 0.1 : tensor<?x600xbf16>, tensor<!quant_peft.key<philox>>

@@ -46,3 +46,15 @@ func.func @starts_from_residual(%x: tensor<3x4xf32>, %residual: tensor<3x2xf32>)
   %y = linalg.matmul ins(%x, %w : tensor<3x4xf32>, tensor<4x2xf32>) outs(%residual : tensor<3x2xf32>) -> tensor<3x2xf32>
   return %y : tensor<3x2xf32>
 }
+
+// CHECK-LABEL: @repeated_for_each_batch
+// CHECK: quant_peft.dense
+// CHECK-NOT: linalg.batch_matmul
+func.func @repeated_for_each_batch(%x: tensor<5x3x2xf32>, %room: tensor<5x2x2xf32>) -> tensor<5x3x2xf32> {
+  %w = arith.constant dense<[[1.0, 2.0], [3.0, 4.0]]> : tensor<2x2xf32>
+  %all = linalg.broadcast ins(%w : tensor<2x2xf32>) outs(%room : tensor<5x2x2xf32>) dimensions = [0]
+  %zero = arith.constant dense<0.0> : tensor<5x3x2xf32>
+  %y = linalg.batch_matmul ins(%x, %all : tensor<5x3x2xf32>, tensor<5x2x2xf32>)
+      outs(%zero : tensor<5x3x2xf32>) -> tensor<5x3x2xf32>
+  return %y : tensor<5x3x2xf32>
+}

@@ -1,6 +1,6 @@
-"""The message that each error case must give, and the cases that each target skips.
+"""The message that each error case must give.
 
-Both are keyed by a case's op and by a condition on its parameters and inputs, so that they also
+They are keyed by a case's op and by a condition on its parameters and inputs, so that they also
 apply to a folder of other cases with other names.
 """
 
@@ -18,13 +18,6 @@ class Refusal(NamedTuple):
     condition: Callable
     """Takes the case's parameters and its inputs."""
     is_at_run_time: bool = False
-
-
-class Skip(NamedTuple):
-    ops: str
-    lacking: str
-    """A regular expression for what the compiler says that the target lacks."""
-    condition: Callable = lambda params, inputs: True
 
 
 def has_three_terms(params):
@@ -120,37 +113,8 @@ REFUSALS = [
     ),
 ]
 
-SKIPS = {
-    "cpu": [],
-    "cuda": [],
-    "tiled": [
-        Skip("int_dense int_einsum int_module", r"'quant_peft\.int_(dense|einsum)'"),
-        Skip("simulate_module ste_layer lora_init", r"'quant_peft\.(dense|einsum)'"),
-        Skip("lora_dense lora_dense_general lora_einsum", r"'quant_peft\.(int_)?(dense|einsum)'"),
-        Skip("ggml_q4_0", r"'quant_peft\.pack_q4_0'"),
-        Skip("jagged_lr", r"'quant_peft\.schedule'"),
-        Skip("magnitude_prune", r"'quant_peft\.prune' by magnitude"),
-        Skip(
-            "reset_optimizer",
-            r"'quant_peft\.reset_optimizer' by magnitude",
-            lambda params, _: params["method"] == "magnitude",
-        ),
-        Skip("scatter", r"'quant_peft\.scatter'"),
-    ],
-}
-
-
-def select(rows, case, inputs):
-    return [x for x in rows if case["op"] in x.ops.split() and x.condition(case["params"], inputs)]
-
 
 def list_refusals(case, inputs):
     """A case that breaks several rules may be refused for any of them."""
-    return select(REFUSALS, case, inputs) if "error" in case else []
-
-
-def find_skip(target, case, inputs):
-    """None for a case that the verifier refuses, since it gets no further on any target."""
-    if any(not refusal.is_at_run_time for refusal in list_refusals(case, inputs)):
-        return None
-    return next(iter(select(SKIPS.get(target, []), case, inputs)), None)
+    rows = [x for x in REFUSALS if "error" in case and case["op"] in x.ops.split()]
+    return [x for x in rows if x.condition(case["params"], inputs)]

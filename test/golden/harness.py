@@ -3,7 +3,7 @@
 A case runs with the plain lowering and with the tuned one. One that may have weights runs a third
 time with all but `x` as such, which takes the host quantizer and the packed kernels.
 
-expectations.py has the messages of error cases, and the cases that each target skips.
+expectations.py has the messages of error cases.
 """
 
 import argparse
@@ -30,7 +30,7 @@ import quantization_cases
 import random_cases
 import training_cases
 import update_cases
-from expectations import find_skip, list_refusals
+from expectations import list_refusals
 from program import Program
 from safetensors.numpy import load_file
 
@@ -185,12 +185,12 @@ def pick_tensors(case, tensors):
     ]
 
 
-def list_batches(cases, tensors, flags, target):
+def list_batches(cases, tensors, flags):
     """Without the cases that must not compile, and those with flags, which apply to a whole run."""
     groups = defaultdict(dict)
     for case in cases:
         inputs, expected = pick_tensors(case, tensors)
-        if case["op"] in WRITERS and "error" not in case and not find_skip(target, case, inputs):
+        if case["op"] in WRITERS and "error" not in case:
             program, routes = write_sources(case, inputs, expected, flags)
             for route, (source, _) in routes.items():
                 if not program.flags:
@@ -206,21 +206,17 @@ def is_expected(message, refusals):
     return is_diagnostic and (not refusals or any(re.search(x.message, message) for x in refusals))
 
 
-def run_case(case, tensors, flags, compiler=compile_program, target=None):
-    """The verdict, and why if it is not "pass". "stale" is a pass that was listed as a skip."""
+def run_case(case, tensors, flags, compiler=compile_program):
+    """The verdict, and why if it is not "pass"."""
     if case["op"] not in WRITERS | TOOLS:
         return "skip", f"the dialect has no op for {case['op']}"
     inputs, expected = pick_tensors(case, tensors)
-    refusals, skip = list_refusals(case, inputs), find_skip(target, case, inputs)
+    refusals = list_refusals(case, inputs)
     for route, run in list_routes(case, inputs, expected, flags, compiler).items():
         try:
             with tempfile.TemporaryDirectory() as scratch:
                 results = run(Path(scratch))
         except quant_peft.Error as error:
-            if lacking := re.search(r"the \w+ target lacks ([^;]*)", str(error)):
-                if skip and re.fullmatch(skip.lacking, lacking[1]):
-                    return "skip", lacking[0]
-                return "FAIL", f"{route}: {lacking[0]}, and expectations.py lists no such skip"
             if "error" in case and is_expected(str(error), refusals):
                 continue
             wanted = "".join(f"\nexpected the message: {each.message}" for each in refusals)
@@ -232,14 +228,12 @@ def run_case(case, tensors, flags, compiler=compile_program, target=None):
                 return "FAIL", f"{route}: {role} is missing"
             if why := difference(results[role], value, case["compare"][role]):
                 return "FAIL", f"{route}: {role} {why}"
-    if skip:
-        return "stale", "it runs now, but expectations.py lists it as a skip"
     return "pass", None
 
 
 def judge_own_case(case, tensors, verdict, why):
-    """For our own cases the harness must also be complete and up to date."""
-    if verdict == "stale" or case["op"] not in WRITERS | TOOLS:
+    """For our own cases the harness must also be complete."""
+    if case["op"] not in WRITERS | TOOLS:
         return "FAIL", why
     if "error" in case and not list_refusals(case, pick_tensors(case, tensors)[0]):
         return "FAIL", "expectations.py has no message for it"
@@ -271,7 +265,7 @@ class Worker(threading.local):
         return verdict, why
 
 
-def run_family(index, flags, target, pool, worker):
+def run_family(index, flags, pool, worker):
     """Yields the name of each case, its verdict, and why."""
     cases, tensors = json.loads(index.read_text()), load_file(index.with_suffix(".safetensors"))
     is_own = index.parent.resolve() == OWN_CASES.resolve()
@@ -284,11 +278,11 @@ def run_family(index, flags, target, pool, worker):
     def run(case):
         used = {x: tensors[x] for key in ("inputs", "expected") for x in case[key].values()}
         compiler = partial(find_or_compile, Path(folder))
-        outcome = worker.call(run_case, case, used, flags, compiler, target)
+        outcome = worker.call(run_case, case, used, flags, compiler)
         return case["name"], *(judge_own_case(case, used, *outcome) if is_own else outcome)
 
     with tempfile.TemporaryDirectory() as folder:
-        list(pool.map(compile_together, list_batches(cases, tensors, flags, target)))
+        list(pool.map(compile_together, list_batches(cases, tensors, flags)))
         yield from pool.map(run, cases)
 
 
@@ -304,12 +298,11 @@ def main():
     counts, worker = Counter(), Worker()
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         for index in sorted(args.folder.glob(f"{args.family or '*'}.json")):
-            for name, verdict, why in run_family(index, flags, args.target, pool, worker):
+            for name, verdict, why in run_family(index, flags, pool, worker):
                 counts[verdict] += 1
                 if why:
                     print(f"{verdict} {index.stem}/{name}: {why}")
-    passed = counts["pass"] + counts["stale"]
-    print(f"{passed} passed, {counts['FAIL']} failed, {counts['skip']} skipped")
+    print(f"{counts['pass']} passed, {counts['FAIL']} failed, {counts['skip']} skipped")
     return 1 if counts["FAIL"] or not counts.total() else 0
 
 

@@ -73,7 +73,7 @@ static qpf::Status keepOlderRules(const std::string &path, StringRef newText) {
 }
 
 qpf::Result<Tuning> TuningFlags::get(const std::string &output,
-                                     const std::string &report,
+                                     std::vector<std::string> sideFiles,
                                      std::vector<std::string> inputs) const {
   bool hasBudget = budget.getNumOccurrences(), measures = hasBudget || damage;
   if ((method >= Method::Gptq || measures) && samples.empty())
@@ -129,12 +129,13 @@ qpf::Result<Tuning> TuningFlags::get(const std::string &output,
   llvm::append_range(inputs, samples);
   llvm::append_range(inputs, rulesFiles);
   // Better now than after minutes of work.
-  QPF_TRY(qpf::checkOutputs(
-      {output, report, tuning.codesPath, tuning.rulesPath, progressFile},
-      inputs));
+  llvm::append_values(sideFiles, tuning.codesPath, tuning.rulesPath);
+  std::vector<std::string> outputs = {output, progressFile};
+  llvm::append_range(outputs, sideFiles);
+  QPF_TRY(qpf::checkOutputs(outputs, inputs));
   if (!progressFile.empty())
     QPF_TRY(writeProgressTo(progressFile, tuning.calibration));
-  for (const std::string &path : {report, tuning.codesPath, tuning.rulesPath})
+  for (const std::string &path : sideFiles)
     // The reader of a pipe would take this trial for the whole file.
     if (!path.empty() && llvm::sys::fs::get_file_type(path) !=
                              llvm::sys::fs::file_type::fifo_file)

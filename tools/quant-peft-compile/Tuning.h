@@ -33,9 +33,10 @@ struct Tuning {
 };
 
 struct TuningFlags {
-  /// `output` and `report` may be empty. No file that is written may be
+  /// `output` and the `sideFiles` may be empty. No file that is written may be
   /// another, or one of `inputs`.
-  qpf::Result<Tuning> get(const std::string &output, const std::string &report,
+  qpf::Result<Tuning> get(const std::string &output,
+                          std::vector<std::string> sideFiles,
                           std::vector<std::string> inputs) const;
   /// Whether a file is asked for, so that nothing has to be compiled.
   bool saveSomething() const {

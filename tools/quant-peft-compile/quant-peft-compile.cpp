@@ -75,6 +75,14 @@ struct Flags {
       "S", cl::desc("Write assembly, or PTX, in place of a .qpf file"),
       cl::cat(category)};
 
+  cl::opt<bool> toPallas{
+      "to-pallas",
+      cl::desc("For tiled: write a Python module in place of a .qpf file"),
+      cl::cat(category)};
+  cl::opt<std::string> packedWeights{
+      "packed-weights", cl::value_desc("file"),
+      cl::desc("With --to-pallas: the safetensors file for the weights"),
+      cl::cat(category)};
   cl::opt<Stage> lastStage{
       "compile-to",
       cl::desc("Write the IR after a stage, by default to standard output"),
@@ -105,6 +113,14 @@ struct Flags {
         tuning.saveCodes.empty())
       return qpf::fail("with --method, the external weights are its codes, "
                        "which need --save-codes");
+    if (toPallas && (options.target != "tiled" || output.empty()))
+      return qpf::fail("--to-pallas needs --target tiled and -o");
+    if (toPallas &&
+        (assembly || lastStage.getNumOccurrences() || options.externalWeights))
+      return qpf::fail("--to-pallas excludes -S, --compile-to and "
+                       "--external-weights");
+    if (!packedWeights.empty() && !toPallas)
+      return qpf::fail("--packed-weights needs --to-pallas");
     if (!explain.empty() && !llvm::is_contained(choiceNames, explain))
       return qpf::fail(
           "--explain takes ",
@@ -185,6 +201,17 @@ static bool writeReport(const LayerReport &report, const std::string &path) {
   return check(file.commit());
 }
 
+/// Leaves `file` empty if `path` is.
+static bool open(std::optional<qpf::OutputFile> &file,
+                 const std::string &path) {
+  if (path.empty())
+    return true;
+  if (!check(file.emplace(path).getStatus()))
+    return false;
+  llvm::sys::RemoveFileOnSignal(file->getTemporaryPath());
+  return true;
+}
+
 static bool run(Flags &flags) {
   qpf::Result<CompileOptions> options = flags.getOptions();
   if (!check(options))
@@ -192,8 +219,8 @@ static bool run(Flags &flags) {
   std::vector<std::string> inputs = options->weights;
   llvm::append_range(inputs, flags.models);
   inputs.push_back(options->tiles);
-  qpf::Result<Tuning> tuning =
-      flags.tuning.get(flags.output, flags.report, inputs);
+  qpf::Result<Tuning> tuning = flags.tuning.get(
+      flags.output, {flags.report, flags.packedWeights}, inputs);
   if (!check(tuning))
     return false;
 
@@ -205,12 +232,11 @@ static bool run(Flags &flags) {
           : std::nullopt;
   const OutputKind kind =
       flags.assembly ? OutputKind::Assembly : OutputKind::Qpf;
-  std::optional<qpf::OutputFile> output;
-  if (!lastStage && !outputPath.empty()) {
-    if (!check(output.emplace(outputPath).getStatus()))
-      return false;
-    llvm::sys::RemoveFileOnSignal(output->getTemporaryPath());
-  }
+  const bool toPallas = flags.toPallas;
+  std::optional<qpf::OutputFile> output, packed;
+  if ((!lastStage && !open(output, outputPath)) ||
+      !open(packed, flags.packedWeights))
+    return false;
   ModelReader reader;
   if (flags.explain.getNumOccurrences())
     reader.explain(flags.explain);
@@ -225,11 +251,15 @@ static bool run(Flags &flags) {
     return writeStage(*module, *options, *lastStage, outputPath);
 
   FailureOr<LayerReport> report =
-      compileOrDescribe(*module, *options, output, kind);
-  if (failed(report) || (output && !check(output->getStatus())))
+      toPallas ? compileToPallas(*module, *options, *output,
+                                 packed ? &*packed : nullptr)
+               : compileOrDescribe(*module, *options, output, kind);
+  if (failed(report) || (output && !check(output->getStatus())) ||
+      (packed && !check(packed->getStatus())))
     return false;
   report->addDamages(*damages);
   if ((!reportPath.empty() && !writeReport(*report, reportPath)) ||
+      (packed && !check(packed->commit())) ||
       (output && !check(output->commit())))
     return false;
   if (kind == OutputKind::Qpf)

@@ -61,6 +61,9 @@ Value matchReshape(Value value);
 /// its source.
 Value matchViewOrConversion(Value value);
 
+/// The associative op that folds each value into the one result, or null.
+Operation *findCombiner(linalg::LinalgOp op);
+
 /// `init` plus a contraction of floats. `init` is null if it is zero.
 struct MatchedContraction {
   Contraction contraction;
@@ -71,7 +74,18 @@ struct MatchedContraction {
     std::swap(contraction.input, contraction.kernel);
   }
 };
-std::optional<MatchedContraction> matchContraction(linalg::LinalgOp op);
+enum class Products : uint8_t {
+  Floats,
+  /// Either operand may also have axes that are summed without a partner.
+  FloatsWithSums,
+  SignedIntegers
+};
+std::optional<MatchedContraction>
+matchContraction(linalg::LinalgOp op, Products kind = Products::Floats);
+
+/// If `value` is a sum of floats from 0, the tensor and the axis of that for
+/// each of its own.
+std::optional<std::pair<Value, SmallVector<int64_t>>> matchSum(Value value);
 
 } // namespace mlir::quant_peft
 

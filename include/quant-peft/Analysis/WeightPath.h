@@ -50,6 +50,9 @@ struct WeightPath {
 /// Otherwise `value`.
 Value skipReordering(Value value, StringRef what);
 
+/// The weight that `value` is first of all precomputed from, or else `value`.
+Value skipPrecomputed(Value value);
+
 /// Identifies the codes that `scheme` gives a weight along `axes`.
 Attribute getQuantizationKey(const WeightPath &path, SchemeAttr scheme,
                              ArrayRef<int64_t> axes);

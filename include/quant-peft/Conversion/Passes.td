@@ -55,15 +55,19 @@ def ConvertStablehloPass : Pass<"convert-stablehlo-ops", "ModuleOp"> {
 def ConvertQuantToQuantPeftPass : Pass<"convert-quant-to-quant-peft", "ModuleOp"> {
   let summary = "Turn upstream's quantized types into schemes and scales";
   let description = [{
-    `quant.qcast` becomes `quantize` with a constant scale, and so rounds to the
-    nearest code. `quant.dcast` becomes `dequantize`, and a quantized type its
-    storage type, in signatures too. Types may be per tensor, per axis, or in
-    blocks along one axis, with signed 4 or 8 bits and no zero point.
+    Types may be per tensor, per axis or in blocks, signed or unsigned, and with or
+    without zero points. Each becomes its storage type, in signatures too.
 
-    A scheme divides by the `f32` reciprocal of upstream's scale. Unless that is
-    a power of two, values may differ in their last two bits.
+    `quant.qcast` becomes `round(x / scale + zero)`, with ties to even and with
+    saturation. `quant.dcast` becomes `dequantize` for signed codes of 4 or 8 bits
+    around zero, and otherwise `(codes - zero) * scale`. `quant-peft-raise` finds
+    layers behind both. A gradient passes straight through a pair of the casts.
+
+    A StableHLO op on quantized types, matched by name, dequantizes its operands and
+    quantizes its results, as the specification defines it.
   }];
-  let dependentDialects = !listconcat(tensorDialects, ["QuantPeftDialect"]);
+  let dependentDialects = !listconcat(tensorDialects,
+                                      ["QuantPeftDialect", "::mlir::quant::QuantDialect"]);
 }
 
 def ConvertQuantPeftToLinalgPass : Pass<"convert-quant-peft-to-linalg", "ModuleOp"> {
@@ -91,12 +95,35 @@ def ConvertQuantPeftToExecPass : Pass<"convert-quant-peft-to-exec", "ModuleOp"> 
   let dependentDialects = !listconcat(tensorDialects, loopDialects, ["exec::ExecDialect"]);
 }
 
+def LowerLayersForTilesPass : Pass<"quant-peft-lower-layers-for-tiles", "ModuleOp"> {
+  let summary = "Turn layers into dots that decode their weights as they go";
+  let description = [{
+    Each layer gets one contracted axis. A scale that is the same for a whole tile
+    applies to that tile's sum, and any other to the codes. Constant codes in groups
+    are laid out with the contraction before the outputs. A lookup in a quantized
+    table reads the codes and the scales of its rows.
+  }];
+  let dependentDialects = !listconcat(tensorDialects, loopDialects, ["exec::ExecDialect"]);
+}
+
+def DecomposeForTilesPass : Pass<"quant-peft-decompose-for-tiles", "ModuleOp"> {
+  let summary = "Leave only linalg ops whose operands can be copied by blocks";
+  let description = [{
+    Runs after `quant-peft-normalize`. A contraction of floats becomes a dot along one
+    axis. A gather, a window, a reversal or a diagonal becomes an `exec.take` of rows,
+    and a loop of updates an `exec.scatter`.
+  }];
+  let dependentDialects = !listconcat(tensorDialects, loopDialects,
+                                      ["::mlir::affine::AffineDialect", "exec::ExecDialect"]);
+}
+
 def LowerForTilesPass : Pass<"quant-peft-lower-for-tiles", "ModuleOp"> {
   let summary = "Decompose the ops of the tiled target into what its kernels can fuse";
   let description = [{
     Like the plain lowering, to which it leaves a few ops, but without reshapes.
     Draws from a seeded generator become `exec.draw`, and the extremes of groups
-    `exec.map_groups`. An op that the target lacks is an error.
+    `exec.map_groups`. A scatter works on one line, and pruning finds its threshold by
+    counting. The target cannot sort.
   }];
   let dependentDialects = !listconcat(tensorDialects, loopDialects,
                                       ["exec::ExecDialect", "tiled::TiledDialect"]);
@@ -111,7 +138,7 @@ def ConvertKernelsToTiledPass : Pass<"convert-kernels-to-tiled", "ModuleOp"> {
   }];
   let options = [
     ListOption<"tile", "tile", "int64_t", "The shape of a tile; by default 8,128">,
-    ListOption<"block", "block", "int64_t", "The shape of a block; by default the largest that fits">,
+    ListOption<"block", "block", "int64_t", "The shape of a block; by default the one that moves least">,
     ListOption<"gridOrder", "grid-order", "int64_t", "The axes from the slowest to the fastest">,
     Option<"localMemory", "local-memory", "int64_t", "TilingOptions().localMemory",
            "The bytes of local memory">,

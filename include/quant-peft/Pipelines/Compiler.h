@@ -48,6 +48,13 @@ LogicalResult compileTo(ModuleOp module, const CompileOptions &options,
 FailureOr<std::string> compileToPallas(ModuleOp module,
                                        const TilingOptions &tiling);
 
+/// Like compile(), but `file` gets a Python module of Pallas kernels, and
+/// `packed`, unless it is null, the weights that its functions take.
+FailureOr<LayerReport> compileToPallas(ModuleOp module,
+                                       const CompileOptions &options,
+                                       qpf::OutputFile &file,
+                                       qpf::OutputFile *packed);
+
 } // namespace mlir::quant_peft
 
 #endif // QUANT_PEFT_PIPELINES_COMPILER_H

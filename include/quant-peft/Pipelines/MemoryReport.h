@@ -39,6 +39,13 @@ private:
     /// The smallest useful size, the one that it got, and the largest useful.
     SmallVector<int64_t> scratch;
     std::vector<Buffer> buffers = {};
+    /// Nothing if an extent is dynamic.
+    std::optional<double> movedBytes = {}, operations = {};
+
+    std::optional<double> getIntensity() const {
+      return movedBytes > 0 ? std::optional(*operations / *movedBytes)
+                            : std::nullopt;
+    }
   };
 
   std::vector<Kernel> kernels;

@@ -100,10 +100,9 @@ void forEachOption(CompileOptions &o, Visitor visit) {
   TilingOptions &tiling = o.tiling;
   visit(tiling.tile, Info{"tile", "extents",
                           "For tiled: the shape of a tile (default 8,128)"});
-  visit(
-      tiling.block,
-      Info{"block", "extents",
-           "For tiled: the shape of a block (default: the largest that fits)"});
+  visit(tiling.block, Info{"block", "extents",
+                           "For tiled: the shape of a block (default: the one "
+                           "that moves least)"});
   visit(tiling.gridOrder,
         Info{"grid-order", "axes",
              "For tiled: from the slowest axis to the fastest, such as 1,0"});

@@ -89,6 +89,12 @@ public:
   /// does. Ops with different numbers cannot share a kernel.
   virtual std::optional<int> getPartition(Operation *op) const { return {}; }
 
+  /// Whether each kernel that reads `op` is to compute it, whatever that costs.
+  virtual bool recomputes(Operation *op) const { return false; }
+  /// Whether the anchor `op` can join a kernel that has the `anchors`.
+  virtual bool canJoin(Operation *op, ArrayRef<Operation *> anchors) const {
+    return anchors.empty();
+  }
   /// Whether `op` is in a form that only this target plans.
   virtual bool isOwnOp(Operation *op) const { return false; }
   /// Whether the math op `name`, unless it becomes a polynomial, has to call a

@@ -114,13 +114,19 @@ def RaisePass : Pass<"quant-peft-raise", "ModuleOp"> {
     reshapes, static slices and float conversions. A linalg contraction with a
     weight, or its `simulate_quant`, on either side
     becomes a layer, with the transposes around it and its
-    bias. One with integer weights divided by a scale, or with their `dequantize`,
-    becomes an integer layer.
-    A lookup of whole rows in a weight becomes `embed`.
+    bias. So does one with a sum over axes of a weight. A lookup of whole rows in a
+    weight becomes `embed`.
+
+    Weights that are quantized already make an integer layer with the same values.
+    They may be a `dequantize`, its plain lowering, `(codes - zero) * scale` or
+    `codes / scale`, by tensor, channel or group, or bare codes of up to 8 bits. The
+    codes get 4 or 8 bits. If their type or that of the zero points is wider, their
+    data decides.
 
     An immutable `ml_program.global` is read as a constant, or without data as the
     weight of its name.
   }];
+  let options = [ListOption<"files", "files", "std::string", "Safetensors files with the named weights">];
   let dependentDialects = builderDialects;
 }
 

@@ -15,9 +15,17 @@ namespace mlir::quant_peft {
 struct WeightPath;
 
 /// A value is known at compile time if it is a WeightPath, or comes from such
-/// by `quantize`, `simulate_quant` and `exec.pack`. Returns a key that is equal
-/// for values with the same data, or null for any other value.
+/// by `quantize`, `simulate_quant`, `exec.pack` and precomputed maps. Returns a
+/// key that is equal for values with the same data, or null for any other
+/// value.
 Attribute getConstantKey(Value value);
+
+/// Marks the maps behind `value` as precomputed, if that makes it known at
+/// compile time. Returns whether it now is.
+bool precompute(Value value);
+
+/// Whether `store` has the weights that such a value comes from.
+bool hasData(Value value, const WeightStore &store);
 
 /// The relative error of each quantization, by getQuantizationKey().
 using QuantizationErrors = DenseMap<Attribute, double>;

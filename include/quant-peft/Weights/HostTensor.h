@@ -53,6 +53,10 @@ public:
     return storage.get() + index * elementBytes;
   }
 
+  /// An element of any type. An integer has its sign, and a true boolean is -1.
+  double loadNumber(int64_t index) const;
+  void storeNumber(int64_t index, double value);
+
   HostTensor reshape(ArrayRef<int64_t> shape) const;
   HostTensor transpose(ArrayRef<int64_t> permutation) const;
   HostTensor slice(ArrayRef<int64_t> offsets, ArrayRef<int64_t> shape,
@@ -61,6 +65,11 @@ public:
   HostTensor broadcast(ArrayRef<int64_t> shape) const;
   /// Between float types.
   HostTensor convert(Type elementType) const;
+  /// With the sign of each narrow integer in the rest of its byte, as in a
+  /// result. Constants and unsigned weights do not have it there.
+  HostTensor signExtend() const;
+
+  DenseElementsAttr toAttribute() const;
 
 private:
   HostTensor gather(int64_t start, ArrayRef<int64_t> shape,
@@ -68,6 +77,13 @@ private:
 
   RankedTensorType type;
   int64_t elementBytes;
+  /// For floats, and for the others.
+  std::optional<FloatCodec> codec =
+      type.getElementType().isFloat()
+          ? std::optional(FloatCodec(type.getElementType()))
+          : std::nullopt;
+  unsigned integerBits =
+      type.getElementType().isIndex() ? 64 : type.getElementTypeBitWidth();
   std::shared_ptr<char> storage;
   const char *data;
 };

@@ -415,6 +415,19 @@ Value TensorBuilder::contract(const Contraction &contraction, Value input,
       .front();
 }
 
+Value TensorBuilder::repeatForKernel(Contraction &contraction, Value input,
+                                     Value kernel) {
+  SmallVector<int64_t> axes = contraction.getUnpairedAxes();
+  if (axes.empty())
+    return input;
+  Shape shape = getShape(input), extents = getShape(kernel);
+  for (int64_t axis : axes) {
+    shape.push_back(extents[axis]);
+    contraction.input.push_back(contraction.kernel[axis]);
+  }
+  return generate(shape, whole(input), [](ArrayRef<Term> x) { return x[0]; });
+}
+
 Value TensorBuilder::addBias(Value sum, ArrayRef<unsigned> labels, Value bias,
                              ArrayRef<unsigned> biasLabels, Type elementType) {
   if (!bias)

@@ -44,21 +44,6 @@ static bool hasInnerLoop(linalg::LinalgOp op) {
   return !op.getBlock()->getOps<scf::ForOp>().empty();
 }
 
-Operation *quant_peft::findCombiner(linalg::LinalgOp op) {
-  if (op->getNumResults() != 1)
-    return nullptr;
-  BlockArgument running = op.getRegionOutputArgs().front();
-  Operation *combiner =
-      op.getBlock()->getTerminator()->getOperand(0).getDefiningOp();
-  if (!running.hasOneUse() || *running.user_begin() != combiner ||
-      !combiner->hasOneUse() || running.getType().isIndex() ||
-      isa<arith::SubFOp, arith::SubIOp>(combiner) ||
-      !linalg::getCombinerOpKind(combiner) ||
-      !arith::getNeutralElement(combiner))
-    return nullptr;
-  return combiner;
-}
-
 bool quant_peft::reducesAcrossLanes(linalg::LinalgOp op) {
   std::optional<unsigned> loop = findContiguousLoop(op);
   return loop && !hasInnerLoop(op) &&

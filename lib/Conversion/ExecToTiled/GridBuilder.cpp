@@ -10,7 +10,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "GridSketch.h"
+#include "GridBuilder.h"
 #include "quant-peft/Conversion/QuantPeftToLinalg/Generators.h"
 
 #include "quant-peft/Analysis/Extents.h"
@@ -20,63 +20,11 @@
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "llvm/Support/SaveAndRestore.h"
 
-#include <map>
-
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-namespace {
-/// A coordinate of the grid divided by `number`, or without an axis `number`.
-struct Index {
-  std::optional<int64_t> axis;
-  int64_t number;
-  auto operator<=>(const Index &) const = default;
-};
-using Indices = std::vector<Index>;
-using Element = std::pair<const void *, Indices>;
-
-class GridBuilder {
-public:
-  explicit GridBuilder(func::FuncOp kernel)
-      : result(kernel.front().getTerminator()->getOperand(0)),
-        b(result.getLoc(), kernel.front().getTerminator()) {}
-  FailureOr<GridSketch> run();
-
-private:
-  /// Makes the grid over the elements of `tensor`, and returns their indices.
-  Indices startGrid(Value tensor);
-  Block *addBody(Operation *op);
-  /// Adds a `compute` after those that `body` adds.
-  void compute(function_ref<void()> body);
-  tiled::AllocOp allocate(Type element, int64_t slots);
-  /// The buffer for blocks of `array`, and the map of its copies.
-  std::pair<GridSketch::Window, AffineMap> addWindow(Value array,
-                                                     const Indices &at);
-  DenseI64ArrayAttr getEvery(const GridSketch::Window &window);
-
-  // These return a placeholder after an error.
-  Value emit(Value tensor, const Indices &at);
-  Value emitLoad(Value array, const Indices &at);
-  Value emitStructured(linalg::LinalgOp op, OpResult tensor, const Indices &at);
-  Value emitStaged(linalg::LinalgOp op, OpResult tensor, const Indices &at);
-  Value emitDraw(exec::DrawOp op);
-  Value emitBlock(Block &block, IRMapping &values, const Indices &loops,
-                  unsigned number = 0);
-  Term materialize(Index index);
-  Indices apply(Operation *op, AffineMap map, const Indices &loops);
-  Value refuse(Operation *op, const Twine &what, Type type);
-
-  Value result;
-  LoweringBuilder b;
-  GridSketch sketch;
-  Indices identity;
-  /// The one that is being filled, and the values that it has.
-  tiled::ComputeOp current;
-  std::map<Element, Value> emitted;
-  std::map<Element, GridSketch::Window> windows;
-  bool hasFailed = false;
-};
-} // namespace
+using Index = GridBuilder::Index;
+using Indices = GridBuilder::Indices;
 
 Value GridBuilder::refuse(Operation *op, const Twine &what, Type type) {
   if (!std::exchange(hasFailed, true))
@@ -96,29 +44,67 @@ Block *GridBuilder::addBody(Operation *op) {
                        SmallVector<Location>(rank, b.getLoc()));
 }
 
-Indices GridBuilder::startGrid(Value tensor) {
-  ExtentResolver resolver(b);
-  SmallVector<int64_t> extents(getTensorType(tensor).getShape());
-  sketch.padding = std::max<int64_t>(2 - std::ssize(extents), 0);
-  extents.insert(extents.begin(), sketch.padding, 1);
-  SmallVector<int64_t> ones(extents.size(), 1);
-  sketch.grid = tiled::GridOp::create(
-      b, result.getType(), resolver.getDynamicExtents(result),
-      resolver.getDynamicExtents(tensor), extents, ones, ones, /*memory=*/1,
-      /*alignment=*/1, /*scratch=*/nullptr);
-  b.createBlock(&sketch.grid.getRegion());
-  sketch.tiles = tiled::TilesOp::create(b, ones);
-  addBody(sketch.tiles);
-  for (int64_t axis : llvm::seq<int64_t>(sketch.padding, std::ssize(extents)))
-    identity.push_back({axis, 1});
-  return identity;
+Index GridBuilder::addAxis(OpFoldResult extent, GridSketch::Axis::Kind kind) {
+  extents.push_back(extent);
+  sketch.axes.push_back({kind});
+  return {std::ssize(extents) - 1, 1};
 }
 
-void GridBuilder::compute(function_ref<void()> body) {
+Indices GridBuilder::addAxes(Value tensor) {
+  Indices indices;
+  for (int64_t axis : llvm::seq(getTensorType(tensor).getRank()))
+    indices.push_back(addAxis(getExtent(tensor, axis)));
+  return indices;
+}
+
+void GridBuilder::addPadding(int64_t count) {
+  for (; count < 2; ++count)
+    addAxis(b.getIndexAttr(1));
+  sketch.padding = std::ssize(extents);
+}
+
+OpFoldResult GridBuilder::getExtent(Value tensor, int64_t axis) {
+  return b.toExtent(ExtentResolver(b).getExtent(tensor, axis),
+                    !getTensorType(tensor).isDynamicDim(axis));
+}
+
+OpFoldResult GridBuilder::getLoopExtent(linalg::LinalgOp op, unsigned loop) {
+  SmallVector<std::pair<Value, unsigned>> places;
+  for (OpOperand &operand : op->getOpOperands())
+    if (std::optional<unsigned> axis =
+            op.getMatchingIndexingMap(&operand).getResultPosition(
+                b.getAffineDimExpr(loop)))
+      places.emplace_back(operand.get(), *axis);
+  auto [tensor, axis] = *llvm::min_element(places, [](auto lhs, auto rhs) {
+    return getTensorType(lhs.first).isDynamicDim(lhs.second) <
+           getTensorType(rhs.first).isDynamicDim(rhs.second);
+  });
+  return getExtent(tensor, axis);
+}
+
+void GridBuilder::startGrid() {
+  auto [fixed, varying] = decomposeMixedValues(extents);
+  SmallVector<int64_t> ones(extents.size(), 1);
+  sketch.grid = tiled::GridOp::create(
+      b, result.getType(), ExtentResolver(b).getDynamicExtents(result), varying,
+      fixed, ones, ones, /*memory=*/1, /*alignment=*/1, /*scratch=*/nullptr);
+  b.createBlock(&sketch.grid.getRegion());
+}
+
+void GridBuilder::startTiles(Phase phase) {
+  b.setInsertionPointToEnd(sketch.grid.getBody());
+  tiles = tiled::TilesOp::create(b, sketch.grid.getBlock(),
+                                 phase == Phase::First, phase == Phase::Last);
+  addBody(tiles);
+}
+
+void GridBuilder::compute(function_ref<void()> body, const Axes &along) {
   OpBuilder::InsertionGuard guard(b);
   if (current)
     b.setInsertionPoint(current);
-  llvm::SaveAndRestore outer(current, tiled::ComputeOp::create(b));
+  llvm::SaveAndRestore outer(
+      current, tiled::ComputeOp::create(
+                   b, along.empty() ? nullptr : b.getDenseI64ArrayAttr(along)));
   llvm::SaveAndRestore known(emitted, {});
   addBody(current);
   body();
@@ -138,8 +124,8 @@ tiled::AllocOp GridBuilder::allocate(Type element, int64_t slots) {
 }
 
 std::pair<GridSketch::Window, AffineMap>
-GridBuilder::addWindow(Value array, const Indices &at) {
-  GridSketch::Window window{allocate(getElementTypeOrSelf(array), /*slots=*/2),
+GridBuilder::addWindow(Value array, const Indices &at, int64_t slots) {
+  GridSketch::Window window{allocate(getElementTypeOrSelf(array), slots),
                             SmallVector<int64_t>(sketch.grid.getRank(), 0)};
   SmallVector<AffineExpr> block;
   for (auto [axis, number] : at) {
@@ -151,6 +137,37 @@ GridBuilder::addWindow(Value array, const Indices &at) {
   sketch.windows.push_back(window);
   return {window,
           AffineMap::get(window.groups.size(), 0, block, b.getContext())};
+}
+
+tiled::AllocOp GridBuilder::addTemporary(Type element, const Axes &axes) {
+  sketch.temporaries.push_back({allocate(element, /*slots=*/1), axes});
+  return sketch.temporaries.back().buffer;
+}
+
+GridSketch::Window GridBuilder::copyIn(Value array, const Indices &at,
+                                       Value ids) {
+  OpBuilder::InsertionGuard guard(b);
+  auto [window, map] = addWindow(array, at);
+  // All copies start before the first wait.
+  Block *step = sketch.grid.getBody();
+  b.setInsertionPoint(
+      step, llvm::find_if(*step, llvm::IsaPred<tiled::WaitOp, tiled::TilesOp>));
+  tiled::CopyInOp::create(b, array, map, window.buffer, ids);
+  b.setInsertionPoint(*step->getOps<tiled::TilesOp>().begin());
+  tiled::WaitOp::create(b, window.buffer);
+  return window;
+}
+
+GridSketch::Window GridBuilder::addOutput() {
+  GridSketch::Window window;
+  std::tie(window, outputMap) = addWindow(result, identity);
+  output = window.buffer;
+  return window;
+}
+
+Value GridBuilder::load(tiled::AllocOp buffer) {
+  return tiled::LoadOp::create(b, buffer.getType().getElementType(), buffer,
+                               /*every=*/nullptr);
 }
 
 DenseI64ArrayAttr GridBuilder::getEvery(const GridSketch::Window &window) {
@@ -203,20 +220,10 @@ Value GridBuilder::emitLoad(Value array, const Indices &at) {
     return b.extract(array, llvm::map_to_vector(at, [&](Index index) -> Value {
                        return materialize(index);
                      }));
-  GridSketch::Window &window = windows[{array.getAsOpaquePointer(), at}];
-  if (!window.buffer) {
-    OpBuilder::InsertionGuard guard(b);
-    AffineMap map;
-    std::tie(window, map) = addWindow(array, at);
-    // All copies start before the first wait.
-    Block *step = sketch.grid.getBody();
-    b.setInsertionPoint(
-        step,
-        llvm::find_if(*step, llvm::IsaPred<tiled::WaitOp, tiled::TilesOp>));
-    tiled::CopyInOp::create(b, array, map, window.buffer);
-    b.setInsertionPoint(sketch.tiles);
-    tiled::WaitOp::create(b, window.buffer);
-  }
+  GridSketch::Window &window =
+      windows[{{array.getAsOpaquePointer(), at}, current.getAxes()}];
+  if (!window.buffer)
+    window = copyIn(array, at);
   return tiled::LoadOp::create(b, getElementTypeOrSelf(array), window.buffer,
                                getEvery(window));
 }
@@ -225,6 +232,8 @@ Value GridBuilder::emitLoad(Value array, const Indices &at) {
 Value GridBuilder::emitBlock(Block &block, IRMapping &values,
                              const Indices &loops, unsigned number) {
   for (Operation &op : block.without_terminator()) {
+    if (op.getNumResults() && values.contains(op.getResult(0)))
+      continue;
     auto read = dyn_cast<tensor::ExtractOp>(op);
     if (auto index = dyn_cast<linalg::IndexOp>(op)) {
       values.map(index.getResult(), Value(materialize(loops[index.getDim()])));
@@ -238,7 +247,7 @@ Value GridBuilder::emitBlock(Block &block, IRMapping &values,
       return refuse(&op, "loops",
                     block.getTerminator()->getOperand(number).getType());
     } else if (read && !loops.empty()) {
-      return refuse(&op, "gathers",
+      return refuse(&op, "gathers that depend on a running value",
                     block.getTerminator()->getOperand(number).getType());
     } else if (Operation *clone = b.clone(op, values); isa<cf::AssertOp>(op)) {
       sketch.checks[clone] = &op;
@@ -247,44 +256,53 @@ Value GridBuilder::emitBlock(Block &block, IRMapping &values,
   return values.lookupOrDefault(block.getTerminator()->getOperand(number));
 }
 
-Value GridBuilder::emitStructured(linalg::LinalgOp op, OpResult tensor,
-                                  const Indices &at) {
-  if (op.getNumReductionLoops())
-    return refuse(op, "reductions and contractions", tensor.getType());
+Indices GridBuilder::locateLoops(linalg::LinalgOp op, OpResult tensor,
+                                 const Indices &at) {
   Indices loops(op.getNumLoops());
   for (auto [written, index] :
        llvm::zip(op.getIndexingMapMatchingResult(tensor).getResults(), at))
     if (auto loop = dyn_cast<AffineDimExpr>(written))
       loops[loop.getPosition()] = index;
-  IRMapping values;
+  return loops;
+}
+
+void GridBuilder::emitOperands(linalg::LinalgOp op, const Indices &loops,
+                               IRMapping &values) {
   for (auto [operand, argument] :
        llvm::zip(op->getOpOperands(), op.getBlock()->getArguments())) {
     if (!isa<RankedTensorType>(operand.get().getType()))
       values.map(Value(argument), operand.get());
-    else if (!argument.use_empty())
+    else if (!argument.use_empty() && !values.contains(argument))
       values.map(Value(argument),
                  emit(operand.get(),
                       apply(op, op.getMatchingIndexingMap(&operand), loops)));
   }
+}
+
+Value GridBuilder::emitStructured(linalg::LinalgOp op, OpResult tensor,
+                                  const Indices &at) {
+  if (op.getNumReductionLoops())
+    return refuse(op, "a reduction inside another op's kernel",
+                  tensor.getType());
+  Indices loops = locateLoops(op, tensor, at);
+  IRMapping values;
+  emitOperands(op, loops, values);
   return emitBlock(*op.getBlock(), values, loops, tensor.getResultNumber());
 }
 
 Value GridBuilder::emitStaged(linalg::LinalgOp op, OpResult tensor,
                               const Indices &at) {
-  Type element = getElementTypeOrSelf(tensor);
-  sketch.scratch = allocate(element, /*slots=*/1);
+  sketch.scratch = allocate(getElementTypeOrSelf(tensor), /*slots=*/1);
   compute([&] {
     tiled::StoreOp::create(b, emitStructured(op, tensor, at), sketch.scratch);
   });
-  return tiled::LoadOp::create(b, element, sketch.scratch, /*every=*/nullptr);
+  return load(sketch.scratch);
 }
 
 /// Fusion reads a draw only at the grid's own coordinates.
 Value GridBuilder::emitDraw(exec::DrawOp op) {
-  Type word = op.getType().getElementType();
-  sketch.scratch = allocate(word, /*slots=*/1);
-  Value words =
-      tiled::LoadOp::create(b, word, sketch.scratch, /*every=*/nullptr);
+  sketch.scratch = allocate(op.getType().getElementType(), /*slots=*/1);
+  Value words = load(sketch.scratch);
   OpBuilder::InsertionGuard guard(b);
   b.setInsertionPoint(current);
 
@@ -294,7 +312,7 @@ Value GridBuilder::emitDraw(exec::DrawOp op) {
        stride = b.index(1);
   for (int64_t axis : llvm::reverse(llvm::seq(op.getType().getRank()))) {
     int64_t own = sketch.padding + axis, unit = op.getUnit()[axis];
-    Term corner = b.term(Value(sketch.tiles.getBody()->getArgument(own)));
+    Term corner = b.term(Value(tiles.getBody()->getArgument(own)));
     values.map(Value(op.getKey().getArgument(axis)),
                Value(unit ? corner / unit : b.index(0)));
     if (unit)
@@ -325,9 +343,11 @@ Value GridBuilder::emit(Value tensor, const Indices &at) {
   Value value;
   if (isa<BlockArgument>(exec::getViewedTensor(tensor))) {
     value = emitLoad(tensor, at);
+  } else if (reduced.contains(tensor)) {
+    value = reduced.lookup(tensor)();
   } else if (auto structured = dyn_cast<linalg::LinalgOp>(op)) {
-    bool isStaged = op->hasAttr(tiled::stagedAttrName) && !sketch.draw &&
-                    !sketch.scratch && at == identity;
+    bool isStaged = op->hasAttr(tiled::stagedAttrName) && sketch.canStage &&
+                    !sketch.draw && !sketch.scratch && at == identity;
     value = isStaged ? emitStaged(structured, cast<OpResult>(tensor), at)
                      : emitStructured(structured, cast<OpResult>(tensor), at);
   } else if (op == sketch.draw && at == identity) {
@@ -343,49 +363,4 @@ Value GridBuilder::emit(Value tensor, const Indices &at) {
                    tensor.getType());
   }
   return emitted[element] = value;
-}
-
-/// Whether `op` only finds the extremes of its groups.
-static bool findsExtremes(exec::MapGroupsOp op) {
-  return op && op.getApply().empty() && op.getType().getElementType().isF32() &&
-         llvm::hasSingleElement(op.getPrepare().front()) &&
-         op.getInput().getType().getElementType().isF32();
-}
-
-FailureOr<GridSketch> GridBuilder::run() {
-  auto extremes = result.getDefiningOp<exec::MapGroupsOp>();
-  if (!findsExtremes(extremes))
-    extremes = {};
-  for (auto draw : result.getParentBlock()->getOps<exec::DrawOp>())
-    sketch.draw = draw;
-  Value source = extremes ? extremes.getInput() : result;
-  Indices from = startGrid(source), to = from;
-  for (int64_t axis : extremes ? extremes.getAxes() : ArrayRef<int64_t>()) {
-    to[axis].number = static_cast<int64_t>(extremes.getGroupSize().value_or(0));
-    if (!extremes.getGroupSize())
-      to[axis].axis.reset();
-  }
-
-  GridSketch::Window output;
-  AffineMap map;
-  compute([&] {
-    Value value = emit(source, from);
-    std::tie(output, map) = addWindow(result, to);
-    output.buffer.setZeroed(extremes);
-    if (extremes)
-      tiled::KeepExtremeOp::create(b, value, output.buffer, getEvery(output),
-                                   extremes.getIsSigned());
-    else
-      tiled::StoreOp::create(b, value, output.buffer);
-  });
-  b.setInsertionPointAfter(sketch.tiles);
-  tiled::CopyOutOp::create(b, output.buffer, map);
-  tiled::WaitOp::create(b, output.buffer);
-  if (hasFailed)
-    return failure();
-  return sketch;
-}
-
-FailureOr<GridSketch> quant_peft::sketchGrid(func::FuncOp kernel) {
-  return GridBuilder(kernel).run();
 }

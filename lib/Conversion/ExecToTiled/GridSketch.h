@@ -17,7 +17,32 @@ namespace mlir::quant_peft {
 
 /// A grid with all of its ops, and what limits its tiles and blocks.
 struct GridSketch {
-  /// A buffer for blocks of an array.
+  struct Axis {
+    enum Kind : uint8_t {
+      /// Its tile is that of the options.
+      Usual,
+      /// Its tile is one element.
+      Stepped,
+      /// The same, but its blocks lie along a TPU's lanes.
+      Listed,
+      /// Its tile is the whole block, which keeps chains of additions short.
+      Reduced,
+      /// Of a dot: so is this tile by default, for which weights are decoded
+      /// once.
+      Rows,
+      /// Of a dot: its tile fills a TPU's lanes, and holds whole groups.
+      Contracted
+    } kind;
+    std::optional<int64_t> longestBlock = std::nullopt;
+  };
+
+  /// A buffer that holds one tile along some axes.
+  struct Temporary {
+    tiled::AllocOp buffer;
+    SmallVector<int64_t> axes;
+  };
+
+  /// A buffer for blocks of an array, or for an accumulator.
   struct Window {
     tiled::AllocOp buffer;
     /// For each axis of the grid, the elements that share one of the buffer, or
@@ -26,10 +51,13 @@ struct GridSketch {
   };
 
   tiled::GridOp grid;
-  tiled::TilesOp tiles;
-  /// The leading axes that only bring the grid's rank up to 2.
+  SmallVector<Axis> axes = {};
+  /// The leading axes, to which the options do not apply.
   int64_t padding = 0;
   SmallVector<Window> windows = {};
+  SmallVector<Temporary> temporaries = {};
+  /// Whether a value may pass through `scratch`.
+  bool canStage = false;
   /// Holds one tile: the words of `draw`, or else a staged value. May be null.
   tiled::AllocOp scratch = {};
   exec::DrawOp draw = {};

@@ -4,22 +4,25 @@
 //
 //===----------------------------------------------------------------------===//
 //
-// Local memory holds two slots for each window, and then the scratch buffer. A
-// block that is left to us is the largest that fits, growing from the last
-// axis, and has the shape that Pallas asks of blocks on a TPU.
+// Local memory holds the windows, and then what lives as long as a tile. A
+// block that is left to us moves the fewest bytes, is as large as fits, and has
+// the shape that Pallas asks of blocks on a TPU.
 //
 //===----------------------------------------------------------------------===//
 
 #include "GridSketch.h"
 
 #include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 #include <numeric>
 
 using namespace mlir;
 using namespace mlir::quant_peft;
 using llvm::divideCeilSigned;
+using tiled::assume;
 using Shape = SmallVector<int64_t>;
+using Axis = GridSketch::Axis;
 
 static constexpr std::array<int64_t, 2> tpuTile = {tiled::sublanes,
                                                    tiled::lanes};
@@ -28,8 +31,8 @@ static constexpr int64_t minStagedBytes = 512;
 static constexpr int64_t maxLocalMemory = 1 << 30, maxAlignment = 4096;
 /// Stands for any extent that cannot fit.
 static constexpr int64_t tooLong = maxLocalMemory + 1;
-/// A dynamic last axis may be short, so it leaves room for the others.
-static constexpr int64_t dynamicRow = 2048;
+/// Bounds the search on arrays of many axes.
+static constexpr int64_t maxTrials = 1 << 14;
 
 static ArrayRef<int64_t> getTile(const TilingOptions &options) {
   return options.tile.empty() ? ArrayRef<int64_t>(tpuTile) : options.tile;
@@ -107,9 +110,18 @@ private:
   int64_t getGroupMultiple(int64_t axis) const;
   void chooseTile(int64_t groupsPerRow);
   LogicalResult chooseSmallestBlock();
+  /// Whether the block's extent on `axis` is left to us.
+  bool isFree(int64_t axis) const {
+    return given.empty() || axis < sketch.padding;
+  }
+  int64_t getLongestBlock(int64_t axis) const;
   void growBlock(int64_t budget);
+  /// Tries each number of blocks on `axes`, and keeps what is best in `best`.
+  void search(ArrayRef<int64_t> axes, int64_t budget);
+  void chooseBlock(int64_t budget);
   void fitTileToScratch(int64_t bytes);
-  Shape chooseOrder();
+  /// `wanted`, with the axes that the result lacks moved to the end.
+  Shape completeOrder(ArrayRef<int64_t> wanted) const;
   void placeBuffers();
 
   int64_t align(int64_t bytes) const {
@@ -121,6 +133,9 @@ private:
                  exec::getElementBytes(buffer.getType().getElementType())));
   }
   Shape getShape(const GridSketch::Window &window) const;
+  /// The tile, as far as the block decides it.
+  Shape fitTileToBlock() const;
+  /// Of all buffers but `scratch`.
   int64_t countWindowBytes() const;
 
   GridSketch &sketch;
@@ -132,6 +147,13 @@ private:
   Shape step, whole;
   /// Empty if the block is left to us.
   Shape given;
+
+  struct Choice {
+    Shape block, order;
+    /// The bytes that are moved, and then the steps.
+    std::pair<double, double> cost = {INFINITY, INFINITY};
+  } best;
+  int64_t trials = 0;
 };
 } // namespace
 
@@ -161,11 +183,26 @@ Shape MemoryPlanner::getShape(const GridSketch::Window &window) const {
   return shape;
 }
 
+Shape MemoryPlanner::fitTileToBlock() const {
+  Shape fitted = tile;
+  for (auto [axis, length, extent] : llvm::zip(sketch.axes, fitted, block))
+    if (axis.kind == Axis::Reduced ||
+        (axis.kind == Axis::Rows && options.tile.empty()))
+      length = extent;
+  return fitted;
+}
+
 int64_t MemoryPlanner::countWindowBytes() const {
   int64_t bytes = 0;
+  auto add = [&](tiled::AllocOp buffer, ArrayRef<int64_t> shape) {
+    bytes =
+        std::min<int64_t>(bytes + buffer.getSlots() * countBytes(buffer, shape),
+                          int64_t(1) << 60);
+  };
   for (const GridSketch::Window &window : sketch.windows)
-    bytes = std::min(bytes + 2 * countBytes(window.buffer, getShape(window)),
-                     int64_t(1) << 60);
+    add(window.buffer, getShape(window));
+  for (const GridSketch::Temporary &temporary : sketch.temporaries)
+    add(temporary.buffer, tiled::keepAxes(fitTileToBlock(), temporary.axes));
   return bytes;
 }
 
@@ -176,9 +213,12 @@ void MemoryPlanner::chooseTile(int64_t groupsPerRow) {
   for (int64_t axis : llvm::seq(rank)) {
 
     int64_t groups = getGroupMultiple(axis), usual = 1;
+    Axis::Kind kind = sketch.axes[axis].kind;
     if (axis == rank - 1)
       usual =
           findMultiple(multiply(groups, groupsPerRow, tooLong), tiled::lanes);
+    else if (kind == Axis::Listed)
+      usual = tiled::lanes;
     else if (axis == rank - 2)
       usual = tiled::sublanes;
     int64_t unit = sketch.draw && axis >= sketch.padding
@@ -188,7 +228,12 @@ void MemoryPlanner::chooseTile(int64_t groupsPerRow) {
     int64_t &length = tile[axis];
     if (unit) {
       length = unit;
+    } else if (kind == Axis::Stepped || kind == Axis::Listed) {
+      length = 1;
+      usual = findMultiple(usual, groups);
     } else {
+      if (kind == Axis::Contracted)
+        length = tiled::lanes;
       length = findMultiple(
           length,
           given.empty() && groups > 1 && axis == rank - 1 ? usual : groups);
@@ -211,23 +256,39 @@ LogicalResult MemoryPlanner::chooseSmallestBlock() {
     return failure();
   block.clear();
   for (int64_t axis : llvm::seq(rank))
-    block.push_back(
-        std::min(given.empty() ? step[axis] : roundUp(given[axis], tile[axis]),
-                 whole[axis]));
+    block.push_back(std::min(
+        isFree(axis)
+            ? step[axis]
+            : roundUp(given[axis], sketch.axes[axis].kind == Axis::Stepped
+                                       ? step[axis]
+                                       : tile[axis]),
+        whole[axis]));
   return success();
+}
+
+/// A dynamic axis may be short, so it leaves room for the others.
+int64_t MemoryPlanner::getLongestBlock(int64_t axis) const {
+  int64_t limit =
+      std::min(whole[axis], sketch.axes[axis].longestBlock.value_or(tooLong));
+  bool yields = !sketch.temporaries.empty() ||
+                (axis == rank - 1 &&
+                 ArrayRef(block).drop_back() != ArrayRef(whole).drop_back());
+  return ShapedType::isDynamic(extents[axis]) && yields
+             ? std::min(limit, roundUp(tiled::assumedExtent, step[axis]))
+             : limit;
 }
 
 void MemoryPlanner::growBlock(int64_t budget) {
   for (int64_t axis : llvm::reverse(llvm::seq(rank))) {
-    int64_t limit = whole[axis];
-    if (axis == rank - 1 && ShapedType::isDynamic(extents[axis]) &&
-        ArrayRef(block).drop_back() != ArrayRef(whole).drop_back())
-      limit = roundUp(dynamicRow, step[axis]);
+    if (!isFree(axis))
+      continue;
+    int64_t limit = getLongestBlock(axis);
     auto fits = [&](int64_t steps) {
       block[axis] = std::min(steps * step[axis], limit);
       return countWindowBytes() <= budget;
     };
-    int64_t low = 1, high = divideCeilSigned(limit, step[axis]);
+    int64_t low = divideCeilSigned(block[axis], step[axis]),
+            high = divideCeilSigned(limit, step[axis]);
     while (low < high) {
       int64_t middle = (low + high + 1) / 2;
       if (fits(middle))
@@ -237,6 +298,46 @@ void MemoryPlanner::growBlock(int64_t budget) {
     }
     fits(low);
   }
+}
+
+void MemoryPlanner::search(ArrayRef<int64_t> axes, int64_t budget) {
+  llvm::SaveAndRestore saved(block);
+  if (!axes.empty()) {
+    int64_t axis = axes.front(), extent = assume(extents[axis]);
+    // From the shortest block on, each that needs fewer steps than the last.
+    while (countWindowBytes() <= budget && trials < maxTrials) {
+      search(axes.drop_front(), budget);
+      int64_t steps = divideCeilSigned(extent, block[axis]);
+      if (steps == 1 || block[axis] >= getLongestBlock(axis))
+        return;
+      block[axis] =
+          std::min(roundUp(divideCeilSigned(extent, steps - 1), step[axis]),
+                   getLongestBlock(axis));
+    }
+    return;
+  }
+  ++trials;
+  growBlock(budget);
+  double steps = 1;
+  for (auto [extent, length] : llvm::zip(extents, block))
+    steps *= divideCeilSigned(assume(extent), length);
+  SmallVector<Shape, 2> orders = {completeOrder(options.gridOrder)};
+  if (options.gridOrder.empty() && sketch.axes[rank - 2].kind == Axis::Rows)
+    orders.push_back(completeOrder({1, 0}));
+  for (const Shape &order : orders)
+    if (std::pair cost(grid.countMovedBytes(block, order), steps);
+        cost < best.cost)
+      best = {block, order, cost};
+}
+
+/// A longer last axis never moves more, so that one just takes what is left.
+void MemoryPlanner::chooseBlock(int64_t budget) {
+  search({}, budget);
+  if (best.cost.first > grid.countMovedBytes(Shape(rank, tooLong), best.order))
+    search(llvm::filter_to_vector(llvm::seq(rank - 1),
+                                  [&](int64_t axis) { return isFree(axis); }),
+           budget);
+  block = best.block;
 }
 
 /// Values are staged a tile at a time, so the tile takes the scratch's size.
@@ -250,17 +351,18 @@ void MemoryPlanner::fitTileToScratch(int64_t bytes) {
         findDivisor(block[axis] / tile[axis], capacity / countElements(tile));
 }
 
-Shape MemoryPlanner::chooseOrder() {
-  int64_t shift = rank - std::ssize(options.gridOrder);
+Shape MemoryPlanner::completeOrder(ArrayRef<int64_t> wanted) const {
+  int64_t shift = rank - std::ssize(wanted);
   Shape order =
       llvm::to_vector(llvm::seq<int64_t>(std::max<int64_t>(shift, 0)));
-  for (int64_t axis : options.gridOrder)
+  for (int64_t axis : wanted)
     if (axis + shift >= 0)
       order.push_back(axis + shift);
-  auto isSequential = [&](int64_t axis) { return grid.isSequential(axis); };
-  Shape last = llvm::filter_to_vector(order, isSequential);
-  llvm::erase_if(order, isSequential);
-  order.append(last);
+  tiled::GridOp op = grid;
+  AffineMap written = op.getCopyOut().getMap();
+  std::ranges::stable_partition(order, [&](int64_t axis) {
+    return written.isFunctionOfDim(axis) || extents[axis] == 1;
+  });
   return order;
 }
 
@@ -273,6 +375,8 @@ void MemoryPlanner::placeBuffers() {
   };
   for (const GridSketch::Window &window : sketch.windows)
     place(window.buffer, getShape(window));
+  for (const GridSketch::Temporary &temporary : sketch.temporaries)
+    place(temporary.buffer, tiled::keepAxes(tile, temporary.axes));
   if (sketch.scratch)
     place(sketch.scratch, tile);
 }
@@ -317,8 +421,8 @@ LogicalResult MemoryPlanner::run() {
            << ", but has " << options.localMemory;
   if (!options.scratch && countWindowBytes() + tileBytes <= room)
     reserved = std::max(reserved, tileBytes);
-  if (given.empty())
-    growBlock(room - reserved);
+  chooseBlock(room - reserved);
+  tile = fitTileToBlock();
 
   int64_t largest = smallest;
   if (isElastic) {
@@ -335,12 +439,18 @@ LogicalResult MemoryPlanner::run() {
     fitTileToScratch(reserved);
   }
   grid.setBlock(block);
-  grid.setOrder(chooseOrder());
+  grid.setOrder(best.order);
   grid.setMemory(options.localMemory);
   grid.setAlignment(options.alignment);
   if (sketch.scratch)
     grid.setScratch(Shape{smallest, reserved, largest});
-  sketch.tiles.setShape(tile);
+  for (auto tiles : grid.getOps<tiled::TilesOp>()) {
+    Shape shape = tile;
+    for (auto [number, axis] : llvm::enumerate(sketch.axes))
+      if (axis.kind == Axis::Reduced && tiles.runsOnce())
+        shape[number] = 1;
+    tiles.setShape(shape);
+  }
   placeBuffers();
   return success();
 }

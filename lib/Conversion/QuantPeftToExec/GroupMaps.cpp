@@ -5,8 +5,8 @@
 //===----------------------------------------------------------------------===//
 
 #include "TunedLowerings.h"
+#include "quant-peft/Codegen/Builders/PlainQuantizer.h"
 #include "quant-peft/Conversion/QuantPeftToLinalg/Lowerings.h"
-#include "quant-peft/Conversion/QuantPeftToLinalg/Quantization.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
 
 using namespace mlir;

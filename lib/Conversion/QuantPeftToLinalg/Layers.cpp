@@ -4,8 +4,8 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "quant-peft/Codegen/Builders/PlainQuantizer.h"
 #include "quant-peft/Conversion/QuantPeftToLinalg/Lowerings.h"
-#include "quant-peft/Conversion/QuantPeftToLinalg/Quantization.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
@@ -19,6 +19,7 @@ Value quant_peft::lower(TensorBuilder &b, LayerOpInterface op) {
     quantizer.requireScaleFits(op, quantized.getScale(), kernel);
     kernel = quantizer.dequantize(kernel, quantized.getScale(), b.getF32Type());
     if (quantized.getInt8Activations()) {
+      input = b.repeatForKernel(contraction, input, kernel);
       auto blocks = SchemeAttr::getBuiltIn(b.getContext(), "int8")
                         .withGroups(activationBlockSize);
       axes = Contraction::findAxes(contraction.getKernelLabels(axes),
@@ -34,16 +35,19 @@ Value quant_peft::lower(TensorBuilder &b, LayerOpInterface op) {
                    contraction.getBiasLabels(), resultType);
 }
 
-Value quant_peft::lower(TensorBuilder &b, EmbedOp op) {
-  TensorBuilder::Shape shape = b.getShape(op.getIds()),
-                       table = b.getShape(op.getTable());
+Value quant_peft::lookUpRows(TensorBuilder &b, Value rows, Value ids) {
+  TensorBuilder::Shape shape = b.getShape(ids), table = b.getShape(rows);
   int64_t firstFeature = std::ssize(shape);
   shape.append(table.begin() + 1, table.end());
-  return b.generate(shape, b.whole(op.getIds()), [&](ArrayRef<Term> id) {
+  return b.generate(shape, b.whole(ids), [&](ArrayRef<Term> id) {
     SmallVector<Value> position = {
         id[0].to(b.getIndexType()).clamp(0, b.term(table.front()) - 1)};
     for (int64_t loop : llvm::seq<int64_t>(firstFeature, std::ssize(shape)))
       position.push_back(b.loopIndex(loop));
-    return b.extract(op.getTable(), position);
+    return b.extract(rows, position);
   });
+}
+
+Value quant_peft::lower(TensorBuilder &b, EmbedOp op) {
+  return lookUpRows(b, op.getTable(), op.getIds());
 }

@@ -29,29 +29,20 @@ using Values = SmallVector<Value>;
 
 /// Nothing for an op that is left to the plain lowering.
 static FailureOr<Values> lowerOp(TiledBuilder &b, Operation *op) {
-  auto refuse = [&](StringRef form = "") {
-    return emitError(op->getLoc())
-           << "the tiled target lacks '" << op->getName() << "'" << form
-           << "; use --target cpu or cuda";
-  };
-  if (auto scheme = op->getAttrOfType<SchemeAttr>("scheme");
-      scheme && scheme.getNumScaleParts() > 1)
-    return refuse(scheme.hasOffsets() ? " with offsets" : " with block scales");
   return TypeSwitch<Operation *, FailureOr<Values>>(op)
-      .Case<WeightOp, WrapKeyOp, KeyDataOp, AffineDequantizeOp>(
-          [](Operation *) { return Values(); })
-      .Case<AffineQuantizeOp, QuantizeOp, DequantizeOp, SimulateQuantOp>(
+      .Case<AffineQuantizeOp, QuantizeOp, DequantizeOp, SimulateQuantOp,
+            ScatterOp, PruneOp, ResetOptimizerOp>(
           [&](auto known) { return Values{lowerForTiles(b, known)}; })
       .Case<KeyOp, ToPallasKeyOp, SplitOp, FoldInOp, Threefry2x32Op,
             Philox4x32Op, BitsOp, UniformOp, BernoulliOp, NormalOp, DropoutOp,
             BlockedFoldInOp, SampleBlockOp>(
           [&](auto known) { return Values{lower(b, known)}; })
-      .Case<PruneOp, ResetOptimizerOp>([&](auto prune) -> FailureOr<Values> {
-        if (prune.getMethod() == PruneMethod::Magnitude)
-          return refuse(" by magnitude");
-        return lower(b, prune);
+      .Case([&](SortOp) {
+        return emitError(op->getLoc())
+               << "the tiled target lacks '" << op->getName()
+               << "'; use --target cpu or cuda";
       })
-      .Default([&](Operation *) { return refuse(); });
+      .Default([](Operation *) { return Values(); });
 }
 
 namespace {

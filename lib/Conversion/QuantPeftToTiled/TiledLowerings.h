@@ -11,6 +11,9 @@
 
 #include "quant-peft/Dialect/Exec/Exec.h"
 
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
 namespace mlir::quant_peft {
 
 /// Keeps every sample in its own shape, since a reshape would end a kernel.
@@ -41,6 +44,28 @@ Value lowerForTiles(TensorBuilder &b, AffineQuantizeOp op);
 SmallVector<Value> lowerForTiles(TensorBuilder &b, QuantizeOp op);
 Value lowerForTiles(TensorBuilder &b, DequantizeOp op);
 Value lowerForTiles(TensorBuilder &b, SimulateQuantOp op);
+Value lowerForTiles(TensorBuilder &b, ScatterOp op);
+SmallVector<Value> lowerForTiles(LoweringBuilder &b, PruneOp op);
+SmallVector<Value> lowerForTiles(LoweringBuilder &b, ResetOptimizerOp op);
+
+/// `codes` as `f32`, by ops that join the kernels that read them.
+Value decodeForTiles(TensorBuilder &b, SchemeAttr scheme, Value codes,
+                     Value scale, ArrayRef<int64_t> axes);
+
+/// What `int8_activations` does to `input` along `axis`.
+Value roundActivationsForTiles(TensorBuilder &b, Value input, int64_t axis);
+
+/// The sum of a contraction of floats as a dot, or null if it has no axis that
+/// could be a dot's columns.
+Value buildDot(TensorBuilder &b, const Contraction &contraction, Value input,
+               Value kernel, Type sumType);
+
+/// Turns each read of `op` that no block could serve into an `exec.take`.
+void extractLookups(linalg::LinalgOp op);
+
+/// An `exec.scatter` for a loop that updates one element of a line in each
+/// step. Null for any other.
+Value raiseUpdates(TensorBuilder &b, scf::ForOp loop);
 
 } // namespace mlir::quant_peft
 

@@ -5,9 +5,9 @@
 //===----------------------------------------------------------------------===//
 
 #include "TiledLowerings.h"
+#include "quant-peft/Codegen/Builders/PlainQuantizer.h"
 #include "quant-peft/Conversion/QuantPeftToLinalg/Affine.h"
 #include "quant-peft/Conversion/QuantPeftToLinalg/Lowerings.h"
-#include "quant-peft/Conversion/QuantPeftToLinalg/Quantization.h"
 
 #include "quant-peft/Dialect/Tiled/Tiled.h"
 
@@ -52,7 +52,16 @@ TiledQuantizer::TiledQuantizer(TensorBuilder &builder, SchemeAttr scheme,
 Value TiledQuantizer::merge(Value tensor) {
   if (order.empty() || !tensor)
     return tensor;
-  return b.mergeAxes(b.transpose(tensor, order), axes.front());
+  // Scales may have one more axis, for their parts.
+  TensorBuilder::Shape shape = b.getShape(tensor);
+  SmallVector<int64_t> all = order;
+  if (shape.size() == order.size())
+    return b.mergeAxes(b.transpose(tensor, order), axes.front());
+  all.push_back(std::ssize(order));
+  tensor = b.transpose(tensor, all);
+  shape = b.getShape(tensor);
+  shape.erase(shape.begin() + axes.front(), shape.end() - 2);
+  return b.reshape(tensor, shape);
 }
 
 Value TiledQuantizer::split(Value tensor, ArrayRef<OpFoldResult> shape) {
@@ -68,9 +77,13 @@ Value TiledQuantizer::split(Value tensor, ArrayRef<OpFoldResult> shape) {
 Value TiledQuantizer::splitScale(Value scale) {
   if (order.empty())
     return scale;
-  TensorBuilder::Shape shape(order.size(), b.getIndexAttr(1));
-  shape[order.back()] = b.getShape(scale).back();
-  return split(scale, shape);
+  TensorBuilder::Shape shape = b.getShape(scale);
+  shape.insert(shape.begin() + axes.front(), order.size() - axes.front() - 1,
+               b.getIndexAttr(1));
+  SmallVector<int64_t> back = invertPermutationVector(order);
+  if (shape.size() > order.size())
+    back.push_back(std::ssize(order));
+  return b.transpose(b.reshape(scale, shape), back);
 }
 
 Value TiledQuantizer::findExtremes(Value input) {
@@ -113,6 +126,23 @@ Value quant_peft::lowerForTiles(TensorBuilder &b, DequantizeOp op) {
                          b.getShape(op.getCodes()));
 }
 
+Value quant_peft::decodeForTiles(TensorBuilder &b, SchemeAttr scheme,
+                                 Value codes, Value scale,
+                                 ArrayRef<int64_t> axes) {
+  Value values =
+      PlainQuantizer(b, scheme, axes).dequantize(codes, scale, b.getF32Type());
+  SmallVector<Value> pending = {values};
+  while (!pending.empty()) {
+    Value next = pending.pop_back_val();
+    auto op = next.getDefiningOp<linalg::GenericOp>();
+    if (!op || next == codes || next == scale)
+      continue;
+    op->setDiscardableAttr(tiled::decodesAttrName, b.getUnitAttr());
+    llvm::append_range(pending, op.getInputs());
+  }
+  return values;
+}
+
 Value quant_peft::lowerForTiles(TensorBuilder &b, SimulateQuantOp op) {
   SchemeAttr scheme = op.resolveScheme();
   if (!scheme)
@@ -123,6 +153,14 @@ Value quant_peft::lowerForTiles(TensorBuilder &b, SimulateQuantOp op) {
   TiledQuantizer quantizer(b, scheme, axes, op.getType().getRank());
   return quantizer.split(quantizer.simulate(quantizer.merge(op.getInput())),
                          b.getShape(op.getInput()));
+}
+
+Value quant_peft::roundActivationsForTiles(TensorBuilder &b, Value input,
+                                           int64_t axis) {
+  auto blocks = SchemeAttr::getBuiltIn(b.getContext(), "int8")
+                    .withGroups(activationBlockSize);
+  return TiledQuantizer(b, blocks, axis, getTensorType(input).getRank())
+      .roundActivations(input);
 }
 
 /// As on Ascend, the shifted values pass through scratch memory.

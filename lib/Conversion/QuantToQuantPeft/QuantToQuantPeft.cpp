@@ -4,9 +4,12 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "QuantizedStablehlo.h"
+
 #include "quant-peft/Codegen/Builders/TensorBuilder.h"
 #include "quant-peft/Conversion/Passes.h"
 
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Quant/IR/Quant.h"
@@ -22,122 +25,166 @@ using namespace mlir;
 using namespace mlir::quant_peft;
 
 namespace {
-/// A quantized tensor's type, as our ops take it.
-struct Quantization {
-  SchemeAttr scheme;
-  SmallVector<int64_t> axes;
-  DenseElementsAttr scale;
-};
+/// The parameters of any uniform type, on tensors of one shape.
+class Uniform {
+public:
+  static FailureOr<Uniform> get(Operation *op, Type type);
 
-/// The parameters of any uniform type.
-struct Parameters {
-  SmallVector<double> steps;
-  SmallVector<int64_t> shape;
-  bool hasZeroPoint = false;
-  /// By axis, where there are several groups of several elements.
-  SmallVector<std::pair<int64_t, int64_t>> groups = {};
+  Value quantize(TensorBuilder &b, Value values) const;
+  Value dequantize(TensorBuilder &b, Value codes) const;
+
+private:
+  /// `tensor`, with the static extents that its number of scales implies.
+  Value refineShape(TensorBuilder &b, Value tensor) const;
+  Value buildConstant(TensorBuilder &b, ArrayRef<double> numbers,
+                      ArrayRef<int64_t> extents, Type type) const;
+  /// Calls `body` with each element, its step and its zero point.
+  Value map(TensorBuilder &b, Value tensor, TensorBuilder::Body body) const;
+  /// Null if no scheme has these values.
+  Value buildDequantizeOp(TensorBuilder &b, Value codes) const;
+
+  quant::QuantizedType type;
+  SmallVector<double> steps, zeros;
+  /// Of the parameters, and of the block that shares each.
+  SmallVector<int64_t> shape, block;
 };
 } // namespace
 
-static std::optional<Parameters> readParameters(RankedTensorType tensor) {
-  Parameters found{{}, SmallVector<int64_t>(tensor.getRank(), 1)};
-  auto isNotZero = [](const auto &point) { return point != 0; };
-  if (auto whole =
-          dyn_cast<quant::UniformQuantizedType>(tensor.getElementType())) {
+FailureOr<Uniform> Uniform::get(Operation *op, Type type) {
+  auto tensor = dyn_cast<RankedTensorType>(type);
+  Type element = tensor ? tensor.getElementType() : Type();
+  Uniform found;
+  found.shape = found.block =
+      SmallVector<int64_t>(tensor ? tensor.getRank() : 0, 1);
+  if (auto whole = dyn_cast_if_present<quant::UniformQuantizedType>(element)) {
     found.steps = {whole.getScale()};
-    found.hasZeroPoint = whole.getZeroPoint() != 0;
-  } else if (auto perAxis = dyn_cast<quant::UniformQuantizedPerAxisType>(
-                 tensor.getElementType())) {
+    found.zeros = {static_cast<double>(whole.getZeroPoint())};
+  } else if (auto perAxis =
+                 dyn_cast_if_present<quant::UniformQuantizedPerAxisType>(
+                     element);
+             perAxis && perAxis.getQuantizedDimension() < tensor.getRank()) {
     found.steps.assign(perAxis.getScales());
+    llvm::append_range(found.zeros, perAxis.getZeroPoints());
     found.shape[perAxis.getQuantizedDimension()] = std::ssize(found.steps);
-    found.hasZeroPoint = llvm::any_of(perAxis.getZeroPoints(), isNotZero);
-  } else if (auto blocks = dyn_cast<quant::UniformQuantizedSubChannelType>(
-                 tensor.getElementType())) {
+  } else if (auto blocks =
+                 dyn_cast_if_present<quant::UniformQuantizedSubChannelType>(
+                     element);
+             blocks &&
+             blocks.getScales().getType().getRank() == tensor.getRank()) {
     for (const APFloat &step : blocks.getScales().getValues<APFloat>())
       found.steps.push_back(step.convertToDouble());
+    for (const APInt &zero : blocks.getZeroPoints().getValues<APInt>())
+      found.zeros.push_back(zero.roundToDouble(blocks.isSigned()));
     found.shape.assign(blocks.getScales().getType().getShape());
-    found.hasZeroPoint =
-        llvm::any_of(blocks.getZeroPoints().getValues<APInt>(), isNotZero);
     for (auto [axis, size] : blocks.getBlockSizeInfo())
-      if (size > 1 && found.shape[axis] > 1)
-        found.groups.emplace_back(axis, size);
+      if (axis < tensor.getRank())
+        found.block[axis] = size;
   } else {
-    return std::nullopt;
+    return emitError(op->getLoc())
+           << "no scheme matches " << type
+           << ": it is no ranked tensor of a uniform type";
   }
+  found.type = cast<quant::QuantizedType>(element);
+  for (auto [extent, count, size] :
+       llvm::zip(tensor.getShape(), found.shape, found.block))
+    if (count > 1 && !mayBeEqual(extent, count * size))
+      return emitError(op->getLoc()) << type << " has " << count
+                                     << " scales for " << extent << " elements";
   return found;
 }
 
-static FailureOr<Quantization> describe(Operation *op, Type type) {
-  auto refuse = [&](StringRef reason) {
-    return emitError(op->getLoc())
-           << "no scheme matches " << type << ": " << reason;
-  };
-  auto tensor = dyn_cast<RankedTensorType>(type);
-  std::optional<Parameters> parameters =
-      tensor ? readParameters(tensor) : std::nullopt;
-  if (!parameters)
-    return refuse("it is no ranked tensor of a uniform type");
-  auto element = cast<quant::QuantizedType>(tensor.getElementType());
-  unsigned bits = element.getStorageTypeIntegralWidth();
-  if (!element.isSigned() || (bits != 4 && bits != 8) ||
-      parameters->hasZeroPoint)
-    return refuse("its codes are not signed 4 or 8 bits around zero");
-  if (parameters->groups.size() > 1 || element.getExpressedType().isF64())
-    return refuse("it has blocks along several axes, or stands for f64");
-  // Our schemes divide by their scale.
-  auto scales = llvm::map_to_vector(parameters->steps, [](double step) {
-    return static_cast<float>(1 / step);
-  });
-  if (!llvm::all_of(scales, [](float scale) { return std::isnormal(scale); }))
-    return refuse("the reciprocal of a scale does not fit in f32");
-
-  Builder b(op->getContext());
-  auto scheme =
-      SchemeAttr::getBuiltIn(b.getContext(), bits == 4 ? "int4" : "int8");
-  if (!parameters->groups.empty())
-    scheme = scheme.withGroups(parameters->groups.front().second);
-  return Quantization{
-      scheme, llvm::to_vector(llvm::make_first_range(parameters->groups)),
-      DenseElementsAttr::get(
-          RankedTensorType::get(parameters->shape, b.getF32Type()),
-          ArrayRef(scales))};
+Value Uniform::refineShape(TensorBuilder &b, Value tensor) const {
+  SmallVector<int64_t> known(getTensorType(tensor).getShape());
+  for (auto [extent, count, size] : llvm::zip(known, shape, block))
+    if (count > 1)
+      extent = count * size;
+  return b.castTo(tensor, getTensorType(tensor).clone(known));
 }
 
-/// `tensor`, with the static extents that its number of scales implies.
-static Value refineShape(TensorBuilder &b, Value tensor,
-                         const Quantization &form) {
-  SmallVector<int64_t> shape(getTensorType(tensor).getShape());
-  for (auto [axis, extent, scales] :
-       llvm::enumerate(shape, form.scale.getType().getShape()))
-    if (ShapedType::isDynamic(extent) && scales > 1)
-      extent = scales * (llvm::is_contained(form.axes, axis)
-                             ? form.scheme.getGroupSize()
-                             : 1);
-  return b.createOrFold<tensor::CastOp>(getTensorType(tensor).clone(shape),
-                                        tensor);
+Value Uniform::buildConstant(TensorBuilder &b, ArrayRef<double> numbers,
+                             ArrayRef<int64_t> extents, Type element) const {
+  return arith::ConstantOp::create(
+      b, DenseElementsAttr::get(
+             RankedTensorType::get(extents, element),
+             llvm::map_to_vector(numbers, [&](double number) {
+               return b.getFloatAttr(element, number).getValue();
+             })));
+}
+
+Value Uniform::map(TensorBuilder &b, Value tensor,
+                   TensorBuilder::Body body) const {
+  tensor = refineShape(b, tensor);
+  SmallVector<TensorBuilder::Access> inputs = {b.whole(tensor)};
+  for (ArrayRef<double> numbers : {ArrayRef(steps), ArrayRef(zeros)}) {
+    inputs.push_back(b.broadcasting(
+        buildConstant(b, numbers, shape, type.getExpressedType())));
+    for (auto [index, size] : llvm::zip(inputs.back().indices, block))
+      index = index.floorDiv(size);
+  }
+  return b.generate(b.getShape(tensor), inputs, body);
+}
+
+/// In the order of StableHLO's specification, which decides ties.
+Value Uniform::quantize(TensorBuilder &b, Value values) const {
+  return map(b, values, [&](ArrayRef<Term> x) {
+    int64_t lowest = type.getStorageTypeMin(),
+            highest = type.getStorageTypeMax();
+    bool isWide = type.getStorageTypeIntegralWidth() > 16;
+    Term code =
+        (x[0] / x[1] + x[2]).clamp(lowest, highest).apply<math::RoundEvenOp>();
+    // A bound may have been rounded up to the float's precision.
+    return code.isNaN()
+        .select(x[2], code)
+        .to(b.getIntegerType(isWide ? 64 : 32))
+        .clamp(lowest, highest)
+        .to(type.getStorageType());
+  });
+}
+
+Value Uniform::buildDequantizeOp(TensorBuilder &b, Value codes) const {
+  Type real = type.getExpressedType();
+  unsigned bits = type.getStorageTypeIntegralWidth();
+  auto axes = llvm::filter_to_vector(
+      llvm::seq<int64_t>(std::ssize(shape)),
+      [&](int64_t axis) { return shape[axis] > 1 && block[axis] > 1; });
+  if (!type.isSigned() || (bits != 4 && bits != 8) || axes.size() > 1 ||
+      !isa<Float16Type, BFloat16Type, Float32Type>(real) ||
+      llvm::any_of(zeros, [](double zero) { return zero != 0; }))
+    return {};
+  qpf::Scheme scheme(*qpf::findFormat(bits == 4 ? "int4" : "int8"));
+  scheme.scaling = qpf::Scaling::Step;
+  auto attribute = SchemeAttr::get(b.getContext(), scheme).withScaleType(real);
+  codes = refineShape(b, codes);
+  return DequantizeOp::create(
+      b, getTensorType(codes).clone(real), codes,
+      buildConstant(b, steps, shape, real),
+      axes.empty() ? attribute : attribute.withGroups(block[axes.front()]),
+      axes);
+}
+
+Value Uniform::dequantize(TensorBuilder &b, Value codes) const {
+  if (Value restored = buildDequantizeOp(b, codes))
+    return restored;
+  return map(b, codes, [&](ArrayRef<Term> x) {
+    Type real = x[1].getType();
+    Term code = type.isSigned()
+                    ? x[0].to(real)
+                    : b.term(Value(arith::UIToFPOp::create(b, real, x[0])));
+    return (code - x[2]) * x[1];
+  });
 }
 
 static Type getCodesType(Type type) {
-  return cast<RankedTensorType>(type).clone(
-      cast<quant::QuantizedType>(getElementTypeOrSelf(type)).getStorageType());
+  return quant::QuantizedType::castToStorageType(type);
 }
 
 static LogicalResult convert(quant::QuantizeCastOp op) {
-  FailureOr<Quantization> form = describe(op, op.getType());
-  if (failed(form))
+  FailureOr<Uniform> uniform = Uniform::get(op, op.getType());
+  if (failed(uniform))
     return failure();
   TensorBuilder b(op.getLoc(), op);
-  Value codes = QuantizeOp::create(b, refineShape(b, op.getInput(), *form),
-                                   arith::ConstantOp::create(b, form->scale),
-                                   form->scheme, form->axes)
-                    .getCodes();
-  auto element = cast<quant::QuantizedType>(getElementTypeOrSelf(op.getType()));
-  if (element.hasStorageTypeBounds())
-    codes = b.map(codes, [&](ArrayRef<Term> x) {
-      return x[0].clamp(element.getStorageTypeMin(),
-                        element.getStorageTypeMax());
-    });
-  codes = b.createOrFold<tensor::CastOp>(getCodesType(op.getType()), codes);
+  Value codes =
+      b.castTo(uniform->quantize(b, op.getInput()), getCodesType(op.getType()));
   op.replaceAllUsesWith(
       quant::StorageCastOp::create(b, op.getType(), codes).getResult());
   op.erase();
@@ -145,19 +192,38 @@ static LogicalResult convert(quant::QuantizeCastOp op) {
 }
 
 static LogicalResult convert(quant::DequantizeCastOp op) {
-  FailureOr<Quantization> form = describe(op, op.getInput().getType());
-  if (failed(form))
+  FailureOr<Uniform> uniform = Uniform::get(op, op.getInput().getType());
+  if (failed(uniform))
     return failure();
   TensorBuilder b(op.getLoc(), op);
   Value codes = quant::StorageCastOp::create(
       b, getCodesType(op.getInput().getType()), op.getInput());
-  codes = refineShape(b, codes, *form);
-  Value values = DequantizeOp::create(
-      b, getTensorType(codes).clone(getElementTypeOrSelf(op.getType())), codes,
-      arith::ConstantOp::create(b, form->scale), form->scheme, form->axes);
-  op.replaceAllUsesWith(b.createOrFold<tensor::CastOp>(op.getType(), values));
+  Value values = b.castTo(uniform->dequantize(b, codes), op.getType());
+  if (auto rounding = op.getInput().getDefiningOp<quant::QuantizeCastOp>()) {
+    values = b.map({rounding.getInput(), values},
+                   [](ArrayRef<Term> x) { return x[1]; });
+    values.getDefiningOp()->setDiscardableAttr(straightThroughAttrName,
+                                               b.getUnitAttr());
+  }
+  op.replaceAllUsesWith(values);
   op.erase();
   return success();
+}
+
+static void markUnsigned(func::FuncOp function) {
+  auto mark = [](Type type, function_ref<void(StringRef, Attribute)> set) {
+    auto element = dyn_cast<quant::QuantizedType>(getElementTypeOrSelf(type));
+    if (element && !element.isSigned())
+      set(unsignedAttrName, UnitAttr::get(type.getContext()));
+  };
+  for (auto [number, type] : llvm::enumerate(function.getArgumentTypes()))
+    mark(type, [&](StringRef name, Attribute value) {
+      function.setArgAttr(number, name, value);
+    });
+  for (auto [number, type] : llvm::enumerate(function.getResultTypes()))
+    mark(type, [&](StringRef name, Attribute value) {
+      function.setResultAttr(number, name, value);
+    });
 }
 
 namespace {
@@ -165,15 +231,18 @@ struct ConvertQuantToQuantPeft
     : quant_peft::impl::ConvertQuantToQuantPeftPassBase<
           ConvertQuantToQuantPeft> {
   void runOnOperation() override {
-    WalkResult walked = getOperation().walk([](Operation *op) -> WalkResult {
-      if (auto quantize = dyn_cast<quant::QuantizeCastOp>(op))
-        return convert(quantize);
-      if (auto dequantize = dyn_cast<quant::DequantizeCastOp>(op))
-        return convert(dequantize);
-      return success();
-    });
-    if (walked.wasInterrupted())
+    // A `dcast` comes first, while it can see the `qcast` that it undoes.
+    auto convertEach = [](auto op) -> WalkResult { return convert(op); };
+    if (failed(expandQuantizedStablehlo(getOperation())) ||
+        getOperation()
+            .walk([&](quant::DequantizeCastOp op) { return convertEach(op); })
+            .wasInterrupted() ||
+        getOperation()
+            .walk([&](quant::QuantizeCastOp op) { return convertEach(op); })
+            .wasInterrupted())
       return signalPassFailure();
+
+    getOperation().walk(markUnsigned);
     AttrTypeReplacer replacer;
     replacer.addReplacement(
         [](quant::QuantizedType type) { return type.getStorageType(); });

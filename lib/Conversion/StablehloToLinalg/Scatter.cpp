@@ -107,7 +107,9 @@ static Value findTargets(TensorBuilder &b, SourceOp &op) {
         });
     Term fits = b.constant(b.getI1Type(), 1);
     for (auto [axis, given] : llvm::zip(axes.started, start)) {
-      Term offset = toIndex(b, given, op.isUnsigned(ofIndices));
+      // Keeps the position, if it is unused too, near the operand's extents.
+      Term offset =
+          toIndex(b, given, op.isUnsigned(ofIndices)).clamp(-1, data[axis]);
       std::optional<int64_t> loop = loops[axis];
       fits = fits & (offset >= 0) &
              (offset <= data[axis] - (loop ? updates[*loop] : b.index(1)));

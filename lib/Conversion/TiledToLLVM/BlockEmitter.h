@@ -49,9 +49,17 @@ struct BlockEmitter {
                        SmallVector<Term> outer = {});
 
   void emitScalarOp(Operation *op);
+
+  /// How many elements of the current tile lie within the grid, by axis.
+  SmallVector<Term> countInTile(tiled::TilesOp tiles);
   // In TiledCopies.cpp.
   void emitCopy(Value array, Address data, AffineMap map, Value buffer,
-                bool isInward);
+                ArrayRef<Term> position, bool isInward);
+
+  // In TiledCombining.cpp.
+  void emitDot(tiled::DotOp op);
+  void emitReduce(tiled::ReduceOp op);
+  void emitScatter(tiled::ScatterOp op);
   // In TiledLanes.cpp.
   void emitCompute(tiled::ComputeOp op);
   void emitDraw(tiled::PrngRandomBitsOp op);

@@ -13,7 +13,8 @@ using namespace mlir;
 using namespace mlir::quant_peft;
 
 void BlockEmitter::emitCopy(Value array, Address data, AffineMap map,
-                            Value buffer, bool isInward) {
+                            Value buffer, ArrayRef<Term> position,
+                            bool isInward) {
   RankedTensorType type =
       cast<tiled::BufferType>(buffer.getType()).getContents();
   ArrayRef<int64_t> shape = type.getShape();
@@ -30,13 +31,13 @@ void BlockEmitter::emitCopy(Value array, Address data, AffineMap map,
     Term first;
     if (auto loop = dyn_cast<AffineDimExpr>(index)) {
       unsigned axis = loop.getPosition();
-      first = blockIndex[axis] * shape[axis];
+      first = position[axis] * shape[axis];
       counts[axis] = countInside(extent, first, shape[axis]);
       strides[axis] = stride;
     } else {
       first = b.index(cast<AffineConstantExpr>(index).getValue());
     }
-    isInside = isInside & (first < extent);
+    isInside = isInside & (first >= 0) & (first < extent);
     data = data + first * stride * size;
     stride = stride * extent;
   }
@@ -52,9 +53,9 @@ void BlockEmitter::emitCopy(Value array, Address data, AffineMap map,
     run = run * counts.pop_back_val();
   }
   b.ifElse(isInside, [&] {
-    forEachPosition(counts, [&](ArrayRef<Term> position) {
+    forEachPosition(counts, [&](ArrayRef<Term> offsets) {
       Address far = data, near = getBuffer(buffer);
-      for (auto [axis, index] : llvm::enumerate(position)) {
+      for (auto [axis, index] : llvm::enumerate(offsets)) {
         far = far + index * strides[axis] * size;
         near = near + index * (localStrides[axis] * size);
       }

@@ -31,6 +31,14 @@ void BlockEmitter::forEachPosition(ArrayRef<Term> counts,
   });
 }
 
+SmallVector<Term> BlockEmitter::countInTile(tiled::TilesOp tiles) {
+  SmallVector<Term> counts;
+  for (auto [extent, corner, length] :
+       llvm::zip(extents, tiles.getBody()->getArguments(), tiles.getShape()))
+    counts.push_back(countInside(extent, lookUp(corner), length));
+  return counts;
+}
+
 void BlockEmitter::emitScalarOp(Operation *op) {
   auto getAll = [&](ValueRange scalars) {
     return llvm::map_to_vector(scalars,
@@ -70,6 +78,7 @@ public:
 
 private:
   void emitBlockOfResult(Term number);
+  void emitCopyIn(tiled::CopyInOp op);
   void emitTiles(tiled::TilesOp op);
   void emitOps(Block &block);
 
@@ -77,6 +86,8 @@ private:
   BlockEmitter current;
   /// In the grid's order, the blocks along each axis of that kind, or else 1.
   SmallVector<Term> parallel, sequential;
+  /// Of the steps that write the current block of the result.
+  Term isFirst, isLast;
 };
 } // namespace
 
@@ -96,19 +107,41 @@ TiledGenerator::TiledGenerator(CpuBuilder &builder, CpuEmitter &elements,
   }
 }
 
+void TiledGenerator::emitCopyIn(tiled::CopyInOp op) {
+  auto getAddress = [&](Value array) {
+    return current.elements.getAddress(exec::getViewedTensor(array));
+  };
+  SmallVector<Term> position = current.blockIndex;
+  if (Value ids = op.getIds())
+    position.front() =
+        b.load(b.getI32Type(), 1,
+               getAddress(ids) + position.front() * sizeof(int32_t))
+            .to(b.getIndexType());
+  current.emitCopy(op.getSource(), getAddress(op.getSource()), op.getMap(),
+                   op.getBuffer(), position, /*isInward=*/true);
+}
+
 void TiledGenerator::emitTiles(tiled::TilesOp op) {
   SmallVector<Term> corner, counts;
-  for (auto [extent, index, block, tile] :
-       llvm::zip(current.extents, current.blockIndex, current.grid.getBlock(),
-                 op.getShape())) {
+  for (auto [axis, extent, index, block, tile] :
+       llvm::enumerate(current.extents, current.blockIndex,
+                       current.grid.getBlock(), op.getShape())) {
     corner.push_back(index * block);
-    counts.push_back((extent - corner.back()).min(block).divideCeil(tile));
+    counts.push_back(
+        op.skips(static_cast<int64_t>(axis))
+            ? b.index(1)
+            : (extent - corner.back()).min(block).divideCeil(tile));
   }
-  current.forEachPosition(counts, [&](ArrayRef<Term> position) {
-    for (auto [coordinate, first, index, tile] : llvm::zip(
-             op.getBody()->getArguments(), corner, position, op.getShape()))
-      current.values[coordinate] = first + index * tile;
-    emitOps(*op.getBody());
+  Term isDue = op.getFirst()  ? isFirst
+               : op.getLast() ? isLast
+                              : b.constant(b.getI1Type(), 1);
+  b.ifElse(isDue, [&] {
+    current.forEachPosition(counts, [&](ArrayRef<Term> position) {
+      for (auto [coordinate, first, index, tile] : llvm::zip(
+               op.getBody()->getArguments(), corner, position, op.getShape()))
+        current.values[coordinate] = first + index * tile;
+      emitOps(*op.getBody());
+    });
   });
 }
 
@@ -117,17 +150,17 @@ void TiledGenerator::emitOps(Block &block) {
     TypeSwitch<Operation *>(&op)
         .Case<tiled::AllocOp, tiled::WaitOp, tiled::PrngSeedOp>(
             [](Operation *) {})
-        .Case([&](tiled::CopyInOp copy) {
-          current.emitCopy(copy.getSource(),
-                           current.elements.getAddress(
-                               exec::getViewedTensor(copy.getSource())),
-                           copy.getMap(), copy.getBuffer(), /*isInward=*/true);
-        })
+        .Case([&](tiled::CopyInOp copy) { emitCopyIn(copy); })
         .Case([&](tiled::CopyOutOp copy) {
-          current.emitCopy(current.grid, current.output, copy.getMap(),
-                           copy.getBuffer(),
-                           /*isInward=*/false);
+          b.ifElse(isLast, [&] {
+            current.emitCopy(current.grid, current.output, copy.getMap(),
+                             copy.getBuffer(), current.blockIndex,
+                             /*isInward=*/false);
+          });
         })
+        .Case([&](tiled::DotOp dot) { current.emitDot(dot); })
+        .Case([&](tiled::ReduceOp reduce) { current.emitReduce(reduce); })
+        .Case([&](tiled::ScatterOp scatter) { current.emitScatter(scatter); })
         .Case([&](tiled::TilesOp tiles) { emitTiles(tiles); })
         .Case([&](tiled::ComputeOp compute) { current.emitCompute(compute); })
         .Case([&](tiled::PrngRandomBitsOp draw) { current.emitDraw(draw); })
@@ -145,6 +178,11 @@ void TiledGenerator::emitBlockOfResult(Term number) {
                      exec::getByteSize(buffer.getType().getContents())),
           /*isVolatile=*/false);
   current.forEachPosition(sequential, [&](ArrayRef<Term> inner) {
+    isFirst = isLast = b.constant(b.getI1Type(), 1);
+    for (auto [step, count] : llvm::zip(inner, sequential)) {
+      isFirst = isFirst & step.equals(0);
+      isLast = isLast & step.equals(count - 1);
+    }
     current.blockIndex.resize(inner.size());
     for (auto [axis, slow, fast] :
          llvm::zip(current.grid.getOrder(), outer, inner))

@@ -19,7 +19,9 @@ namespace {
 /// Goes through the elements of the current tile that lie within the grid.
 class TileLanes {
 public:
-  TileLanes(BlockEmitter &current, tiled::TilesOp tiles);
+  /// `shape` is that of a tile, or has 1 on some axes.
+  TileLanes(BlockEmitter &current, tiled::TilesOp tiles,
+            ArrayRef<int64_t> shape);
 
   /// With vectors of up to `preferred` lanes, which `body` finds set up.
   void forEachVector(int64_t preferred, function_ref<void()> body);
@@ -45,7 +47,7 @@ private:
 
   BlockEmitter &current;
   CpuBuilder &b;
-  ArrayRef<int64_t> shape;
+  SmallVector<int64_t> shape;
   SmallVector<Term> corner, offsets;
   int64_t axis;
 };
@@ -55,8 +57,9 @@ static Type getElement(Value buffer) {
   return cast<tiled::BufferType>(buffer.getType()).getElementType();
 }
 
-TileLanes::TileLanes(BlockEmitter &current, tiled::TilesOp tiles)
-    : current(current), b(current.b), shape(tiles.getShape()),
+TileLanes::TileLanes(BlockEmitter &current, tiled::TilesOp tiles,
+                     ArrayRef<int64_t> shape)
+    : current(current), b(current.b), shape(shape),
       axis(std::ssize(shape) - 1) {
   for (Value coordinate : tiles.getBody()->getArguments())
     corner.push_back(current.lookUp(coordinate));
@@ -162,7 +165,7 @@ static int64_t getPreferredLanes(const CpuTuning &tuning, bool isThreefry) {
 }
 
 void BlockEmitter::emitCompute(tiled::ComputeOp op) {
-  TileLanes lanes(*this, op.getParentOp());
+  TileLanes lanes(*this, op.getParentOp(), op.getShape());
   int64_t width = getPreferredLanes(b.chip.getTuning(),
                                     !op.getOps<tiled::ThreefryOp>().empty());
   // A vector must not straddle groups.
@@ -199,7 +202,7 @@ void BlockEmitter::emitDraw(tiled::PrngRandomBitsOp op) {
     for (int64_t stride : computeStrides(op.getParentOp().getShape()))
       strides.push_back(b.index(stride));
 
-  TileLanes lanes(*this, op.getParentOp());
+  TileLanes lanes(*this, op.getParentOp(), op.getParentOp().getShape());
   lanes.forEachVector(
       getPreferredLanes(b.chip.getTuning(),
                         seed.getGenerator() != Generator::Philox),

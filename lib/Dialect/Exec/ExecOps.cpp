@@ -263,6 +263,13 @@ LogicalResult HistogramOp::verify() {
   return success();
 }
 
+LogicalResult TakeOp::verify() {
+  if (getType().getDimSize(0) != getIds().getType().getDimSize(0) ||
+      getType().getDimSize(1) != getTable().getType().getDimSize(1))
+    return emitOpError("needs a result with a row of the table for each id");
+  return success();
+}
+
 LogicalResult MapGroupsOp::verifyRegions() {
   RankedTensorType input = getInput().getType();
   ArrayRef<int64_t> axes = getAxes();

@@ -110,7 +110,7 @@ ExtentSource AttentionOp::getExtentSource(int64_t axis) {
 bool AttentionOp::namesLayer() { return true; }
 
 //===----------------------------------------------------------------------===//
-// Sorts, histograms, groups and draws
+// Sorts, histograms, groups, lookups and draws
 //===----------------------------------------------------------------------===//
 
 OperandRead SortOp::getRead(OpOperand &) {
@@ -140,6 +140,15 @@ ExtentSource MapGroupsOp::getExtentSource(int64_t axis) {
   bool countsGroups = getApply().empty() && llvm::is_contained(getAxes(), axis);
   return {getInput(), axis,
           countsGroups ? static_cast<int64_t>(getGroupSize().value_or(1)) : 1};
+}
+
+OperandRead TakeOp::getRead(OpOperand &operand) {
+  return {.demand = &operand == &getTableMutable() ? OperandRead::LikeResult
+                                                   : OperandRead::All};
+}
+
+ExtentSource TakeOp::getExtentSource(int64_t axis) {
+  return {axis ? getTable() : getIds(), axis};
 }
 
 Placement DrawOp::getPlacement() { return Placement::Anchor; }

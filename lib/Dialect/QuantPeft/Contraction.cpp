@@ -67,9 +67,8 @@ FailureOr<Contraction> Contraction::parse(std::optional<Location> location,
   if (symbols.size() > maxLabels)
     return reject("has more than " + Twine(maxLabels) + " axes");
   for (auto [label, symbol] : llvm::enumerate(symbols))
-    if (llvm::count(result.input, label) + llvm::count(result.kernel, label) +
-            llvm::count(result.output, label) <
-        2)
+    if (!is_contained(result.kernel, label) &&
+        is_contained(result.input, label) != is_contained(result.output, label))
       return reject("has the label '" + Twine(static_cast<char>(symbol)) +
                     "' in only one term");
   return result;
@@ -94,7 +93,7 @@ std::string Contraction::getEquation() const {
 }
 
 unsigned Contraction::getNumLabels() const {
-  return input.size() + getFeatureAxes().size();
+  return input.size() + getFeatureAxes().size() + getUnpairedAxes().size();
 }
 
 bool Contraction::isDense() const {
@@ -122,7 +121,13 @@ SmallVector<int64_t> Contraction::getFeatureAxes() const {
 }
 
 SmallVector<int64_t> Contraction::getContractedAxes() const {
-  return selectKernelAxes(*this, /*inInput=*/true, /*inOutput=*/false);
+  return llvm::filter_to_vector(
+      llvm::seq<int64_t>(std::ssize(kernel)),
+      [&](int64_t axis) { return !is_contained(output, kernel[axis]); });
+}
+
+SmallVector<int64_t> Contraction::getUnpairedAxes() const {
+  return selectKernelAxes(*this, /*inInput=*/false, /*inOutput=*/false);
 }
 
 Contraction::Labels Contraction::getKernelLabels(ArrayRef<int64_t> axes) const {

@@ -24,7 +24,8 @@ static bool allowsInt8Activations(SchemeAttr scheme,
           (scheme.hasBlockScales() &&
            2 * scheme.getGroupSize() == activationBlockSize)) &&
          !axes.empty() && llvm::none_of(axes, [&](int64_t axis) {
-           return getTensorType(input).isDynamicDim(axis);
+           return axis < getTensorType(input).getRank() &&
+                  getTensorType(input).isDynamicDim(axis);
          });
 }
 

@@ -22,7 +22,10 @@ exec::ExtentSource GridOp::getExtentSource(int64_t axis) {
 
 LogicalResult GridOp::verifyInKernel() {
   auto readsArgument = [](CopyInOp copy) {
-    return isa<BlockArgument>(exec::getViewedTensor(copy.getSource()));
+    return llvm::all_of(copy->getOperands(), [&](Value operand) {
+      return operand == copy.getBuffer() ||
+             isa<BlockArgument>(exec::getViewedTensor(operand));
+    });
   };
   Operation *op = getOperation();
   if (!llvm::all_of(getOps<CopyInOp>(), readsArgument) || !op->hasOneUse() ||
@@ -129,6 +132,10 @@ private:
   LogicalResult visit(Operation *op);
   LogicalResult write(Operation *op, Value buffer);
   LogicalResult read(Operation *op, Value buffer);
+  LogicalResult readAll(Operation *op, ValueRange buffers) {
+    return success(llvm::all_of(
+        buffers, [&](Value buffer) { return succeeded(read(op, buffer)); }));
+  }
   LogicalResult requireIdle(Operation *op, Value buffer, StringRef verb);
   LogicalResult visitScalarOp(Operation *op);
 
@@ -186,7 +193,8 @@ LogicalResult StepChecker::visit(Operation *op) {
     return isAllowed;
   };
   return TypeSwitch<Operation *, LogicalResult>(op)
-      .Case<AllocOp, TilesOp, PrngSeedOp>([](Operation *) { return success(); })
+      .Case<AllocOp, TilesOp, PrngSeedOp, YieldOp>(
+          [](Operation *) { return success(); })
       .Case([&](ComputeOp compute) {
         varying.insert_range(compute.getBody()->getArguments());
         return success();
@@ -206,7 +214,18 @@ LogicalResult StepChecker::visit(Operation *op) {
         varying.insert(load);
         return read(op, load.getBuffer());
       })
-      .Case([&](KeepExtremeOp keep) { return read(op, keep.getBuffer()); })
+      .Case<KeepExtremeOp, ReduceOp>([&](Operation *) {
+        return readAll(op,
+                       op->getOperands().drop_front(isa<KeepExtremeOp>(op)));
+      })
+      .Case([&](tiled::ScatterOp scatter) {
+        varying.insert_range(scatter.getBody()->getArguments());
+        return readAll(op, op->getOperands());
+      })
+      .Case([&](DotOp dot) {
+        return success(succeeded(readAll(op, {dot.getLhs(), dot.getRhs()})) &&
+                       succeeded(write(op, dot.getProduct())));
+      })
       .Case<StoreOp, PrngRandomBitsOp>(
           [&](auto writer) { return write(op, writer.getBuffer()); })
       .Default([&](Operation *) { return visitScalarOp(op); });

@@ -96,6 +96,15 @@ int64_t AllocOp::getBytes() {
                                  getParentOp().getAlignment()));
 }
 
+bool AllocOp::isAccumulator() {
+  auto phases =
+      llvm::map_to_vector(getResult().getUsers(), [&](Operation *user) {
+        return getOperation()->getBlock()->findAncestorOpInBlock(*user);
+      });
+  return llvm::none_of(phases, llvm::IsaPred<WaitOp>) &&
+         !llvm::all_equal(phases);
+}
+
 static LogicalResult verifyRank(Operation *op, BufferType buffer) {
   int64_t rank = op->getParentOfType<GridOp>().getRank();
   if (buffer.getContents().getRank() != rank)
@@ -136,6 +145,12 @@ static LogicalResult verifyCopy(Operation *op, RankedTensorType array,
 }
 
 LogicalResult CopyInOp::verify() {
+  GridOp grid = getParentOp();
+  if (getIds() &&
+      (grid.getBlock().front() != 1 ||
+       getIds().getType().getDimSize(0) != grid.getStaticExtents().front()))
+    return emitOpError("needs an id for each block of one element along the "
+                       "grid's first axis");
   return verifyCopy(*this, getSource().getType(), getMap(),
                     getBuffer().getType());
 }
@@ -159,14 +174,53 @@ static LogicalResult verifyCoordinates(Operation *op) {
   return success();
 }
 
+bool TilesOp::skips(int64_t axis) {
+  return runsOnce() &&
+         !getParentOp().getCopyOut().getMap().isFunctionOfDim(axis);
+}
+
 LogicalResult TilesOp::verify() {
+  if (getFirst() && getLast())
+    return emitOpError("cannot be both first and last");
   if (failed(verifyTiling([&] { return emitOpError(); },
                           getParentOp().getBlock(), getShape())))
     return failure();
   return verifyCoordinates(*this);
 }
 
-LogicalResult ComputeOp::verify() { return verifyCoordinates(*this); }
+/// Whether `axes` are different axes of the grid around `op`.
+static bool areDistinctAxes(Operation *op, ArrayRef<int64_t> axes) {
+  int64_t rank = op->getParentOfType<GridOp>().getRank();
+  return llvm::all_of(axes, [&](int64_t axis) {
+    return axis >= 0 && axis < rank && llvm::count(axes, axis) == 1;
+  });
+}
+
+SmallVector<int64_t> tiled::keepAxes(ArrayRef<int64_t> shape,
+                                     ArrayRef<int64_t> axes) {
+  SmallVector<int64_t> kept(shape.size(), 1);
+  for (int64_t axis : axes)
+    kept[axis] = shape[axis];
+  return kept;
+}
+
+SmallVector<int64_t> ComputeOp::getAxes() {
+  if (std::optional<ArrayRef<int64_t>> along = getAlong())
+    return llvm::to_vector(*along);
+  return llvm::to_vector(llvm::seq<int64_t>(getBody()->getNumArguments()));
+}
+
+SmallVector<int64_t> ComputeOp::getShape() {
+  return keepAxes(getParentOp().getShape(), getAxes());
+}
+
+LogicalResult ComputeOp::verify() {
+  if (failed(verifyCoordinates(*this)))
+    return failure();
+  if (!areDistinctAxes(*this, getAxes()))
+    return emitOpError("needs two different axes of its grid");
+  return success();
+}
 
 /// Unless it `isShared`, each element of a tile needs one of the buffer.
 static LogicalResult verifyAccess(Operation *op, BufferType buffer,
@@ -174,24 +228,25 @@ static LogicalResult verifyAccess(Operation *op, BufferType buffer,
                                   bool isShared) {
   if (failed(verifyRank(op, buffer)))
     return failure();
-  auto tiles = op->getParentOfType<TilesOp>();
-  GridOp grid = tiles.getParentOp();
+  auto grid = op->getParentOfType<GridOp>();
+  auto compute = dyn_cast<ComputeOp>(op->getParentOp());
+  SmallVector<int64_t> shape =
+      compute ? compute.getShape()
+              : llvm::to_vector(op->getParentOfType<TilesOp>().getShape());
   if (every &&
       (std::ssize(*every) != grid.getRank() || *llvm::min_element(*every) < 1))
     return op->emitOpError()
            << "needs " << grid.getRank() << " positive divisors";
-  for (auto [axis, extent, tile] :
-       llvm::enumerate(buffer.getShape(), tiles.getShape())) {
+  for (auto [axis, extent, tile] : llvm::enumerate(buffer.getShape(), shape)) {
     auto index = static_cast<int64_t>(axis);
     int64_t group = getDivisor(every, index);
     bool isOnlyTile = grid.hasOneBlock(index) && grid.getBlock()[axis] == tile;
-    if ((isShared && extent == 1) ||
+    if ((isShared && extent == 1) || tile == 1 ||
         ((tile % group == 0 || isOnlyTile) &&
          extent % llvm::divideCeilSigned(tile, group) == 0))
       continue;
-    return op->emitOpError()
-           << "needs whole tiles of " << spellShape(tiles.getShape()) << " in "
-           << buffer << " on axis " << axis;
+    return op->emitOpError() << "needs whole tiles of " << spellShape(shape)
+                             << " in " << buffer << " on axis " << axis;
   }
   return success();
 }
@@ -216,12 +271,77 @@ LogicalResult KeepExtremeOp::verify() {
 }
 
 SmallVector<int64_t> KeepExtremeOp::findReducedAxes() {
-  ArrayRef<int64_t> tile = (*this)->getParentOfType<TilesOp>().getShape();
+  SmallVector<int64_t> tile = getParentOp().getShape();
   return llvm::filter_to_vector(
       llvm::seq<int64_t>(std::ssize(tile)), [&](int64_t axis) {
         return tile[axis] > 1 && (getDivisor(getEvery(), axis) > 1 ||
                                   getBuffer().getType().getShape()[axis] == 1);
       });
+}
+
+//===----------------------------------------------------------------------===//
+// Combining elements
+//===----------------------------------------------------------------------===//
+
+LogicalResult DotOp::verify() {
+  ArrayRef<int64_t> axes = getAxes(), tile = getParentOp().getShape();
+  if (!areDistinctAxes(*this, axes))
+    return emitOpError("needs three different axes of its grid");
+  for (auto [buffer, shape] :
+       {std::pair(getLhs(), keepAxes(tile, axes.drop_back())),
+        std::pair(getRhs(), keepAxes(tile, axes.drop_front())),
+        std::pair(getProduct(), keepAxes(tile, {axes.front(), axes.back()}))})
+    if (buffer.getType().getShape() != ArrayRef(shape))
+      return emitOpError() << "needs a buffer of " << spellShape(shape)
+                           << ", but got " << buffer.getType();
+  Type factor = getLhs().getType().getElementType(),
+       sum = getProduct().getType().getElementType();
+  if (factor != getRhs().getType().getElementType() ||
+      !(factor.isF64() ? sum.isF64()
+                       : sum.isF32() && (factor.isF32() || factor.isBF16())))
+    return emitOpError("needs factors of bf16 or f32 for a product of f32, or "
+                       "f64 throughout");
+  return success();
+}
+
+bool ReduceOp::canCombine(ScatterKind kind, Type element) {
+  return (kind == ScatterKind::Min || kind == ScatterKind::Max ||
+          (kind == ScatterKind::Add && !element.isInteger(1))) &&
+         (element.isFloat() ||
+          (element.isInteger() && element.getIntOrFloatBitWidth() <= 32));
+}
+
+LogicalResult ReduceOp::verify() {
+  BufferType values = getValues().getType(), kept = getAccumulator().getType();
+  if (values.getElementType() != kept.getElementType() ||
+      !canCombine(getKind(), kept.getElementType()))
+    return emitOpError() << "cannot combine " << values << " into " << kept
+                         << " by " << stringifyEnum(getKind());
+  if (values.getShape() != getParentOp().getShape())
+    return emitOpError() << "needs values in the shape of a tile, "
+                         << spellShape(getParentOp().getShape());
+  return verifyAccess(*this, kept, std::nullopt, /*isShared=*/true);
+}
+
+LogicalResult tiled::ScatterOp::verifyRegions() {
+  ArrayRef<int64_t> block = getParentOp().getBlock();
+  SmallVector<int64_t> list = keepAxes(block, 0),
+                       line = keepAxes(block, std::ssize(block) - 1);
+  if (getUpdates().getType().getShape() != ArrayRef(list) ||
+      getTargets().getType().getShape() != ArrayRef(list) ||
+      getLine().getType().getShape() != ArrayRef(line))
+    return emitOpError() << "needs updates and targets of " << spellShape(list)
+                         << ", and a line of " << spellShape(line);
+  Type element = getLine().getType().getElementType();
+  auto yield = dyn_cast<YieldOp>(getBody()->back());
+  if (!getTargets().getType().getElementType().isIndex() ||
+      getUpdates().getType().getElementType() != element || !yield ||
+      yield.getValue().getType() != element ||
+      !llvm::equal(getBody()->getArgumentTypes(), std::array{element, element}))
+    return emitOpError() << "needs indices as targets, and updates and a "
+                            "region of "
+                         << element;
+  return success();
 }
 
 //===----------------------------------------------------------------------===//

@@ -8,6 +8,7 @@
 #include "quant-peft/Conversion/TiledToLLVM/TiledGenerator.h"
 #include "quant-peft/Dialect/Tiled/Tiled.h"
 #include "quant-peft/Target/Cpu/CpuSerializer.h"
+#include "quant-peft/Transforms/Passes.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Transforms/Passes.h"
@@ -47,12 +48,17 @@ struct TiledBackend : Backend {
         .wasInterrupted();
   }
 
-  void addPackingPasses(OpPassManager &, const TargetOptions &) const override {
+  void addPackingPasses(OpPassManager &passes,
+                        const TargetOptions &) const override {
+    passes.addPass(createLowerLayersForTilesPass());
   }
 
   void addLoweringPasses(OpPassManager &passes,
                          const TargetOptions &) const override {
     passes.addPass(createLowerForTilesPass());
+    passes.addPass(createConvertQuantPeftToLinalgPass({.keepWeights = true}));
+    passes.addPass(createNormalizePass());
+    passes.addPass(createDecomposeForTilesPass());
   }
 
   void addKernelPasses(OpPassManager &passes,

@@ -23,6 +23,11 @@ static bool readsByGroups(Operation *op) {
          });
 }
 
+static bool fitsOneTile(Operation *dot) {
+  int64_t depth = cast<linalg::LinalgOp>(dot).getStaticLoopRanges().back();
+  return depth > 0 && depth <= tiled::lanes;
+}
+
 namespace {
 struct TiledInfo : TargetInfo {
   TiledInfo()
@@ -31,8 +36,9 @@ struct TiledInfo : TargetInfo {
 
   /// A kernel copies blocks of whole arrays, and sees no other layout.
   bool needsStoredOperands(Operation *op) const override {
-    return isa_and_present<tensor::TensorDialect>(op->getDialect()) &&
-           !isa<tensor::EmptyOp>(op);
+    return isa<exec::ScatterOp>(op) ||
+           (isa_and_present<tensor::TensorDialect>(op->getDialect()) &&
+            !isa<tensor::EmptyOp>(op));
   }
 
   bool needsOwnKernel(Operation *op) const override {
@@ -49,8 +55,21 @@ struct TiledInfo : TargetInfo {
     return std::nullopt;
   }
 
+  bool recomputes(Operation *op) const override {
+    return op->hasAttr(tiled::decodesAttrName);
+  }
+
+  /// A second dot, such as an adapter's, runs once the first is done.
+  bool canJoin(Operation *op, ArrayRef<Operation *> anchors) const override {
+    if (anchors.size() != 1)
+      return anchors.empty();
+    Attribute axes = op->getAttr(tiled::dotAttrName);
+    return axes && axes == anchors.front()->getAttr(tiled::dotAttrName) &&
+           (fitsOneTile(op) || fitsOneTile(anchors.front()));
+  }
+
   bool isOwnOp(Operation *op) const override {
-    return isa<exec::DrawOp, tiled::GridOp>(op);
+    return isa<exec::DrawOp, exec::TakeOp, tiled::GridOp>(op);
   }
 };
 } // namespace

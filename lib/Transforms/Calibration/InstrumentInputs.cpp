@@ -205,13 +205,16 @@ static std::vector<Section> planSections(func::FuncOp model,
         !layer.fitsContraction)
       continue;
     Contraction contraction = op.getContraction();
+    Value input =
+        TensorBuilder(op.getLoc(), op)
+            .repeatForKernel(contraction, op.getInput(), op.getKernel());
     SmallVector<int64_t> batchAxes = contraction.getBatchAxes(),
                          depthAxes = contraction.getContractedAxes();
     auto findInInput = [&](ArrayRef<int64_t> axes) {
       return Contraction::findAxes(contraction.getKernelLabels(axes),
                                    contraction.input);
     };
-    Probe probe{op.getInput(), findInInput(batchAxes), findInInput(depthAxes)};
+    Probe probe{input, findInInput(batchAxes), findInInput(depthAxes)};
 
     Probe *shared = nullptr;
     if (!sections.empty() && sections.back().probes.back().measures(probe))

@@ -6,11 +6,11 @@
 
 #include "Arena.h"
 #include "Schedule.h"
-#include "SliceCloner.h"
 
 #include "quant-peft/Analysis/Extents.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
 #include "quant-peft/Transforms/Passes.h"
+#include "quant-peft/Transforms/SliceCloner.h"
 
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"

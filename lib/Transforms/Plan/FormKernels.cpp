@@ -5,13 +5,13 @@
 //===----------------------------------------------------------------------===//
 
 #include "Fusion.h"
-#include "SliceCloner.h"
 
 #include "quant-peft/Analysis/ControlFlow.h"
 #include "quant-peft/Analysis/Extents.h"
 #include "quant-peft/Analysis/KernelAccess.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
 #include "quant-peft/Transforms/Passes.h"
+#include "quant-peft/Transforms/SliceCloner.h"
 
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"

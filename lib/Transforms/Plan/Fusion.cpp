@@ -13,13 +13,13 @@
 //===----------------------------------------------------------------------===//
 
 #include "Fusion.h"
-#include "SliceCloner.h"
 
 #include "quant-peft/Analysis/ControlFlow.h"
 #include "quant-peft/Analysis/Extents.h"
 #include "quant-peft/Analysis/LinalgMatchers.h"
 #include "quant-peft/Analysis/Remarks.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
+#include "quant-peft/Transforms/SliceCloner.h"
 
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Transforms/RegionUtils.h"
@@ -68,8 +68,8 @@ private:
   DenseMap<Value, SmallVector<Read, 2>> reads;
   DenseSet<Value> stored;
   SmallVector<Value> roots;
-  /// The kernels that already have a reduction or a matmul.
-  DenseSet<Value> anchored;
+  /// The reductions and matmuls that each kernel has so far.
+  DenseMap<Value, SmallVector<Operation *, 1>> anchors;
   /// How the target has to cut up a kernel, if one of its ops decides that.
   DenseMap<Value, int> partitions;
 };
@@ -225,7 +225,8 @@ bool FusionAnalysis::claimPartition(Operation *op, Value kernel) {
 StringRef FusionAnalysis::findReasonToStore(Value value) {
   Operation *op = value.getDefiningOp();
   ArrayRef<Read> ways = reads[value];
-  std::optional<exec::Placement> placement = getPlacement(op);
+  std::optional<exec::Placement> placement =
+      target.recomputes(op) ? exec::Placement::Inline : getPlacement(op);
   if (stored.contains(value))
     return "a reader needs it in memory";
   if (placement == exec::Placement::Alone || op->getNumResults() > 1 ||
@@ -262,9 +263,10 @@ StringRef FusionAnalysis::findReasonToStore(Value value) {
     return "";
   if (!read.isElementwise)
     return "its reader is no elementwise epilogue";
-  return anchored.insert(read.kernel).second
-             ? ""
-             : "its reader is the epilogue of another op";
+  if (!target.canJoin(op, anchors[read.kernel]))
+    return "its reader is the epilogue of another op";
+  anchors[read.kernel].push_back(op);
+  return "";
 }
 
 void FusionAnalysis::visit(Block &block) {
@@ -295,6 +297,8 @@ void FusionAnalysis::visit(Block &block) {
         explain(op.getLoc(), Choice::Fuse, "'{0}' ends a kernel: {1}",
                 op.getName().getStringRef(), reason);
         claimPartition(&op, result);
+        if (getPlacement(&op) == exec::Placement::Anchor)
+          anchors[result].push_back(&op);
         passToOperands(&op, Read{result});
       }
     }

@@ -4,9 +4,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "SliceCloner.h"
-
 #include "quant-peft/Transforms/Passes.h"
+#include "quant-peft/Transforms/SliceCloner.h"
 #include "quant-peft/Weights/Evaluator.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -27,7 +26,8 @@ static bool isWorthStoring(Operation *op) {
   if (auto constant = dyn_cast<arith::ConstantOp>(op))
     return isa<RankedTensorType>(constant.getType()) &&
            !isa<SplatElementsAttr>(constant.getValue());
-  return isa<WeightOp, QuantizeOp, SimulateQuantOp, exec::PackOp>(op);
+  return isa<WeightOp, QuantizeOp, SimulateQuantOp, exec::PackOp>(op) ||
+         op->hasAttr(precomputedAttrName);
 }
 
 namespace {

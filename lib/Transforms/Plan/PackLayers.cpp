@@ -288,6 +288,8 @@ static Value buildMatmul(TensorBuilder &b, const TargetInfo &target,
 static Product describe(TensorBuilder &b, LayerOpInterface layer) {
   Product product{
       layer.getContraction(), layer.getInput(), {}, layer.getBias()};
+  product.input =
+      b.repeatForKernel(product.contraction, product.input, layer.getKernel());
   product.result = layer->getResult(0);
   if (auto quantized = dyn_cast<IntLayerOpInterface>(*layer)) {
     product.weights = {layer.getKernel(), quantized.getScale(),

@@ -4,6 +4,8 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Dequantization.h"
+
 #include "quant-peft/Transforms/DeadOps.h"
 #include "quant-peft/Transforms/GradientMarks.h"
 
@@ -11,6 +13,7 @@
 #include "quant-peft/Analysis/Names.h"
 #include "quant-peft/Analysis/WeightPath.h"
 #include "quant-peft/Transforms/Passes.h"
+#include "quant-peft/Weights/Evaluator.h"
 
 #include "mlir/Analysis/SliceAnalysis.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
@@ -67,6 +70,32 @@ std::optional<BroadcastWeight> BroadcastWeight::match(MappedOperand operand) {
   return result;
 }
 
+/// `values`, without the mark of a rounding that no gradient of a weight needs.
+static Value skipStraightThrough(Value values) {
+  Operation *op = values.getDefiningOp();
+  return op && op->hasAttr(straightThroughAttrName) ? op->getOperand(1)
+                                                    : values;
+}
+
+/// The codes that `values` are restored from, with any groups along `axes`.
+static std::optional<QuantizedKernel> findCodes(TensorBuilder &b, Value values,
+                                                ArrayRef<int64_t> axes,
+                                                const WeightStore &store) {
+  values = skipStraightThrough(values);
+  RankedTensorType type = getTensorType(values);
+  if (axes.empty() || !type.hasStaticShape() || type.getNumElements() == 0 ||
+      !type.getElementType().isFloat() || type.getElementType().isF64())
+    return std::nullopt;
+  if (auto op = values.getDefiningOp<DequantizeOp>()) {
+    if ((op.getScheme().isGrouped() && op.getAxes() != axes) ||
+        !precompute(op.getCodes()) || !precompute(op.getScale()))
+      return std::nullopt;
+    return QuantizedKernel{op.getCodes(), op.getScale(), op.getScheme()};
+  }
+  std::optional<QuantizedKernel> kernel = matchPlainLowering(b, values, axes);
+  return kernel ? kernel : matchDequantization(b, values, axes, store);
+}
+
 //===----------------------------------------------------------------------===//
 // Contractions
 //===----------------------------------------------------------------------===//
@@ -75,8 +104,9 @@ namespace {
 /// A layer that grows by taking in the ops around a contraction.
 class LayerBuilder {
 public:
-  LayerBuilder(linalg::LinalgOp op, MatchedContraction matched)
-      : op(op), b(op.getLoc(), op), matched(std::move(matched)),
+  LayerBuilder(linalg::LinalgOp op, MatchedContraction matched,
+               const WeightStore &store)
+      : op(op), store(store), b(op.getLoc(), op), matched(std::move(matched)),
         result(op->getResult(0)) {}
 
   /// Leaves a contraction that is no layer as it is.
@@ -86,10 +116,18 @@ private:
   bool takeFloatKernel();
   bool takeSimulatedKernel();
   bool takeQuantizedKernel();
-  bool takeDequantizedKernel();
+  bool takeSummedKernel();
+  void skipRepeats();
   bool takeKernel() {
-    return takeFloatKernel() || takeSimulatedKernel() ||
-           takeQuantizedKernel() || takeDequantizedKernel();
+    skipRepeats();
+    const Contraction &contraction = matched.contraction;
+    auto isPaired = [&](unsigned label) {
+      return llvm::is_contained(contraction.kernel, label) ||
+             llvm::is_contained(contraction.output, label);
+    };
+    return llvm::all_of(contraction.input, isPaired) &&
+           (takeFloatKernel() || takeSimulatedKernel() ||
+            takeQuantizedKernel() || takeSummedKernel());
   }
   bool takeBias(MappedOperand addend);
   bool takeUser();
@@ -99,6 +137,7 @@ private:
   }
 
   linalg::LinalgOp op;
+  const WeightStore &store;
   TensorBuilder b;
   MatchedContraction matched;
   std::optional<QuantizedKernel> quantized;
@@ -107,6 +146,39 @@ private:
   Value result;
 };
 } // namespace
+
+/// torch-mlir repeats a weight for each batch of a `batch_matmul`.
+void LayerBuilder::skipRepeats() {
+  Contraction &contraction = matched.contraction;
+  std::optional<MappedOperand> source = matchRearrangement(matched.kernel);
+  if (!source ||
+      !source->map.isProjectedPermutation(/*allowZeroInResults=*/true) ||
+      !getTensorType(source->tensor).hasStaticShape())
+    return;
+  auto repeated = llvm::filter_to_vector(
+      llvm::seq(source->map.getNumDims()),
+      [&](unsigned axis) { return !source->map.isFunctionOfDim(axis); });
+  if (repeated.empty() || !llvm::all_of(repeated, [&](unsigned axis) {
+        return llvm::is_contained(contraction.input,
+                                  contraction.kernel[axis]) &&
+               llvm::is_contained(contraction.output, contraction.kernel[axis]);
+      }))
+    return;
+  SmallVector<int64_t> shape;
+  SmallVector<unsigned> labels;
+  for (auto [index, extent] :
+       llvm::zip(source->map.getResults(),
+                 getTensorType(source->tensor).getShape())) {
+    if (auto axis = dyn_cast<AffineDimExpr>(index)) {
+      shape.push_back(extent);
+      labels.push_back(contraction.kernel[axis.getPosition()]);
+    } else if (extent != 1) {
+      return;
+    }
+  }
+  matched.kernel = b.reshape(source->tensor, shape);
+  contraction.kernel.assign(labels.begin(), labels.end());
+}
 
 bool LayerBuilder::takeFloatKernel() {
   std::optional<WeightPath> path = WeightPath::trace(matched.kernel);
@@ -140,52 +212,58 @@ bool LayerBuilder::takeSimulatedKernel() {
   return true;
 }
 
-/// gemma.peft's integer layers compute `float(codes) / scale`.
 bool LayerBuilder::takeQuantizedKernel() {
-  auto transposed = matchTranspose(matched.kernel);
-  SmallVector<MappedOperand> operands;
-  if (!isa_and_present<arith::DivFOp>(matchScalarOp(
-          transposed ? transposed->first : matched.kernel, operands)) ||
-      !operands[0].map.isIdentity())
-    return false;
-  Value codes = matchUnary<arith::SIToFPOp>(operands[0].tensor);
-  std::optional<BroadcastWeight> scale = BroadcastWeight::match(operands[1]);
-  if (!codes || !scale || !WeightPath::trace(codes))
-    return false;
-  RankedTensorType type = getTensorType(codes);
-  auto scaleType =
-      cast<FloatType>(getTensorType(scale->weight).getElementType());
-  if (!(type.getElementType().isInteger(4) ||
-        type.getElementType().isInteger(8)) ||
-      scaleType.isF64() || type.getNumElements() == 0)
-    return false;
-
-  SmallVector<int64_t> scaleShape(type.getRank(), 1);
-  for (int64_t axis : scale->axes)
-    scaleShape[axis] = type.getDimSize(axis);
-  StringRef format = type.getElementType().isInteger(4) ? "int4" : "int8";
-  quantized = {
-      codes, b.reshape(scale->weight, scaleShape),
-      SchemeAttr::getBuiltIn(b.getContext(), format).withScaleType(scaleType)};
-  if (transposed)
+  MatchedContraction given = matched;
+  while (auto transposed =
+             matchTranspose(skipStraightThrough(matched.kernel))) {
+    matched.kernel = transposed->first;
     untransposeKernel(transposed->second);
-  return true;
+  }
+  if (!matched.contraction.getFeatureAxes().empty())
+    quantized = findCodes(b, matched.kernel,
+                          matched.contraction.getContractedAxes(), store);
+  if (!quantized)
+    matched = given;
+  return quantized.has_value();
 }
 
-/// An integer layer restores its kernel in f32, with groups along the
-/// contraction.
-bool LayerBuilder::takeDequantizedKernel() {
-  auto restored = matched.kernel.getDefiningOp<DequantizeOp>();
-  if (!restored || !restored.getType().getElementType().isF32() ||
-      !WeightPath::trace(restored.getCodes()) ||
-      !WeightPath::trace(restored.getScale()) ||
-      restored.getCodes().getType().getNumElements() == 0 ||
-      (restored.getScheme().isGrouped() &&
-       !llvm::equal(restored.getAxes(),
-                    matched.contraction.getContractedAxes())))
+/// Frameworks sum an axis that only the kernel has before they contract. The
+/// views that follow that sum are applied to its terms instead.
+bool LayerBuilder::takeSummedKernel() {
+  SmallVector<Value> views = {matched.kernel};
+  while (Value source = matchViewOrConversion(views.back()))
+    views.push_back(source);
+  auto sum = matchSum(views.pop_back_val());
+  if (!sum || !getTensorType(sum->first).hasStaticShape())
     return false;
-  quantized = {restored.getCodes(), restored.getScale(), restored.getScheme()};
-  return true;
+  auto [terms, order] = *sum;
+  MatchedContraction given = matched;
+  SmallVector<int64_t> summed;
+  for (auto [axis, extent] : llvm::enumerate(getTensorType(terms).getShape())) {
+    if (llvm::is_contained(order, axis))
+      continue;
+    order.push_back(static_cast<int64_t>(axis));
+    summed.push_back(extent);
+    matched.contraction.kernel.push_back(matched.contraction.getNumLabels());
+  }
+  terms = b.transpose(terms, order);
+  for (Value view : llvm::reverse(views)) {
+    SmallVector<int64_t> shape(getTensorType(view).getShape());
+    shape.append(summed);
+    if (auto transposed = matchTranspose(view)) {
+      SmallVector<int64_t> &axes = transposed->second;
+      llvm::append_range(axes, llvm::seq<int64_t>(axes.size(), shape.size()));
+      terms = b.transpose(terms, axes);
+    } else {
+      terms = b.reshape(terms, shape);
+    }
+  }
+  matched.kernel = terms;
+  if (matched.contraction.getNumLabels() <= Contraction::maxLabels &&
+      takeKernel())
+    return true;
+  matched = given;
+  return false;
 }
 
 bool LayerBuilder::takeBias(MappedOperand addend) {
@@ -272,6 +350,40 @@ void LayerBuilder::raise() {
   result.replaceAllUsesWith(layer);
 }
 
+/// A product of bytes that only becomes `f32` is one of floats, and so can be a
+/// layer. Its sums are exact up to 2^24.
+static void multiplyAsFloats(linalg::LinalgOp op) {
+  std::optional<MatchedContraction> matched =
+      matchContraction(op, Products::SignedIntegers);
+  Value sum = matched ? op->getResult(0) : Value();
+  if (!matched || matched->init || !sum.hasOneUse() ||
+      getElementTypeOrSelf(sum).getIntOrFloatBitWidth() < 32 ||
+      sum.user_begin()->getNumResults() != 1)
+    return;
+  Value result = sum.user_begin()->getResult(0);
+  std::array factors = {matched->input, matched->kernel};
+  for (Value &factor : factors) {
+    if (Value narrow = matchUnary<arith::ExtSIOp>(factor))
+      factor = narrow;
+    if (Type type = getElementTypeOrSelf(factor);
+        !type.isInteger(4) && !type.isInteger(8))
+      return;
+  }
+  auto isWeight = [](Value factor) {
+    return WeightPath::trace(factor).has_value();
+  };
+  if (matchUnary<arith::SIToFPOp>(result) != sum ||
+      !getElementTypeOrSelf(result).isF32() ||
+      llvm::count_if(factors, isWeight) != 1)
+    return;
+  TensorBuilder b(op.getLoc(), op);
+  Value input = b.convert(factors[0], b.getF32Type());
+  result.replaceAllUsesWith(b.castTo(
+      b.contract(matched->contraction, input,
+                 b.convert(factors[1], b.getF32Type()), b.getF32Type()),
+      result.getType()));
+}
+
 //===----------------------------------------------------------------------===//
 // Lookups
 //===----------------------------------------------------------------------===//
@@ -328,7 +440,7 @@ static bool isRowLookup(linalg::GenericOp op, tensor::ExtractOp read,
                        usesFeature);
 }
 
-static void raiseLookup(linalg::GenericOp op) {
+static void raiseLookup(linalg::GenericOp op, const WeightStore &store) {
   if (!op || !isMapLike(op) || !op.getIndexingMapsArray().back().isIdentity() ||
       !op.getRegionOutputArgs().front().use_empty() ||
       !llvm::all_of(op.getInputs().getTypes(), llvm::IsaPred<RankedTensorType>))
@@ -338,11 +450,20 @@ static void raiseLookup(linalg::GenericOp op) {
                   ->getOperand(0)
                   .getDefiningOp<tensor::ExtractOp>();
   SetVector<Operation *> rowOps;
-  if (!read || read.getIndices().empty() || !isTable(read.getTensor()) ||
-      !isRowLookup(op, read, rowOps))
+  if (!read || read.getIndices().empty() || !isRowLookup(op, read, rowOps))
     return;
-
   TensorBuilder b(op.getLoc(), op);
+  Value table = read.getTensor();
+  if (!isTable(table)) {
+    auto axes =
+        llvm::to_vector(llvm::seq<int64_t>(1, read.getIndices().size()));
+    std::optional<QuantizedKernel> rows = findCodes(b, table, axes, store);
+    if (!rows)
+      return;
+    table = DequantizeOp::create(b, table.getType(), rows->codes, rows->scale,
+                                 rows->scheme, axes);
+  }
+
   TensorBuilder::Shape shape = b.getShape(op.getOutputs().front());
   shape.pop_back_n(read.getIndices().size() - 1);
   SmallVector<TensorBuilder::Access> inputs;
@@ -356,7 +477,7 @@ static void raiseLookup(linalg::GenericOp op) {
     return mapping.lookupOrDefault(read.getIndices().front());
   });
   op.getResult(0).replaceAllUsesWith(
-      EmbedOp::create(b, read.getTensor(), ids, getPathAttr(op)));
+      EmbedOp::create(b, table, ids, getPathAttr(op)));
   op.erase();
 }
 
@@ -412,8 +533,15 @@ static void readGlobals(ModuleOp module) {
 
 namespace {
 struct Raise : quant_peft::impl::RaisePassBase<Raise> {
+  using Base::Base;
+
   void runOnOperation() override {
+    FailureOr<WeightStore> store =
+        WeightStore::open(*files, UnknownLoc::get(&getContext()));
+    if (failed(store))
+      return signalPassFailure();
     readGlobals(getOperation());
+    getOperation().walk(multiplyAsFloats);
     freezeStoppedWeights(getOperation());
     DenseSet<int64_t> stackHeights = findStackHeights(getOperation());
     SmallVector<linalg::LinalgOp> ops;
@@ -421,10 +549,11 @@ struct Raise : quant_peft::impl::RaisePassBase<Raise> {
     for (linalg::LinalgOp op : ops) {
       if (op->hasAttr(depthwiseAttrName))
         continue;
-      if (std::optional<MatchedContraction> matched = matchContraction(op))
-        LayerBuilder(op, std::move(*matched)).raise();
+      if (std::optional<MatchedContraction> matched =
+              matchContraction(op, Products::FloatsWithSums))
+        LayerBuilder(op, std::move(*matched), *store).raise();
       else
-        raiseLookup(dyn_cast<linalg::GenericOp>(*op));
+        raiseLookup(dyn_cast<linalg::GenericOp>(*op), *store);
     }
     getOperation().walk(
         [&](tensor::ExtractSliceOp op) { raiseRowSlice(op, stackHeights); });

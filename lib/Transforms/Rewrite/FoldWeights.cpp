@@ -18,18 +18,6 @@ namespace mlir::quant_peft {
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-static DenseElementsAttr toAttribute(const HostTensor &tensor) {
-  qpf::Bytes bytes = tensor.getBytes();
-  auto narrow = dyn_cast<IntegerType>(tensor.getType().getElementType());
-  if (!narrow || narrow.getWidth() >= 8)
-    return DenseElementsAttr::getFromRawBuffer(tensor.getType(),
-                                               {bytes.data(), bytes.size()});
-  return DenseElementsAttr::get(
-      tensor.getType(), llvm::map_to_vector(bytes, [&](char byte) {
-        return APInt(8, static_cast<uint8_t>(byte)).trunc(narrow.getWidth());
-      }));
-}
-
 static LogicalResult fold(Operation *op, const WeightStore &store) {
   QuantizationErrors errors;
   Evaluator evaluator(store, errors);
@@ -41,7 +29,7 @@ static LogicalResult fold(Operation *op, const WeightStore &store) {
     if (failed(data))
       return failure();
     result.replaceAllUsesWith(
-        arith::ConstantOp::create(builder, op->getLoc(), toAttribute(*data)));
+        arith::ConstantOp::create(builder, op->getLoc(), data->toAttribute()));
   }
   return success();
 }
@@ -59,7 +47,8 @@ struct FoldWeights : quant_peft::impl::FoldWeightsPassBase<FoldWeights> {
     WalkResult walked =
         getOperation().walk<WalkOrder::PostOrder, ReverseIterator>(
             [&](Operation *op) {
-              if (isa<WeightOp, QuantizeOp, SimulateQuantOp>(op) &&
+              if ((isa<WeightOp, QuantizeOp, SimulateQuantOp>(op) ||
+                   op->hasAttr(precomputedAttrName)) &&
                   failed(fold(op, *store)))
                 return WalkResult::interrupt();
               if (op->getNumResults() && isOpTriviallyDead(op))

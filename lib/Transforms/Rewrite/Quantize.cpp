@@ -4,6 +4,8 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Outliers.h"
+
 #include "quant-peft/Transforms/DeadOps.h"
 #include "quant-peft/Transforms/Rewrite/LayerQuantizer.h"
 
@@ -92,7 +94,7 @@ template <typename Generated>
 struct RewriteLayers : Generated {
   using Generated::Generated;
 
-  LogicalResult rewrite(bool simulates) {
+  LogicalResult rewrite(bool simulates, bool int8Activations = false) {
     ModuleOp module = this->getOperation();
     FailureOr<WeightStore> store =
         WeightStore::open(*this->files, UnknownLoc::get(module.getContext()));
@@ -104,12 +106,27 @@ struct RewriteLayers : Generated {
       return failure();
     warnOfUnusedCodes(*layers, *store);
     LayerQuantizer quantizer;
+    // Nothing after a head averages its errors away.
+    DenseSet<Operation *> heads;
     for (const SelectedLayer &layer : *layers) {
-      if (layer.scheme && !simulates)
-        quantizer.quantize(layer);
-      else if (layer.scheme && !layer.simulation)
+      if (layer.scheme && !simulates) {
+        Value result = quantizer.quantize(layer);
+        if (layer.usesTable)
+          heads.insert(result.getDefiningOp());
+      } else if (layer.scheme && !layer.simulation) {
         quantizer.simulate(layer);
+      }
     }
+    module.walk([&](IntLayerOpInterface layer) {
+      if (!int8Activations || !allowsInt8Activations(layer))
+        return;
+      if (heads.contains(layer) && hasOutliers(layer.getInput(), *store))
+        layer->setDiscardableAttr(
+            floatReasonAttrName,
+            StringAttr::get(module.getContext(), "its input has outliers"));
+      else
+        layer.setInt8Activations(true);
+    });
     restoreStoredWeights(module, *store);
     eraseDeadOps(module);
     return success();
@@ -120,13 +137,8 @@ struct Quantize : RewriteLayers<quant_peft::impl::QuantizePassBase<Quantize>> {
   using RewriteLayers::RewriteLayers;
 
   void runOnOperation() override {
-    if (failed(rewrite(/*simulates=*/false)))
-      return signalPassFailure();
-    if (int8Activations)
-      getOperation().walk([](IntLayerOpInterface layer) {
-        if (allowsInt8Activations(layer))
-          layer.setInt8Activations(true);
-      });
+    if (failed(rewrite(/*simulates=*/false, int8Activations)))
+      signalPassFailure();
   }
 };
 

@@ -30,9 +30,10 @@ void quant_peft::differentiateContraction(Tape &tape,
   Type sumType =
       getSumType({cotangent.getType(), input.getType(), source.getType()});
   tape.add(source, [&] {
-    return tape.b.contract(
-        {contraction.input, contraction.output, contraction.kernel},
-        tape.recall(input), cotangent, sumType);
+    Contraction whole = contraction;
+    Value rows = tape.b.repeatForKernel(whole, tape.recall(input), source);
+    return tape.b.contract({whole.input, whole.output, whole.kernel}, rows,
+                           cotangent, sumType);
   });
   tape.add(input, [&] {
     return tape.b.contract(
@@ -278,6 +279,10 @@ Value BodyGradient::gather(Value terms, OpOperand &operand) {
 }
 
 LogicalResult BodyGradient::run() {
+  if (op->hasAttr(straightThroughAttrName)) {
+    tape.add(op->getOperand(0), [&] { return tape.findCotangent(result); });
+    return success();
+  }
   cotangent = accessLikeResult(tape.findCotangent(result));
   if (op.getNumReductionLoops() && failed(matchCombiner()))
     return failure();

@@ -71,7 +71,7 @@ static Factoring factor(const Contraction &layer, bool isBatched) {
     b = layer.getKernelLabels(layer.getBatchAxes());
   for (Contraction::Labels *labels : {&a, &between, &b})
     labels->push_back(rank);
-  b.append(layer.getKernelLabels(layer.getFeatureAxes()));
+  b.append(llvm::filter_to_vector(layer.kernel, std::not_fn(isInInput)));
   return {{layer.input, a, between}, {between, b, layer.output}};
 }
 
@@ -104,7 +104,7 @@ static std::optional<WeightPath> findStored(Value kernel) {
   while (isa_and_present<QuantizeOp, DequantizeOp, SimulateQuantOp>(
       kernel.getDefiningOp()))
     kernel = kernel.getDefiningOp()->getOperand(0);
-  std::optional<WeightPath> path = WeightPath::trace(kernel);
+  std::optional<WeightPath> path = WeightPath::trace(skipPrecomputed(kernel));
   if (path)
     path->conversions.clear();
   return path;

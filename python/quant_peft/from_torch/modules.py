@@ -18,6 +18,7 @@ from quant_peft.from_torch.extents import read_shape
 from quant_peft.from_torch.formulas import Formulas
 from quant_peft.from_torch.graph import convert_graph
 from quant_peft.from_torch.names import make_unique, name_arguments, name_inputs
+from quant_peft.from_torch.quantized import expose_codes
 from quant_peft.from_torch.text import Function, Unsupported, tensor_type
 from quant_peft.from_torch.tracing import Trace, check_leaves, strip_wrapper, trace
 from quant_peft.from_torch.values import Value, constant
@@ -230,7 +231,7 @@ def export(
     """
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple of arguments, not a {type(args).__name__}")
-    args, kwargs = tuple(args), dict(kwargs or {})
+    module, args, kwargs = expose_codes(module), tuple(args), dict(kwargs or {})
     leaves = name_arguments(module, args, kwargs)
     check_leaves(leaves, "input")
     examples = [(path, leaf) for path, leaf in leaves if isinstance(leaf, torch.Tensor)]

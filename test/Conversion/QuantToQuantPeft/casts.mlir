@@ -5,6 +5,7 @@
 
 !matrix = tensor<2x4xf32>
 !whole = tensor<2x4x!quant.uniform<i8<-5:127>:f32, 0.5>>
+!shifted = tensor<2x4x!quant.uniform<u8:f32, 1.0:3>>
 !rows = tensor<2x4x!quant.uniform<i4:f32:0, {0.25, 4.0}>>
 !blocks = tensor<2x4x!quant.uniform<i8:f32:{0:1, 1:2}, {{1.0, 2.0}, {4.0, 8.0}}>>
 
@@ -17,8 +18,8 @@ func.func @print(%y: !matrix) {
 }
 
 // IR-LABEL: func @restore(%arg0: tensor<2x4xi4>)
-// IR:         arith.constant dense<{{\[}}[4.000000e+00], [2.500000e-01]]>
-// IR:         quant_peft.dequantize <int4> %arg0
+// IR:         arith.constant dense<{{\[}}[2.500000e-01], [4.000000e+00]]>
+// IR:         quant_peft.dequantize <int4:step=f32> %arg0
 func.func @restore(%codes: !rows) {
   %y = quant.dcast %codes : !rows to !matrix
   call @print(%y) : (!matrix) -> ()
@@ -26,7 +27,7 @@ func.func @restore(%codes: !rows) {
 }
 
 // IR-LABEL: func @cases
-// IR:         quant_peft.quantize <int8:group=2> %arg0 scale %{{.*}} along [1]
+// IR:         quant_peft.dequantize <int8:group=2:step=f32> {{.*}} along [1]
 func.func @cases(%x: !matrix) {
   // CHECK: [1, 2.5, -2.5, 0]
   // CHECK: [9, -2.5, 19, 63.5]
@@ -44,11 +45,17 @@ func.func @cases(%x: !matrix) {
   %blocks = quant.qcast %x : !matrix to !blocks
   %b = quant.dcast %blocks : !blocks to !matrix
   call @print(%b) : (!matrix) -> ()
+
+  // CHECK: [1, 3, -3, 0]
+  // CHECK: [9, -3, 19, 101]
+  %shifted = quant.qcast %x : !matrix to !shifted
+  %c = quant.dcast %shifted : !shifted to !matrix
+  call @print(%c) : (!matrix) -> ()
   return
 }
 
 // LAYER-LABEL: func @layer
-// LAYER:         quant_peft.int_dense <int8>
+// LAYER:         quant_peft.int_dense <int8:step=f32>
 // CHECK: [2.5, 4, 5.5, 7]
 func.func @layer(%x: tensor<2x2xf32>) {
   %stored = arith.constant dense<[[1, 2, 3, 4], [2, 3, 4, 5]]> : tensor<2x4xi8>

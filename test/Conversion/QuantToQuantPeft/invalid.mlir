@@ -8,32 +8,33 @@ func.func @f(%x: f32) {
 
 // -----
 
-func.func @f(%x: tensor<2xf32>) {
-  // expected-error @+1 {{its codes are not signed 4 or 8 bits around zero}}
-  %q = quant.qcast %x : tensor<2xf32> to tensor<2x!quant.uniform<i8:f32, 1.0:3>>
+func.func @f(%x: tensor<2x4xf32>) {
+  // expected-error @+1 {{has 3 scales for 4 elements}}
+  %q = "stablehlo.uniform_quantize"(%x) : (tensor<2x4xf32>) -> tensor<2x4x!quant.uniform<i8:f32:1, {1.0, 2.0, 4.0}>>
   return
 }
 
 // -----
 
-func.func @f(%x: tensor<2xf32>) {
-  // expected-error @+1 {{its codes are not signed 4 or 8 bits around zero}}
-  %q = quant.qcast %x : tensor<2xf32> to tensor<2x!quant.uniform<u8:f32, 1.0>>
+!codes = tensor<2x!quant.uniform<i8:f32, 1.0>>
+func.func @f(%q: !codes) {
+  // expected-error @+1 {{on quantized types needs ranked tensors, one result and no region}}
+  %r:2 = "stablehlo.optimization_barrier"(%q, %q) : (!codes, !codes) -> (!codes, !codes)
   return
 }
 
 // -----
 
-func.func @f(%x: tensor<4x4xf32>) {
-  // expected-error @+1 {{it has blocks along several axes}}
-  %q = quant.qcast %x : tensor<4x4xf32> to tensor<4x4x!quant.uniform<i8:f32:{0:2, 1:2}, {{1.0, 2.0}, {4.0, 8.0}}>>
+func.func @f() {
+  // expected-error @+1 {{on quantized types needs a value of its storage type}}
+  %q = "stablehlo.constant"() <{value = dense<1.0> : tensor<2xf32>}> : () -> tensor<2x!quant.uniform<i8:f32, 1.0>>
   return
 }
 
 // -----
 
-func.func @f(%x: tensor<2xf32>) {
-  // expected-error @+1 {{the reciprocal of a scale does not fit in f32}}
-  %q = quant.qcast %x : tensor<2xf32> to tensor<2x!quant.uniform<i8:f32, 3.0e38>>
+func.func @f(%q: tensor<2x!quant.uniform<i8:f32, 1.0>>) {
+  // expected-error @+1 {{on quantized types needs one operand with the shape and the floats of its result}}
+  %y = "stablehlo.uniform_dequantize"(%q) : (tensor<2x!quant.uniform<i8:f32, 1.0>>) -> tensor<3xf32>
   return
 }

@@ -270,3 +270,11 @@ func.func @short_windows(%r: tensor<3x31xf32>, %p: tensor<2048xi8>) {
       tiles = #exec.tiles<batches = 1, height = 6, depth = <32 by 32>, type = f32>, windows} : (tensor<3x31xf32>, tensor<2048xi8>) -> tensor<3x16xf32>
   return
 }
+
+// -----
+
+func.func @take(%table: tensor<9x4xf32>, %ids: tensor<5xi32>) {
+  // expected-error @+1 {{needs a result with a row of the table for each id}}
+  %0 = exec.take %table[%ids] : (tensor<9x4xf32>, tensor<5xi32>) -> tensor<4x4xf32>
+  return
+}

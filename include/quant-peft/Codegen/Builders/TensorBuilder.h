@@ -94,6 +94,9 @@ public:
   /// Sums products in `sumType`. Integers are extended by their sign.
   Value contract(const Contraction &contraction, Value input, Value kernel,
                  Type sumType);
+  /// Repeats `input` along new last axes, for the summed axes that only the
+  /// kernel has. `contraction` gets their labels.
+  Value repeatForKernel(Contraction &contraction, Value input, Value kernel);
   /// Adds `bias`, which has `biasLabels`, to `sum`, which has `labels`, and
   /// converts to `elementType`. `bias` may be null.
   Value addBias(Value sum, ArrayRef<unsigned> labels, Value bias,

@@ -10,6 +10,7 @@
 #include "quant-peft/Codegen/Emitters/LaneIndex.h"
 
 #include "quant-peft/Analysis/Extents.h"
+#include "quant-peft/Analysis/LinalgMatchers.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -217,9 +218,6 @@ Term repeatOp(KernelBuilder &b, Operation *op, ArrayRef<Term> operands);
 
 /// Stands in for a dynamic extent when estimating costs.
 inline constexpr int64_t typicalExtent = 256;
-
-/// The associative op that folds each value into the one result, or null.
-Operation *findCombiner(linalg::LinalgOp op);
 
 /// One loop of the reduction `op`. A float sum that grew one term at a time
 /// would stop taking in small terms, so each block of steps and each loop

@@ -18,6 +18,8 @@ namespace mlir::quant_peft {
 
 Value lower(TensorBuilder &b, LayerOpInterface op);
 Value lower(TensorBuilder &b, EmbedOp op);
+/// The slices of `rows` along its first axis at `ids`, which are clamped.
+Value lookUpRows(TensorBuilder &b, Value rows, Value ids);
 inline Value lower(TensorBuilder &b, AttentionOp op) {
   return decomposeAttention(b, op);
 }

@@ -171,6 +171,16 @@ def Exec_MapGroupsOp : Exec_Op<"map_groups",
   let hasRegionVerifier = 1;
 }
 
+def Exec_TakeOp : Exec_Op<"take", [Pure, AllElementTypesMatch<["table", "result"]>,
+    Exec_KernelOp<["getRead", "getExtentSource"]>]> {
+  let summary = "The rows of a table at ids that are known to be in range";
+  let arguments = (ins RankedTensorOf<[AnyType], [HasAnyRankOfPred<[2]>], "2D tensor">:$table,
+                       1DTensorOf<[I32]>:$ids);
+  let results = (outs RankedTensorOf<[AnyType], [HasAnyRankOfPred<[2]>], "2D tensor">:$result);
+  let assemblyFormat = "$table `[` $ids `]` attr-dict `:` functional-type(operands, results)";
+  let hasVerifier = 1;
+}
+
 def Exec_DrawOp : Exec_Op<"draw", [Pure, AttrSizedOperandSegments,
     Exec_KernelOp<["getPlacement", "storesOnce", "getExtentSource"]>]> {
   let summary = "Random words that a tiled kernel takes from a seeded generator";

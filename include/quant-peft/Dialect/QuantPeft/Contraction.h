@@ -13,7 +13,7 @@
 namespace mlir::quant_peft {
 
 /// An einsum of two operands, as one label per axis. Labels count from 0, and
-/// each occurs once in at least two of the three terms.
+/// each occurs once in at least two of the three terms, or in the kernel alone.
 struct Contraction {
   using Labels = SmallVector<unsigned>;
   Labels input, kernel, output;
@@ -31,10 +31,12 @@ struct Contraction {
   bool isDense() const;
 
   /// The kernel's axes, ascending, that are shared with input and output, with
-  /// the output alone, and with the input alone.
+  /// the output alone, and not with the output.
   SmallVector<int64_t> getBatchAxes() const;
   SmallVector<int64_t> getFeatureAxes() const;
   SmallVector<int64_t> getContractedAxes() const;
+  /// The contracted axes that the input lacks too.
+  SmallVector<int64_t> getUnpairedAxes() const;
 
   /// The labels of the kernel's `axes`.
   Labels getKernelLabels(ArrayRef<int64_t> axes) const;

@@ -72,7 +72,8 @@ def QuantPeft_EinsumOp : QuantPeft_LayerOp<"einsum", QuantPeft_LayerOpInterface,
     1. The equation is `input,kernel->output` in letters. `...` may stand for
        axes of the input, and then occurs in the output too.
     2. Each term has one distinct label per axis.
-    3. Each label occurs in at least two of the three terms.
+    3. Each label occurs in at least two of the three terms, or in the kernel alone.
+       Such an axis is summed, and counts as contracted.
     4. Axes with the same label have the same extent.
     5. The bias has the output axes that occur in the kernel, in output order.
 

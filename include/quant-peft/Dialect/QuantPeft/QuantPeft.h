@@ -71,7 +71,7 @@ inline constexpr StringLiteral donatedAttrName = "quant_peft.donated_to";
 inline constexpr StringLiteral storedAttrName = "quant_peft.stored";
 /// On a module: marks that gradients need have been dropped from it.
 inline constexpr StringLiteral inferenceAttrName = "quant_peft.for_inference";
-/// On a layer: why quantization left it in float.
+/// On a layer: why quantization left it, or only its activations, in float.
 inline constexpr StringLiteral floatReasonAttrName = "quant_peft.float_reason";
 /// On a linalg reduction: its body is associative, and takes running values as
 /// well as it takes elements.
@@ -79,6 +79,13 @@ inline constexpr StringLiteral associativeAttrName = "quant_peft.associative";
 
 /// On a linalg copy: it is stored, and nothing looks through it.
 inline constexpr StringLiteral barrierAttrName = "quant_peft.barrier";
+/// On a linalg map: if its inputs are known at compile time, it is computed
+/// then.
+inline constexpr StringLiteral precomputedAttrName = "quant_peft.precomputed";
+/// On a linalg map that yields its second input, a rounding of its first: the
+/// gradient goes to the first.
+inline constexpr StringLiteral straightThroughAttrName =
+    "quant_peft.straight_through";
 /// On the contraction of a depthwise convolution, which is no layer.
 inline constexpr StringLiteral depthwiseAttrName = "quant_peft.depthwise";
 /// On the view of an image that has a window for each place of a convolution.

@@ -112,6 +112,11 @@ def Tiled_GridOp : Tiled_RegionOp<"grid",
     bool isSequential(int64_t axis);
     /// Up to the end of the last buffer.
     int64_t getUsedBytes();
+    /// What is copied in and out if the grid has this `block` and `order`. A block stays in
+    /// local memory for as long as consecutive steps want it, and an element takes its own bits.
+    double countMovedBytes(ArrayRef<int64_t> block, ArrayRef<int64_t> order);
+    /// The multiplications and additions of its dots, or without any its ops on elements.
+    double countOperations();
   }];
   let hasVerifier = 1;
   let hasRegionVerifier = 1;
@@ -121,8 +126,8 @@ def Tiled_AllocOp : Tiled_Op<"alloc", [HasParent<"GridOp">]> {
   let summary = "A buffer at an offset into local memory";
   let description = [{
     It has one or two slots. With two, the copies of one step overlap the work of another. A
-    `zeroed` buffer starts as zeros for each block of the result, and keeps its contents through
-    the steps that write that block.
+    buffer that no copy fills keeps its contents through the steps that write one block of the
+    result. A `zeroed` one starts as zeros for each such block.
   }];
   let arguments = (ins ConfinedAttr<I64Attr, [IntMinValue<1>, IntMaxValue<2>]>:$slots,
                        ConfinedAttr<I64Attr, [IntNonNegative, IntMaxValue<0x1000000000000>]>:$offset,
@@ -132,6 +137,8 @@ def Tiled_AllocOp : Tiled_Op<"alloc", [HasParent<"GridOp">]> {
   let extraClassDeclaration = [{
     /// Of all slots, each of which is aligned.
     int64_t getBytes();
+    /// Whether no copy uses it, and yet several ops of a step do.
+    bool isAccumulator();
   }];
 }
 
@@ -140,15 +147,21 @@ def Tiled_CopyInOp : Tiled_Op<"copy_in", [HasParent<"GridOp">]> {
   let description = [{
     The map takes the step's position in the grid. For each axis of the array it gives the
     number of the block, which is as long as the buffer is on that axis of the grid, or else
-    the constant index of one element. What lies outside the array is left as it is.
+    the constant index of one element. What lies outside the array is left as it is. With
+    `picking`, the number of the block on the grid's first axis is looked up in those ids.
 
     Rules:
     1. The map goes from the grid's axes to the array's. Each result is a constant within the
        array, or an axis that no other result names.
     2. The buffer has an extent of 1 on the other axes.
+    3. There is an id for each element of the grid's first axis, whose blocks have one element.
   }];
-  let arguments = (ins AnyRankedTensor:$source, AffineMapAttr:$map, Tiled_BufferType:$buffer);
-  let assemblyFormat = "$source `at` $map `to` $buffer attr-dict `:` type($source) `,` type($buffer)";
+  let arguments = (ins AnyRankedTensor:$source, AffineMapAttr:$map, Tiled_BufferType:$buffer,
+                       Optional<1DTensorOf<[I32]>>:$ids);
+  let assemblyFormat = [{
+    $source `at` $map (`picking` `(` $ids^ `:` type($ids) `)`)? `to` $buffer attr-dict
+    `:` type($source) `,` type($buffer)
+  }];
   let hasVerifier = 1;
 }
 
@@ -176,10 +189,21 @@ def Tiled_TilesOp : Tiled_RegionOp<"tiles", [HasParent<"GridOp">]> {
     In row-major order, and only for tiles that touch the array. The body takes the coordinates
     of the tile's first element within the grid's extents.
 
-    Rule: the tile has the block's rank, and divides it.
+    With `first` or `last`, it runs only in that one of the steps that write a block of the
+    result, and takes one tile along each axis that the result lacks. So these start and finish
+    an accumulator.
+
+    Rules: the tile has the block's rank, and divides it; `first` excludes `last`.
   }];
-  let arguments = (ins DenseI64ArrayAttr:$shape);
-  let assemblyFormat = "$shape attr-dict-with-keyword $region";
+  let arguments = (ins DenseI64ArrayAttr:$shape, UnitAttr:$first, UnitAttr:$last);
+  let assemblyFormat = [{
+    (`first` $first^)? (`last` $last^)? $shape attr-dict-with-keyword $region
+  }];
+  let extraClassDeclaration = [{
+    bool runsOnce() { return getFirst() || getLast(); }
+    /// Whether it takes only one tile along `axis`, however many there are.
+    bool skips(int64_t axis);
+  }];
   let hasVerifier = 1;
 }
 
@@ -188,8 +212,20 @@ def Tiled_ComputeOp : Tiled_RegionOp<"compute", [HasParent<"TilesOp">]> {
   let description = [{
     The body takes an element's coordinates, and has scalar `arith` and `math` ops,
     `cf.assert`, and the ops below. Elements outside the grid's extents have no effect.
+
+    With `along`, it runs only along those two axes, from the tile's first element. The second
+    is that of a TPU's lanes.
+
+    Rule: `along` names two different axes of the grid.
   }];
-  let assemblyFormat = "attr-dict-with-keyword $region";
+  let arguments = (ins OptionalAttr<ConfinedAttr<DenseI64ArrayAttr, [DenseArrayCount<2>]>>:$along);
+  let assemblyFormat = "(`along` $along^)? attr-dict-with-keyword $region";
+  let extraClassDeclaration = [{
+    /// `along`, or else all.
+    SmallVector<int64_t> getAxes();
+    /// That of the tile, with 1 on the other axes.
+    SmallVector<int64_t> getShape();
+  }];
   let hasVerifier = 1;
 }
 
@@ -235,6 +271,78 @@ def Tiled_KeepExtremeOp : Tiled_AccessOp<"keep_extreme"> {
     /// Those along which elements of one tile meet.
     SmallVector<int64_t> findReducedAxes();
   }];
+}
+
+//===----------------------------------------------------------------------===//
+// Combining elements
+//===----------------------------------------------------------------------===//
+
+def Tiled_DotOp : Tiled_Op<"dot", [HasParent<"TilesOp">]> {
+  let summary = "Multiplies two matrices of one tile";
+  let description = [{
+    `axes` are the grid's axes for the rows, the contraction and the columns. Only the part of the
+    contraction that lies within the grid's extents is summed, in no set order.
+
+    Rules:
+    1. The axes differ. Each buffer has the tile's extents on its two axes, and 1 on all others.
+    2. The factors are both `bf16` or both `f32`, and the product is `f32`; or all are `f64`.
+  }];
+  let arguments = (ins Tiled_BufferType:$lhs, Tiled_BufferType:$rhs, Tiled_BufferType:$product,
+                       ConfinedAttr<DenseI64ArrayAttr, [DenseArrayCount<3>]>:$axes);
+  let assemblyFormat = [{
+    $lhs `,` $rhs `to` $product `axes` $axes attr-dict `:` type($lhs) `,` type($rhs) `,` type($product)
+  }];
+  let hasVerifier = 1;
+}
+
+def Tiled_ReduceOp : Tiled_Op<"reduce", [HasParent<"TilesOp">]> {
+  let summary = "Combines the values of a tile into an accumulator";
+  let description = [{
+    It reduces the axes on which the accumulator has an extent of 1, in no set order, and leaves
+    out what lies outside the grid's extents. NaN propagates. Integers are signed, and of
+    booleans true is the larger.
+
+    Rules:
+    1. The kind is `add`, `min` or `max`. The buffers hold floats, or integers of up to 32 bits,
+       of one type. Booleans are not added.
+    2. The values have the shape of a tile. On each axis the accumulator has an extent of 1, or
+       holds whole tiles.
+  }];
+  let arguments = (ins QuantPeft_ScatterKindAttr:$kind, Tiled_BufferType:$values,
+                       Tiled_BufferType:$accumulator);
+  let assemblyFormat = [{
+    $kind $values `into` $accumulator attr-dict `:` type($values) `,` type($accumulator)
+  }];
+  let extraClassDeclaration = [{
+    static bool canCombine(ScatterKind kind, Type element);
+    bool reduces(int64_t axis) { return getAccumulator().getType().getShape()[axis] == 1; }
+  }];
+  let hasVerifier = 1;
+}
+
+def Tiled_ScatterOp : Tiled_Op<"scatter", [HasParent<"GridOp">, SingleBlock]> {
+  let summary = "Applies a block of updates to a block of a line, in order";
+  let description = [{
+    The updates and their targets lie along the grid's first axis, and the line along its last. A
+    target is a coordinate on that last axis; one outside the step's block is passed over. The
+    region combines an old value and an update with scalar ops.
+
+    Rule: each buffer holds one block of its axis. Targets are indices, and the updates, the line
+    and the region's values have one type.
+  }];
+  let arguments = (ins Tiled_BufferType:$updates, Tiled_BufferType:$targets, Tiled_BufferType:$line);
+  let regions = (region SizedRegion<1>:$combiner);
+  let assemblyFormat = [{
+    $updates `at` $targets `into` $line `:` type($updates) `,` type($targets) `,` type($line)
+    attr-dict-with-keyword $combiner
+  }];
+  let hasRegionVerifier = 1;
+}
+
+def Tiled_YieldOp : Tiled_Op<"yield", [Pure, Terminator, HasParent<"ScatterOp">]> {
+  let summary = "Gives the value that replaces the old one";
+  let arguments = (ins AnyType:$value);
+  let assemblyFormat = "$value attr-dict `:` type($value)";
 }
 
 //===----------------------------------------------------------------------===//

@@ -25,7 +25,12 @@ static int64_t findLongestDynamic(Region *region) {
          !region->getParentOp()->hasTrait<OpTrait::IsIsolatedFromAbove>())
     region = region->getParentRegion();
   for (auto grid : region->getOps<tiled::GridOp>()) {
-    for (int64_t extent : grid.getStaticExtents()) {
+    // No array has all the axes of a dot.
+    bool hasDot =
+        grid.walk([](tiled::DotOp) { return WalkResult::interrupt(); })
+            .wasInterrupted();
+    for (int64_t extent :
+         hasDot ? grid.getType().getShape() : grid.getStaticExtents()) {
       if (ShapedType::isDynamic(extent))
         ++dynamic;
       else
@@ -43,11 +48,18 @@ static std::optional<int64_t> findLargest(Value value) {
       !(argument || value.getDefiningOp<tensor::DimOp>()))
     return std::nullopt;
   if (auto grid = value.getParentRegion()->getParentOfType<tiled::GridOp>();
-      grid && argument)
+      grid && argument &&
+      !isa<tiled::ScatterOp>(argument.getOwner()->getParentOp()))
     if (int64_t extent = grid.getStaticExtents()[argument.getArgNumber()];
         ShapedType::isStatic(extent))
       return std::max<int64_t>(extent - 1, 0);
   return findLongestDynamic(value.getParentRegion());
+}
+
+/// That of an index that is stored, or has saturated.
+static ConstantIntRanges getWordRange() {
+  return ConstantIntRanges::fromSigned(APInt(64, INT32_MIN, /*isSigned=*/true),
+                                       APInt(64, INT32_MAX));
 }
 
 ConstantIntRanges IndexRanges::infer(Value value) {
@@ -56,13 +68,20 @@ ConstantIntRanges IndexRanges::infer(Value value) {
     return ConstantIntRanges::fromSigned(APInt(width, 0),
                                          APInt(width, *largest));
   ConstantIntRanges range = ConstantIntRanges::maxRange(width);
+  if (value.getType().isIndex() &&
+      isa_and_present<tiled::LoadOp, tensor::ExtractOp>(value.getDefiningOp()))
+    return getWordRange();
   auto op = value.getDefiningOp<InferIntRangeInterface>();
   if (op && llvm::all_of(op->getOperandTypes(),
                          [](Type type) { return type.isIntOrIndex(); }))
     op.inferResultRangesFromOptional(
-        llvm::map_to_vector(
-            op->getOperands(),
-            [&](Value operand) { return IntegerValueRange(get(operand)); }),
+        llvm::map_to_vector(op->getOperands(),
+                            [&](Value operand) {
+                              return IntegerValueRange(isOnlyClamped(operand) &&
+                                                               !fits(operand)
+                                                           ? getWordRange()
+                                                           : get(operand));
+                            }),
         [&](Value result, const IntegerValueRange &inferred) {
           if (result == value && !inferred.isUninitialized())
             range = inferred.getValue();

@@ -9,6 +9,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "FunctionPrinter.h"
+#include "Globals.h"
 
 #include "quant-peft/Analysis/Extents.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
@@ -65,11 +66,11 @@ void FunctionPrinter::printExtract(tensor::ExtractOp op, StringRef flat) {
 namespace {
 class ModulePrinter {
 public:
-  explicit ModulePrinter(ModuleOp module) : module(module) {}
+  ModulePrinter(ModuleOp module, PallasWeights *weights)
+      : module(module), weights(weights) {}
   FailureOr<std::string> run();
 
 private:
-  LogicalResult printGlobal(exec::GlobalOp global);
   LogicalResult printFunction(func::FuncOp function);
   Texts printArguments(FunctionPrinter &f, func::FuncOp function);
   void printReturn(FunctionPrinter &f, func::ReturnOp op);
@@ -77,41 +78,14 @@ private:
   FailureOr<std::string> spellArrayOp(FunctionPrinter &f, Operation *op);
 
   ModuleOp module;
+  PallasWeights *weights;
   ModuleState state;
+  GlobalArrays globals;
   DenseMap<StringAttr, std::string> names;
   /// A kernel takes the names of its arguments, and its messages, from here.
   DenseMap<StringAttr, func::CallOp> firstCalls;
 };
 } // namespace
-
-LogicalResult ModulePrinter::printGlobal(exec::GlobalOp global) {
-  auto constant = global.getValue().getDefiningOp<arith::ConstantOp>();
-  auto data =
-      constant ? dyn_cast<DenseElementsAttr>(constant.getValue()) : nullptr;
-  if (!data)
-    return emitError(global.getLoc(),
-                     "a Pallas module holds only dense constants; pass this "
-                     "tensor as an argument");
-  Type element = data.getElementType();
-  Texts numbers;
-  if (element.isFloat())
-    numbers = llvm::map_to_vector(data.getValues<APFloat>(), spellFloat);
-  else
-    numbers =
-        llvm::map_to_vector(data.getValues<APInt>(), [](const APInt &number) {
-          return std::to_string(number.getSExtValue());
-        });
-  SmallVector<int64_t> shape(data.getType().getShape());
-  if (isPair(element))
-    shape.push_back(2);
-  state.writer.line("");
-  state.writer.line(format("{0} = np.array([{1}], {2}){3}.reshape({4})",
-                           names[global.getSymNameAttr()], list(numbers),
-                           getPublicDtype(element, /*isUnsigned=*/false),
-                           isPair(element) ? ".view(np.int32)" : "",
-                           tuple(shape)));
-  return success();
-}
 
 FailureOr<std::string> ModulePrinter::spellArrayOp(FunctionPrinter &f,
                                                    Operation *op) {
@@ -130,16 +104,25 @@ FailureOr<std::string> ModulePrinter::spellArrayOp(FunctionPrinter &f,
   };
   auto locate = [&](OffsetSizeAndStrideOpInterface slice) {
     Texts indices;
+    bool isPlain = llvm::all_of(slice.getMixedOffsets(),
+                                [&](OpFoldResult offset) {
+                                  return f.scalars.getHost(offset).has_value();
+                                }) &&
+                   llvm::all_of(slice.getStaticStrides(),
+                                [](int64_t stride) { return stride == 1; });
     for (auto [offset, size, stride] :
          llvm::zip(slice.getMixedOffsets(), slice.getMixedSizes(),
                    slice.getMixedStrides())) {
       std::optional<std::string> first = f.scalars.getHost(offset);
       indices.push_back(
-          format("{0} + {1} * jnp.arange({2})",
+          format(!isPlain       ? "{0} + {1} * jnp.arange({2})"
+                 : first == "0" ? ":{2}"
+                                : "{0}:{0} + {2}",
                  first ? *first : f.scalars.get(cast<Value>(offset)),
                  getHost(stride), getHost(size)));
     }
-    return format("[jnp.ix_({0})]", list(indices));
+    return format(isPlain && !indices.empty() ? "[{0}]" : "[jnp.ix_({0})]",
+                  list(indices));
   };
 
   std::string text =
@@ -152,8 +135,7 @@ FailureOr<std::string> ModulePrinter::spellArrayOp(FunctionPrinter &f,
                           list(operands));
           })
           .Case([&](exec::ConstantOp constant) {
-            return format("jnp.asarray({0})",
-                          names[constant.getGlobalAttr().getAttr()]);
+            return globals[constant.getGlobalAttr().getAttr()];
           })
           .Case([&](tensor::CastOp cast) { return f.arrays[cast.getSource()]; })
           .Case([&](tensor::ExpandShapeOp expand) {
@@ -291,11 +273,14 @@ Texts ModulePrinter::printArguments(FunctionPrinter &f, func::FuncOp function) {
     Texts shape = llvm::map_to_vector(type.getShape(), [](int64_t extent) {
       return ShapedType::isDynamic(extent) ? "None" : std::to_string(extent);
     });
+    Type element = type.getElementType();
     checks.push_back(format(
         "{0} = take({1}, {0}, {2}, {3})", name, quote(name), tuple(shape),
-        getPublicDtype(type.getElementType(),
-                       function.getArgAttr(number, unsignedAttrName) !=
-                           nullptr)));
+        element.isInteger(4)
+            ? getStoredDtype(element)
+            : getPublicDtype(element,
+                             function.getArgAttr(number, unsignedAttrName) !=
+                                 nullptr)));
   }
   return checks;
 }
@@ -312,6 +297,8 @@ LogicalResult ModulePrinter::printFunction(func::FuncOp function) {
             llvm::map_to_vector(function.getArguments(), [&](Value argument) {
               return f.arrays[argument];
             });
+  if (weights && function.isPublic())
+    parameters.insert(parameters.begin(), weightsParameter.str());
   parameters.emplace_back(function.isPublic() ? "*, interpret=False"
                                               : "interpret");
   LogicalResult status = success();
@@ -338,15 +325,20 @@ FailureOr<std::string> ModulePrinter::run() {
       return emitError(op.getLoc())
              << "'" << op.getName()
              << "' has no form in Pallas; stop before buffers are assigned";
-    StringAttr symbol = SymbolTable::getSymbolName(&op);
-    names[symbol] = state.writer.claim(symbol);
+    if (auto function = dyn_cast<func::FuncOp>(op))
+      names[function.getSymNameAttr()] = state.writer.claim(function.getName());
   }
   module.walk([&](func::CallOp call) {
     firstCalls.try_emplace(call.getCalleeAttr().getAttr(), call);
   });
-  for (auto global : module.getOps<exec::GlobalOp>())
-    if (failed(printGlobal(global)))
-      return failure();
+  if (weights)
+    state.writer.claim(weightsParameter);
+  FailureOr<GlobalArrays> arrays =
+      weights ? packGlobals(module, state.writer, *weights)
+              : embedGlobals(module, state.writer);
+  if (failed(arrays))
+    return failure();
+  globals = *arrays;
   Texts entries;
   for (auto function : module.getOps<func::FuncOp>()) {
     if (failed(printFunction(function)))
@@ -356,10 +348,11 @@ FailureOr<std::string> ModulePrinter::run() {
                         names[function.getSymNameAttr()]);
   }
   state.writer.line("\n\nFUNCTIONS = {" + list(entries) + "}");
-  return "\"\"\"Pallas kernels, written by quant-peft-translate.\"\"\"\n\n" +
+  return "\"\"\"Pallas kernels, written by quant-peft.\"\"\"\n\n" +
          state.writer.buildPrelude() + state.writer.text;
 }
 
-FailureOr<std::string> quant_peft::translateToPallas(ModuleOp module) {
-  return ModulePrinter(module).run();
+FailureOr<std::string> quant_peft::translateToPallas(ModuleOp module,
+                                                     PallasWeights *weights) {
+  return ModulePrinter(module, weights).run();
 }

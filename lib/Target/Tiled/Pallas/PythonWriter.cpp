@@ -29,7 +29,7 @@ static constexpr StringLiteral reservedWords =
     "abs all any bool enumerate float int len max min range str sum tuple zip "
     "ValueError "
     "math jax jnp np Array lax pl pltpu ArrayLike DTypeLike i32 f32 interpret "
-    "FUNCTIONS";
+    "frozenset getattr slice FUNCTIONS WEIGHTS load_weights";
 
 std::string pallas::quote(StringRef text) {
   std::string valid = llvm::json::isUTF8(text) ? text.str()
@@ -89,6 +89,8 @@ std::string pallas::getPublicDtype(Type element, bool isUnsigned) {
 }
 
 std::string pallas::getStoredDtype(Type element) {
+  if (element.isInteger(4))
+    return "jnp.int4";
   return isPair(element) ? "jnp.int32"
                          : getPublicDtype(element, /*isUnsigned=*/false);
 }

@@ -116,7 +116,12 @@ static const char *getHostPattern(Operation *op) {
       .Case("minsi", "min({0}, {1})")
       .Case("maxsi", "max({0}, {1})")
       .Case("index_cast", "int({0})")
-      .Case("sitofp", "float({0})")
+      .Cases({"sitofp", "extf"}, "float({0})")
+      .Case("subf", "{0} - {1}")
+      .Case("floor", "float(np.floor({0}))")
+      .Case("ceil", "float(np.ceil({0}))")
+      .Case("truncf", "{0}")
+      .Case("fptosi", "int({0})")
       .Default(getLogic(op));
 }
 
@@ -132,13 +137,19 @@ static bool isObviouslyTrue(Operation *op) {
          getConstantIntValue(compare.getRhs()) == 0;
 }
 
+/// Python gives the same f32 as a kernel, if it rounds each result.
 bool ScalarPrinter::isHost(Operation *op) const {
-  return op->getNumResults() == 1 &&
-         op->getResult(0).getType().isIntOrIndexOrFloat() &&
-         isHostType(op->getResult(0).getType()) &&
+  if (op->getNumResults() != 1 ||
+      !op->getResult(0).getType().isIntOrIndexOrFloat())
+    return false;
+  Type type = op->getResult(0).getType();
+  auto isKnown = [&](Value operand) { return values.lookup(operand).isHost; };
+  return (isHostType(type) ||
+          (type.isF32() && llvm::any_of(op->getOperands(), isKnown))) &&
          (isa<arith::ConstantOp>(op) || getHostPattern(op)) &&
          llvm::all_of(op->getOperands(), [&](Value operand) {
-           return values.lookup(operand).isHost;
+           return isKnown(operand) || (operand.getType().isF32() &&
+                                       matchPattern(operand, m_Constant()));
          });
 }
 
@@ -191,6 +202,54 @@ std::pair<std::string, std::string> ScalarPrinter::getWords(Value value) {
             format("i32({0} >> 32)", scalar.text)};
   return {scalar.text + ".astype(i32)",
           format("({0} >> 32).astype(i32)", scalar.text)};
+}
+
+/// Nothing unless a helper does `op` on the words of 64-bit integers.
+std::optional<Scalar> ScalarPrinter::printWordArithmetic(Operation *op) {
+  if (!op->getNumOperands() || !llvm::all_of(op->getOperandTypes(), isPair))
+    return std::nullopt;
+  auto spell = [&](Value value) {
+    auto [low, high] = getWords(value);
+    return low + ", " + high;
+  };
+  Value lhs = op->getOperands().front(), rhs = op->getOperands().back();
+  if (isa<arith::SIToFPOp>(op) && op->getResult(0).getType().isF32())
+    return Scalar{out.bind(format("exact(words_to_f32({0}))", spell(lhs)))};
+  auto less = [&](Value x, Value y, bool isSigned) {
+    return format("less_words({0}, {1}, {2})", spell(x), spell(y),
+                  isSigned ? "True" : "False");
+  };
+  auto [lhsLow, lhsHigh] = getWords(lhs);
+  auto [rhsLow, rhsHigh] = getWords(rhs);
+  if (auto compare = dyn_cast<arith::CmpIOp>(op)) {
+    StringRef name = stringifyEnum(compare.getPredicate()),
+              way = name.take_back(2);
+    std::string holds =
+        name.size() == 2 ? format("(({0} == {1}) & ({2} == {3}))", lhsLow,
+                                  rhsLow, lhsHigh, rhsHigh)
+        : way == "lt" || way == "ge" ? less(lhs, rhs, name.starts_with("s"))
+                                     : less(rhs, lhs, name.starts_with("s"));
+    return Scalar{out.bind((way.ends_with("e") ? "~" : "") + holds)};
+  }
+  StringRef mnemonic = getMnemonic(op);
+  if (isa<arith::MinSIOp, arith::MinUIOp, arith::MaxSIOp, arith::MaxUIOp>(op)) {
+    std::string isLess = out.bind(less(lhs, rhs, mnemonic.ends_with("si")));
+    const char *pick = mnemonic.starts_with("min") ? "jnp.where({0}, {1}, {2})"
+                                                   : "jnp.where({0}, {2}, {1})";
+    return Scalar{"", false, out.bind(format(pick, isLess, lhsLow, rhsLow)),
+                  out.bind(format(pick, isLess, lhsHigh, rhsHigh))};
+  }
+  StringRef helper = llvm::StringSwitch<StringRef>(mnemonic)
+                         .Case("addi", "add_words")
+                         .Case("subi", "subtract_words")
+                         .Case("muli", "multiply_words")
+                         .Default("");
+  if (helper.empty())
+    return std::nullopt;
+  Scalar result{"", false, out.claim("v"), out.claim("v")};
+  out.line(format("{0}, {1} = {2}({3}, {4})", result.low, result.high, helper,
+                  spell(lhs), spell(rhs)));
+  return result;
 }
 
 /// Nothing unless `op` only moves the words of 64-bit integers.
@@ -491,15 +550,19 @@ LogicalResult ScalarPrinter::print(Operation *op) {
     return define(spellConstant(constant));
   if (isHost(op) && isObviouslyTrue(op))
     return define({"True", /*isHost=*/true});
-  if (isHost(op))
-    return define(
-        {out.bind(::apply(getHostPattern(op),
-                          llvm::map_to_vector(op->getOperands(),
-                                              [&](Value operand) {
-                                                return values[operand].text;
-                                              })),
-                  "n"),
-         /*isHost=*/true});
+  if (isHost(op)) {
+    std::string text =
+        ::apply(getHostPattern(op),
+                llvm::map_to_vector(op->getOperands(), [&](Value operand) {
+                  FloatAttr known;
+                  return matchPattern(operand, m_Constant(&known))
+                             ? spellFloat(known.getValue())
+                             : values[operand].text;
+                }));
+    if (op->getResult(0).getType().isF32())
+      text = format("float(np.float32({0}))", text);
+    return define({out.bind(text, "n"), /*isHost=*/true});
+  }
   for (Value operand : op->getOperands())
     if (!ranges.fits(operand) && !ranges.isOnlyClamped(operand))
       return emitError(op->getLoc())
@@ -528,6 +591,8 @@ LogicalResult ScalarPrinter::print(Operation *op) {
     return define({out.bind(format("saturate({0}, {1})", low, high))});
   }
   if (std::optional<Scalar> words = printOnWords(op))
+    return define(*words);
+  if (std::optional<Scalar> words = printWordArithmetic(op))
     return define(*words);
 
   std::string text;

@@ -6,8 +6,8 @@
 //
 // What depends on extents alone is Python's arithmetic while JAX traces. The
 // rest is JAX's, on scalars or whole tiles, in the types that a TPU computes
-// in: f32, int32 and bool. A 64-bit integer stays a pair of words while only
-// its bits move.
+// in: f32, int32 and bool. A 64-bit integer stays a pair of words through the
+// common ops.
 //
 //===----------------------------------------------------------------------===//
 
@@ -58,6 +58,7 @@ public:
 
 private:
   std::optional<Scalar> printOnWords(Operation *op);
+  std::optional<Scalar> printWordArithmetic(Operation *op);
   std::string spellCast(Operation *op);
   std::string spellInteger(Operation *op);
   std::string spellFloatOp(Operation *op);

@@ -19,15 +19,20 @@ def require_x64() -> None:
 
 def take(name: str, value: ArrayLike, shape: tuple[int | None, ...], dtype: DTypeLike) -> Array:
     """An argument as kernels want it: signed, and a 64-bit integer as a last axis of two words."""
+    if dtype == jnp.int64 and getattr(value, "dtype", None) == i32:
+        low = take(name, value, shape, i32)
+        return jnp.stack([low, low >> 31], -1)
     if np.dtype(dtype).itemsize == 8:
         require_x64()
     array = jnp.asarray(value)
+    if dtype == jnp.int4 and array.dtype == jnp.int8:
+        array = array.astype(dtype)
     extents = zip(shape, array.shape, strict=False)
     if (array.dtype, array.ndim) != (dtype, len(shape)) or any(
         wanted not in (None, got) for wanted, got in extents
     ):
         raise ValueError(f"{name} must be {np.dtype(dtype)}{shape}, not {array.dtype}{array.shape}")
-    if not jnp.issubdtype(dtype, jnp.integer):
+    if dtype == jnp.int4 or not jnp.issubdtype(dtype, jnp.integer):
         return array
     return lax.bitcast_convert_type(array, f"int{8 * min(array.itemsize, 4)}")
 
@@ -36,7 +41,31 @@ def give(array: Array, dtype: DTypeLike) -> Array:
     """The inverse of `take` for integers."""
     if np.dtype(dtype).itemsize == 8:
         require_x64()
-    return lax.bitcast_convert_type(array, dtype)
+    is_narrow = array.dtype == jnp.int4
+    return array.astype(dtype) if is_narrow else lax.bitcast_convert_type(array, dtype)
+
+
+def unpack(stored: ArrayLike, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """In a file, a byte holds two 4-bit integers, and a 64-bit integer is whole."""
+    flat = np.asarray(stored).reshape(-1)
+    if dtype == jnp.int4:
+        high = np.stack([flat << 4, flat], -1).view(np.int8).reshape(-1)[: math.prod(shape)]
+        flat = (high >> 4).astype(dtype)
+    return jnp.asarray(flat.view(dtype).reshape(shape))
+
+
+def result_of(
+    operands: list[Array], shape: tuple[int, ...], dtype: DTypeLike
+) -> jax.ShapeDtypeStruct:
+    """Under `shard_map`, it differs between devices wherever an operand does."""
+    varying = frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in operands))
+    axes = jax.sharding.ManualAxisType(varying=varying)
+    return jax.ShapeDtypeStruct(shape, dtype, manual_axis_type=axes)
+
+
+def not_empty(array: Array) -> Array:
+    """Pallas needs a block to copy, even if no element of it is read."""
+    return array if array.size else jnp.zeros([max(n, 1) for n in array.shape], array.dtype)
 
 
 def is_empty(*extents: int) -> bool:
@@ -100,6 +129,36 @@ def keep_extreme(old: Array, values: Array, groups: tuple[int, ...], is_signed: 
             largest |= first.min(axis + 1, keepdims=True) << 31
         bits = largest.reshape(*before, -1, *after)
     return jnp.where(bits & 0x7FFFFFFF > to_bits(old) & 0x7FFFFFFF, from_bits(bits), old)
+
+
+def dot(x: Array, y: Array, transposed: bool = False) -> Array:
+    """By default, a TPU would round `f32` factors to `bf16`."""
+    precision = None if x.dtype == jnp.bfloat16 else lax.Precision.HIGHEST
+    axes = ((1,), (1 if transposed else 0,)), ((), ())
+    return lax.dot_general(x, y, axes, precision, jnp.promote_types(x.dtype, f32))
+
+
+def accumulate(
+    kind: str, old: Array, values: Array, axes: tuple[int, ...], inside: Array | None = None
+) -> Array:
+    """Outside, a minimum or a maximum sees `old` again, which changes nothing."""
+    if old.dtype == jnp.bool_:
+        return accumulate(kind, old.astype(i32), values.astype(i32), axes, inside) != 0
+    if inside is not None:
+        values = jnp.where(inside, values, old.dtype.type(0) if kind == "add" else old)
+    if kind == "add":
+        return old + values.sum(axes, values.dtype, keepdims=True)
+    if kind == "min":
+        return jnp.minimum(old, values.min(axes, keepdims=True))
+    return jnp.maximum(old, values.max(axes, keepdims=True))
+
+
+def find_lanes(place: Array, line: Array) -> tuple[pl.Slice | slice, Array]:
+    """The register's worth of `line` that has this place, and which of its lanes that is."""
+    if line.shape[-1] % 128:
+        return slice(None), coordinates(line.shape, line.ndim - 1) == place
+    shape = (*line.shape[:-1], 128)
+    return part(place >> 7, 128), coordinates(shape, line.ndim - 1) == place & 127
 
 
 def exact(x: Array) -> Array:
@@ -212,6 +271,39 @@ def join_words(low: Array, high: Array) -> Array:
     return high.astype(jnp.int64) << 32 | low.astype(jnp.int64) & 0xFFFFFFFF
 
 
+def is_below(x: Array, y: Array) -> Array:
+    """As unsigned numbers."""
+    return x ^ -0x80000000 < y ^ -0x80000000
+
+
+def add_words(x: Array, x_high: Array, y: Array, y_high: Array) -> tuple[Array, Array]:
+    return x + y, x_high + y_high + is_below(x + y, x).astype(i32)
+
+
+def subtract_words(x: Array, x_high: Array, y: Array, y_high: Array) -> tuple[Array, Array]:
+    return x - y, x_high - y_high - is_below(x, y).astype(i32)
+
+
+def multiply_words(x: Array, x_high: Array, y: Array, y_high: Array) -> tuple[Array, Array]:
+    sixteen = i32(16)
+    high = multiply_halves(x, y & 0xFFFF, shift_right(y, sixteen))
+    return x * y, high + x * y_high + x_high * y
+
+
+def less_words(x: Array, x_high: Array, y: Array, y_high: Array, is_signed: bool) -> Array:
+    by_high = x_high < y_high if is_signed else is_below(x_high, y_high)
+    return by_high | (x_high == y_high) & is_below(x, y)
+
+
+def words_to_f32(low: Array, high: Array) -> Array:
+    """Rounds once, by keeping 31 bits and a sticky one."""
+    shift = jnp.where(high == low >> 31, 0, 33 - count_leading_zeros(high ^ high >> 31, 32))
+    within = jnp.clip(shift, 1, 31)
+    top = high << (32 - within) | shift_right(low, within) | (low << (32 - within) != 0).astype(i32)
+    top = jnp.where(shift == 0, low, jnp.where(shift == 32, high | (low != 0).astype(i32), top))
+    return top.astype(f32) * from_bits((shift + 127) << 23)
+
+
 def mix(a: Array, b: Array, distance: int) -> tuple[Array, Array]:
     a = a + b
     return a, (b << distance | shift_right(b, i32(32 - distance))) ^ a
@@ -227,13 +319,18 @@ def threefry(k0: Array, k1: Array, c0: Array, c1: Array) -> tuple[Array, Array]:
     return a, b
 
 
-def multiply_wide(x: Array, factor: int) -> tuple[Array, Array]:
-    """The high and the low word of an unsigned product, from 16-bit halves."""
+def multiply_halves(x: Array, y_low: Array | int, y_high: Array | int) -> Array:
+    """The high word of an unsigned product, from 16-bit halves."""
     sixteen = i32(16)
     low, high = x & 0xFFFF, shift_right(x, sixteen)
-    middle = high * (factor & 0xFFFF) + shift_right(low * (factor & 0xFFFF), sixteen)
-    carry = shift_right(low * (factor >> 16) + (middle & 0xFFFF), sixteen)
-    return high * (factor >> 16) + shift_right(middle, sixteen) + carry, x * (factor - (1 << 32))
+    middle = high * y_low + shift_right(low * y_low, sixteen)
+    carry = shift_right(low * y_high + (middle & 0xFFFF), sixteen)
+    return high * y_high + shift_right(middle, sixteen) + carry
+
+
+def multiply_wide(x: Array, factor: int) -> tuple[Array, Array]:
+    """The high and the low word."""
+    return multiply_halves(x, factor & 0xFFFF, factor >> 16), x * (factor - (1 << 32))
 
 
 def philox(k0: Array, k1: Array, c0: Array, c1: Array, c2: Array, c3: Array) -> tuple[Array, ...]:

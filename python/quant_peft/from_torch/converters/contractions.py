@@ -45,6 +45,11 @@ def _matmul(call: Call, x: Value, y: Value) -> Value:
     return product.transpose([axes.index(axis) for axis in sorted(axes)])
 
 
+@converts("_int_mm")
+def _integer_product(call: Call, x: Value, y: Value) -> Value:
+    return x.to(call.dtype).dot(y.to(call.dtype), [], (1, 0), call.dtype)
+
+
 @converts("_grouped_mm")
 def grouped_product(
     call: Call, x: Value, experts: Value, ends: Value | None, bias: Value | None = None, *_: Any

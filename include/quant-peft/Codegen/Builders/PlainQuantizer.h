@@ -1,11 +1,11 @@
-//===- Quantization.h - Plain quantization ----------------------*- C++ -*-===//
+//===- PlainQuantizer.h - Quantizing in upstream ops ------------*- C++ -*-===//
 //
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef QUANT_PEFT_CONVERSION_QUANTPEFTTOLINALG_QUANTIZATION_H
-#define QUANT_PEFT_CONVERSION_QUANTPEFTTOLINALG_QUANTIZATION_H
+#ifndef QUANT_PEFT_CODEGEN_BUILDERS_PLAINQUANTIZER_H
+#define QUANT_PEFT_CODEGEN_BUILDERS_PLAINQUANTIZER_H
 
 #include "quant-peft/Codegen/Builders/TensorBuilder.h"
 
@@ -74,4 +74,4 @@ private:
 
 } // namespace mlir::quant_peft
 
-#endif // QUANT_PEFT_CONVERSION_QUANTPEFTTOLINALG_QUANTIZATION_H
+#endif // QUANT_PEFT_CODEGEN_BUILDERS_PLAINQUANTIZER_H

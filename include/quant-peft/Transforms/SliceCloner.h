@@ -4,8 +4,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef QUANT_PEFT_LIB_TRANSFORMS_PLAN_SLICECLONER_H
-#define QUANT_PEFT_LIB_TRANSFORMS_PLAN_SLICECLONER_H
+#ifndef QUANT_PEFT_TRANSFORMS_SLICECLONER_H
+#define QUANT_PEFT_TRANSFORMS_SLICECLONER_H
 
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/IRMapping.h"
@@ -57,4 +57,4 @@ private:
 
 } // namespace mlir::quant_peft
 
-#endif // QUANT_PEFT_LIB_TRANSFORMS_PLAN_SLICECLONER_H
+#endif // QUANT_PEFT_TRANSFORMS_SLICECLONER_H

@@ -87,9 +87,10 @@ void quant_peft::buildRaisePipeline(OpPassManager &passes,
       (options.scheme != "none" || !options.rules.empty()))
     passes.addPass(createBranchOnStacksPass());
   // Nothing may follow from the data of weights that can be replaced.
-  passes.addPass(
-      createRaisePass({options.externalWeights ? SmallVector<std::string>()
-                                               : toList(options.weights)}));
+  passes.addPass(createRaisePass(
+      {options.externalWeights ? SmallVector<std::string>()
+                               : toList(options.weights),
+       /*keepScales=*/(options.grad || options.train) && !options.lora}));
   getBackend(options).addRaisePasses(passes, options);
   passes.addPass(createVerifyStagePass({"raise"}));
 }

@@ -43,3 +43,21 @@ func.func @scales_at_run_time(%x: !x, %steps: !w) -> !y {
   %y = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (!x, !w) -> !y
   return %y : !y
 }
+
+// CHECK-LABEL: @rounded_to_eight_bits
+// CHECK-NOT: quant_peft.int_
+// CHECK: return
+func.func @rounded_to_eight_bits(%x: !x) -> !y {
+  %codes = quant_peft.weight "codes" : tensor<64x8xi8>
+  %room = tensor.empty() : !w
+  %w = linalg.map ins(%codes : tensor<64x8xi8>) outs(%room : !w) (%code: i8, %old: f32) {
+    %step = arith.constant 0.3 : f32
+    %level = arith.sitofp %code : i8 to f32
+    %value = arith.mulf %level, %step : f32
+    %narrow = arith.truncf %value : f32 to f8E4M3FN
+    %wide = arith.extf %narrow : f8E4M3FN to f32
+    linalg.yield %wide : f32
+  }
+  %y = stablehlo.dot_general %x, %w, contracting_dims = [1] x [0] : (!x, !w) -> !y
+  return %y : !y
+}

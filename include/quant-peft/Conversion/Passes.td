@@ -201,7 +201,7 @@ def ExpandMathPass : Pass<"quant-peft-expand-math", "ModuleOp"> {
   let options = [TargetOption];
   let dependentDialects = [
     "::mlir::arith::ArithDialect", "::mlir::func::FuncDialect",
-    "::mlir::vector::VectorDialect"];
+    "::mlir::LLVM::LLVMDialect", "::mlir::vector::VectorDialect"];
 }
 
 #endif // QUANT_PEFT_CONVERSION_PASSES_TD

@@ -126,7 +126,11 @@ def RaisePass : Pass<"quant-peft-raise", "ModuleOp"> {
     An immutable `ml_program.global` is read as a constant, or without data as the
     weight of its name.
   }];
-  let options = [ListOption<"files", "files", "std::string", "Safetensors files with the named weights">];
+  let options = [
+    ListOption<"files", "files", "std::string", "Safetensors files with the named weights">,
+    Option<"keepScales", "keep-scales", "bool", "false",
+           "Leave the arithmetic on codes as it is written, so that its scales have gradients">
+  ];
   let dependentDialects = builderDialects;
 }
 

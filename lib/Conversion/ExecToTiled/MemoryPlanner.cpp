@@ -360,9 +360,12 @@ Shape MemoryPlanner::completeOrder(ArrayRef<int64_t> wanted) const {
       order.push_back(axis + shift);
   tiled::GridOp op = grid;
   AffineMap written = op.getCopyOut().getMap();
-  std::ranges::stable_partition(order, [&](int64_t axis) {
-    return written.isFunctionOfDim(axis) || extents[axis] == 1;
-  });
+  auto isSummed = [&](int64_t axis) {
+    return !written.isFunctionOfDim(axis) && extents[axis] != 1;
+  };
+  Shape summed(llvm::make_filter_range(order, isSummed));
+  llvm::erase_if(order, isSummed);
+  order.append(summed);
   return order;
 }
 

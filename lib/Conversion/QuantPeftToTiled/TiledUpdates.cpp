@@ -76,11 +76,13 @@ Value quant_peft::raiseUpdates(TensorBuilder &b, scf::ForOp loop) {
   auto write = dyn_cast_if_present<tensor::InsertOp>(
       loop.getBody()->getTerminator()->getPrevNode());
   auto reads = llvm::to_vector(loop.getOps<tensor::ExtractOp>());
-  if (!write || write.getIndices().size() != 1 || reads.size() != 3 ||
-      !isZeroInteger(loop.getLowerBound()))
+  if (!write || write.getIndices().size() != 1 || reads.size() < 2 ||
+      reads.size() > 3 || !isZeroInteger(loop.getLowerBound()))
     return {};
   // Our importer reads the target, the old value and the update, in this order.
-  tensor::ExtractOp target = reads[0], old = reads[1], update = reads[2];
+  // An assignment may not read the old value.
+  tensor::ExtractOp target = reads.front(), update = reads.back(),
+                    old = reads.size() == 3 ? reads[1] : nullptr;
   auto place = write.getIndices().front().getDefiningOp<arith::IndexCastOp>();
   auto goesThroughAll = [&](tensor::ExtractOp read) {
     return llvm::equal(read.getIndices(), ValueRange(loop.getInductionVar())) &&
@@ -89,10 +91,13 @@ Value quant_peft::raiseUpdates(TensorBuilder &b, scf::ForOp loop) {
                read.getTensor().getType().getDimSize(0);
   };
   if (!place || place.getIn() != target || !target->hasOneUse() ||
-      !place->getResult(0).hasNUses(2) || !loop.getInductionVar().hasNUses(2) ||
-      !goesThroughAll(target) || !goesThroughAll(update) ||
-      update.getType() != old.getType() || old.getTensor() != write.getDest() ||
-      old.getIndices().front() != place || !exec::findChecks(loop).empty())
+      !place->getResult(0).hasNUses(reads.size() - 1) ||
+      !loop.getInductionVar().hasNUses(2) || !goesThroughAll(target) ||
+      !goesThroughAll(update) ||
+      update.getType() != write.getScalar().getType() ||
+      (old && (old.getTensor() != write.getDest() ||
+               old.getIndices().front() != place)) ||
+      !exec::findChecks(loop).empty())
     return {};
 
   Value targets = b.map(target.getTensor(), [&](ArrayRef<Term> x) {
@@ -102,7 +107,9 @@ Value quant_peft::raiseUpdates(TensorBuilder &b, scf::ForOp loop) {
       b, loop.getInitArgs().front(), targets, update.getTensor(),
       [&](ArrayRef<Term> x) -> SmallVector<Value> {
         IRMapping mapping;
-        mapping.map(ValueRange{old, update}, x);
+        if (old)
+          mapping.map(old.getResult(), Value(x[0]));
+        mapping.map(update.getResult(), Value(x[1]));
         for (Operation &op : loop.getBody()->without_terminator())
           if (!isa<tensor::ExtractOp, tensor::InsertOp>(op) && &op != place)
             b.clone(op, mapping);

@@ -123,7 +123,7 @@ private:
         return failure();
       auto weight =
           WeightOp::create(builder, argument.getLoc(), type, *storedName);
-      for (StringRef mark : {nibblesAttrName, tableAttrName})
+      for (StringRef mark : {nibblesAttrName, tableAttrName, unsignedAttrName})
         if (function.getArgAttr(index, mark))
           weight->setDiscardableAttr(mark, builder.getUnitAttr());
       argument.replaceAllUsesWith(weight.getResult());

@@ -162,10 +162,10 @@ struct DetachWeights : quant_peft::impl::DetachWeightsPassBase<DetachWeights> {
       return argument;
     NamedAttrList attributes;
     attributes.set(nameAttrName, op.getNameAttr());
-    if (op->hasAttr(nibblesAttrName)) {
+    if (op->hasAttr(nibblesAttrName))
       attributes.set(nibblesAttrName, b.getUnitAttr());
+    if (op->hasAttr(nibblesAttrName) || op->hasAttr(unsignedAttrName))
       attributes.set(unsignedAttrName, b.getUnitAttr());
-    }
     unsigned number = packer.getNumArguments();
     std::ignore = packer.insertArgument(number, op.getType(),
                                         attributes.getDictionary(&getContext()),

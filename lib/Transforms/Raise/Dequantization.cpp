@@ -13,6 +13,7 @@
 #include "quant-peft/Weights/Evaluator.h"
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/IRMapping.h"
 #include "mlir/IR/Matchers.h"
 
@@ -24,9 +25,19 @@ static bool isUnsignedCast(Operation *op) {
   return isa<arith::ExtUIOp, arith::UIToFPOp>(op);
 }
 
+/// Whether `op` is one of these casts, and not to a float that cannot hold a
+/// code.
+template <typename... Casts>
+static bool isCast(Operation *op) {
+  if (!isa_and_present<Casts...>(op))
+    return false;
+  Type type = op->getResult(0).getType();
+  return !type.isFloat() || type.getIntOrFloatBitWidth() >= 16;
+}
+
 static bool isWidening(Operation *op) {
-  return isa_and_present<arith::ExtSIOp, arith::ExtUIOp, arith::SIToFPOp,
-                         arith::UIToFPOp, arith::ExtFOp>(op);
+  return isCast<arith::ExtSIOp, arith::ExtUIOp, arith::SIToFPOp,
+                arith::UIToFPOp, arith::ExtFOp>(op);
 }
 
 namespace {
@@ -108,9 +119,15 @@ std::optional<Numbers> Numbers::match(Element element,
     casts.push_back(op);
     element = element.getOperand(0);
   }
-  for (Numbers &numbers : llvm::reverse(found))
-    if (numbers.constant || precompute(numbers.base.tensor))
+  for (Numbers &numbers : llvm::reverse(found)) {
+    if (numbers.constant || getConstantKey(numbers.base.tensor))
       return numbers;
+    // To store a float for each code would undo the quantization.
+    if ((numbers.getType().isInteger() ||
+         computeProduct(numbers.strides) > 1) &&
+        precompute(numbers.base.tensor))
+      return numbers;
+  }
   return std::nullopt;
 }
 
@@ -176,7 +193,9 @@ static std::optional<Formula> matchLevels(Element element,
                                           ArrayRef<int64_t> shape,
                                           const Numbers &scale, bool divides) {
   Element difference = element;
-  while (isWidening(difference.getOp()) && !isUnsignedCast(difference.getOp()))
+  while (
+      isCast<arith::ExtSIOp, arith::SIToFPOp, arith::ExtFOp, arith::TruncFOp>(
+          difference.getOp()))
     difference = difference.getOperand(0);
   std::optional<Numbers> codes, zero;
   unsigned width = 64;
@@ -200,7 +219,7 @@ static std::optional<Formula> matchLevels(Element element,
 static std::optional<Formula> matchFormula(Value values) {
   ArrayRef<int64_t> shape = getTensorType(values).getShape();
   Element element = Element::get(values);
-  while (isa_and_present<arith::ExtFOp, arith::TruncFOp>(element.getOp()))
+  while (isCast<arith::ExtFOp, arith::TruncFOp>(element.getOp()))
     element = element.getOperand(0);
   Operation *op = element.getOp();
   bool divides = isa_and_present<arith::DivFOp>(op);
@@ -276,6 +295,8 @@ buildKernel(TensorBuilder &b, Formula &formula, ArrayRef<int64_t> shape,
     groupSize = 0;
   else
     sharing = grouped;
+  if (computeProduct(sharing) == 1 && computeProduct(formula.scale.strides) > 1)
+    return std::nullopt;
 
   qpf::Scheme scheme(*qpf::findFormat(bits == 4 ? "int4" : "int8"));
   Type scaleType = formula.scale.getType();
@@ -333,4 +354,51 @@ quant_peft::matchDequantization(TensorBuilder &b, Value values,
         return kernel;
   }
   return std::nullopt;
+}
+
+/// Codes meet their scales after a few lookups, views and casts.
+static constexpr int mostSteps = 8;
+
+static bool comesFromCodes(Value value, int steps) {
+  Operation *op = value.getDefiningOp();
+  auto type = dyn_cast<RankedTensorType>(value.getType());
+  if (!op || !type || !steps)
+    return false;
+  if (Type element = type.getElementType(); WeightPath::trace(value))
+    return element.isInteger() && !element.isInteger(1) &&
+           element.getIntOrFloatBitWidth() <= 32 && type.getRank() >= 2 &&
+           !matchPattern(value, m_Zero()) && !matchPattern(value, m_One());
+  if (auto structured = dyn_cast<linalg::LinalgOp>(op);
+      isa<LayerOpInterface>(op) ||
+      (structured && structured.getNumReductionLoops()))
+    return false;
+  // The ids of a lookup are no codes.
+  SmallVector<Value> sources;
+  op->walk(
+      [&](tensor::ExtractOp read) { sources.push_back(read.getTensor()); });
+  if (sources.empty())
+    sources = op->getOperands().drop_back(isa<EmbedOp>(op));
+  return llvm::any_of(
+      sources, [&](Value source) { return comesFromCodes(source, steps - 1); });
+}
+
+static bool meetsCodes(Value value, int steps) {
+  return steps && llvm::any_of(value.getUsers(), [&](Operation *user) {
+           if (user->getNumResults() != 1)
+             return false;
+           auto map = dyn_cast<linalg::GenericOp>(user);
+           if (map && llvm::any_of(map.getOps(), [](Operation &inner) {
+                 return isa<arith::MulFOp, arith::DivFOp, arith::AddFOp,
+                            arith::SubFOp>(inner);
+               }))
+             return !map.getNumReductionLoops() &&
+                    llvm::any_of(map.getInputs(), [&](Value other) {
+                      return other != value && comesFromCodes(other, mostSteps);
+                    });
+           return meetsCodes(user->getResult(0), steps - 1);
+         });
+}
+
+bool quant_peft::decodesWeights(Value rows) {
+  return meetsCodes(rows, mostSteps);
 }

@@ -25,6 +25,10 @@ std::optional<QuantizedKernel> matchDequantization(TensorBuilder &b,
                                                    ArrayRef<int64_t> axes,
                                                    const WeightStore &store);
 
+/// Whether `rows` are scales or zero points: they meet integer weights in
+/// elementwise arithmetic. They must not be rounded as a table's rows are.
+bool decodesWeights(Value rows);
+
 } // namespace mlir::quant_peft
 
 #endif // QUANT_PEFT_LIB_TRANSFORMS_RAISE_DEQUANTIZATION_H

@@ -78,9 +78,10 @@ static Value skipStraightThrough(Value values) {
 }
 
 /// The codes that `values` are restored from, with any groups along `axes`.
+/// Without a `store`, it looks into no arithmetic.
 static std::optional<QuantizedKernel> findCodes(TensorBuilder &b, Value values,
                                                 ArrayRef<int64_t> axes,
-                                                const WeightStore &store) {
+                                                const WeightStore *store) {
   values = skipStraightThrough(values);
   RankedTensorType type = getTensorType(values);
   if (axes.empty() || !type.hasStaticShape() || type.getNumElements() == 0 ||
@@ -92,8 +93,10 @@ static std::optional<QuantizedKernel> findCodes(TensorBuilder &b, Value values,
       return std::nullopt;
     return QuantizedKernel{op.getCodes(), op.getScale(), op.getScheme()};
   }
+  if (!store)
+    return std::nullopt;
   std::optional<QuantizedKernel> kernel = matchPlainLowering(b, values, axes);
-  return kernel ? kernel : matchDequantization(b, values, axes, store);
+  return kernel ? kernel : matchDequantization(b, values, axes, *store);
 }
 
 //===----------------------------------------------------------------------===//
@@ -105,7 +108,7 @@ namespace {
 class LayerBuilder {
 public:
   LayerBuilder(linalg::LinalgOp op, MatchedContraction matched,
-               const WeightStore &store)
+               const WeightStore *store)
       : op(op), store(store), b(op.getLoc(), op), matched(std::move(matched)),
         result(op->getResult(0)) {}
 
@@ -137,7 +140,7 @@ private:
   }
 
   linalg::LinalgOp op;
-  const WeightStore &store;
+  const WeightStore *store;
   TensorBuilder b;
   MatchedContraction matched;
   std::optional<QuantizedKernel> quantized;
@@ -440,7 +443,7 @@ static bool isRowLookup(linalg::GenericOp op, tensor::ExtractOp read,
                        usesFeature);
 }
 
-static void raiseLookup(linalg::GenericOp op, const WeightStore &store) {
+static void raiseLookup(linalg::GenericOp op, const WeightStore *store) {
   if (!op || !isMapLike(op) || !op.getIndexingMapsArray().back().isIdentity() ||
       !op.getRegionOutputArgs().front().use_empty() ||
       !llvm::all_of(op.getInputs().getTypes(), llvm::IsaPred<RankedTensorType>))
@@ -450,7 +453,8 @@ static void raiseLookup(linalg::GenericOp op, const WeightStore &store) {
                   ->getOperand(0)
                   .getDefiningOp<tensor::ExtractOp>();
   SetVector<Operation *> rowOps;
-  if (!read || read.getIndices().empty() || !isRowLookup(op, read, rowOps))
+  if (!read || read.getIndices().empty() || !isRowLookup(op, read, rowOps) ||
+      decodesWeights(op.getResult(0)))
     return;
   TensorBuilder b(op.getLoc(), op);
   Value table = read.getTensor();
@@ -500,7 +504,8 @@ static void raiseRowSlice(tensor::ExtractSliceOp op,
   if (table.getRank() != 2 || !op.isDynamicOffset(0) ||
       op->getNumOperands() != 2 || !op.hasUnitStride() ||
       op.getStaticSizes() != ArrayRef<int64_t>{1, table.getDimSize(1)} ||
-      !isTable(op.getSource()) || stackHeights.contains(table.getDimSize(0)))
+      !isTable(op.getSource()) || decodesWeights(op) ||
+      stackHeights.contains(table.getDimSize(0)))
     return;
   TensorBuilder b(op.getLoc(), op);
   Value row = EmbedOp::create(
@@ -540,6 +545,7 @@ struct Raise : quant_peft::impl::RaisePassBase<Raise> {
         WeightStore::open(*files, UnknownLoc::get(&getContext()));
     if (failed(store))
       return signalPassFailure();
+    const WeightStore *data = keepScales ? nullptr : &*store;
     readGlobals(getOperation());
     getOperation().walk(multiplyAsFloats);
     freezeStoppedWeights(getOperation());
@@ -551,9 +557,9 @@ struct Raise : quant_peft::impl::RaisePassBase<Raise> {
         continue;
       if (std::optional<MatchedContraction> matched =
               matchContraction(op, Products::FloatsWithSums))
-        LayerBuilder(op, std::move(*matched), *store).raise();
+        LayerBuilder(op, std::move(*matched), data).raise();
       else
-        raiseLookup(dyn_cast<linalg::GenericOp>(*op), *store);
+        raiseLookup(dyn_cast<linalg::GenericOp>(*op), data);
     }
     getOperation().walk(
         [&](tensor::ExtractSliceOp op) { raiseRowSlice(op, stackHeights); });

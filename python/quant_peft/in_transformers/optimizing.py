@@ -7,6 +7,7 @@ from transformers import PreTrainedModel
 
 from quant_peft.compiler import check_options
 from quant_peft.errors import Error
+from quant_peft.from_torch.quantized import is_torchao
 from quant_peft.in_transformers.engine import Engine
 from quant_peft.in_transformers.structure import Structure
 
@@ -57,6 +58,8 @@ def optimize(
         raise TypeError(f"a {kind} is no model of transformers; use quant_peft.compile")
     if any(isinstance(each.forward, _CompiledForward) for each in models):
         raise Error("the model is optimized already")
+    if any(map(is_torchao, model.parameters())):
+        raise Error("torchao has quantized the model; use quant_peft.compile, or its float weights")
     if threads < 0:
         raise ValueError(f"threads must be 0 or more, not {threads}")
     for scheme in {quantize, table}:

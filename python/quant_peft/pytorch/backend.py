@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 
 from quant_peft.errors import CompileError, Error
+from quant_peft.from_torch.quantized import is_torchao
 from quant_peft.frontend import compile
 from quant_peft.pytorch.effects import Effects, find_effects
 from quant_peft.pytorch.fingerprints import take_fingerprint
@@ -176,6 +177,8 @@ def backend(
         )
     if _differentiates(graph):
         return partial(_run_in_pytorch, graph, "it computes derivatives")
+    if any(map(is_torchao, [*example_inputs, *_list_held_tensors(graph)])):
+        return partial(_run_in_pytorch, graph, "only quant_peft.compile takes torchao's weights")
     floats = _unwrap_floats(graph)
     _replace_data(graph)
     graph.recompile()

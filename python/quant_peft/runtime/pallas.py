@@ -8,9 +8,21 @@ from typing import Any
 import jax
 from jax import lax
 
+from quant_peft.errors import Error
 from quant_peft.signatures.signature import Signature
 from quant_peft.tensors.dlpack import to_numpy
 from quant_peft.tensors.files import map_tensors
+
+
+def _take(name: str, value: Any) -> Any:
+    """JAX would cut a 64-bit integer to 32 bits without a word."""
+    if isinstance(value, jax.Array):
+        return value
+    array = to_numpy(value)
+    narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+    if array.dtype.kind in "iu" and (array.astype(narrow) != array).any():
+        raise Error(f"argument '{name}' has values that {narrow} cannot hold; set jax_enable_x64")
+    return array
 
 
 class PallasFunction:
@@ -48,9 +60,6 @@ class PallasFunction:
     def __call__(self, weights: Mapping[str, jax.Array], /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(weights, Mapping) or weights.keys() != self.weights.keys():
             raise TypeError("the first argument must be the function's packed `weights`")
-        inputs = [
-            each if isinstance(each, jax.Array) else to_numpy(each)
-            for each in self._signature.order(args, kwargs)
-        ]
+        inputs = map(_take, self._signature.inputs, self._signature.order(args, kwargs))
         results = self._run(dict(weights), *inputs)
         return self._unflatten(results if isinstance(results, tuple) else [results])

@@ -8,7 +8,7 @@ from torchao import quantization as ao
 
 import quant_peft
 from helpers.environment import run_tool
-from helpers.handwritten import F32, main, tensor
+from helpers.handwritten import F32, call, main, tensor
 from helpers.reference import assert_close, fake_quantize
 
 DEPTH, COLUMNS = 128, 24
@@ -116,6 +116,34 @@ def test_our_plain_lowering_reads_back(build, tmp_path, scheme, folds):
     assert_close(model({"arg0": np.eye(DEPTH, dtype=F32)}), fake_quantize(weight, scheme, [0], 1))
 
 
+@pytest.mark.parametrize(
+    "apply",
+    [
+        lambda v, ids: v["codes"][ids].astype(F32) * v["scale"][ids // 32],
+        lambda v, ids: v["codes"].astype(F32) * v["scale"][np.arange(DEPTH) // 32],
+    ],
+)
+def test_scales_that_are_looked_up_are_no_table(apply):
+    codes, scale, _, _ = draw_codes(SHARING["group"], -8, 7, False)
+    stored, ids = {"codes": codes.astype(np.int8), "scale": scale}, np.array([3, 99], np.int32)
+    model = quant_peft.compile(
+        apply, ids, variables=stored, quantize="int4", flags=["--table=int4"]
+    )
+    np.testing.assert_array_equal(model(ids), apply(stored, ids))
+
+
+def test_a_scale_has_a_gradient_and_unsigned_codes_can_be_packed_later(build):
+    codes, scale, _, _ = draw_codes(SHARING["channel"], 0, 255, False)
+    stored, x = {"codes": codes.astype(np.uint8), "scale": scale}, np.ones((1, DEPTH), F32)
+    text = quant_peft.export(lambda v, x: (x @ (v["codes"] * v["scale"])).sum(), stored, x)
+    weights = {f"v/{name}": array for name, array in stored.items()}
+    derived = build(text, weights, grad={"wrt": ["v/scale"]})["main_grad"]
+    assert_close(call(derived, {"x": x})["gradients/v/scale"], x @ codes)
+    external = build(text, weights, flags=["--external-weights"])
+    external.pack_weights(weights)
+    assert_close(external(x=x), (codes * scale).sum())
+
+
 def test_codes_that_are_inputs_make_no_layer():
     codes, scale, _, values = draw_codes(SHARING["channel"], -128, 127, False)
     inputs = np.eye(DEPTH, dtype=F32), codes.astype(np.int8), scale
@@ -156,3 +184,15 @@ def test_a_module_that_torchao_has_quantized(config, bits):
     assert scheme.startswith(f"int{bits}")
     with torch.no_grad():
         torch.testing.assert_close(model(x), module(x), atol=1e-5, rtol=1e-5)
+
+
+def test_a_lone_torchao_layer_in_bf16_stays_in_four_bits():
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(DEPTH, COLUMNS).bfloat16(), torch.randn(5, DEPTH).bfloat16()
+    ao.quantize_(layer, ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)))
+    model = quant_peft.compile(layer, x)
+    assert list_schemes(model) == ["int4:group=32:step=bf16"]
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), layer(x), atol=2**-6, rtol=0)
+        with pytest.warns(UserWarning, match="only quant_peft.compile takes torchao's weights"):
+            torch.compile(layer, backend="quant_peft")(x)

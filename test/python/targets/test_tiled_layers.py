@@ -100,6 +100,8 @@ FUNCTIONS = {
     "extremes": lambda x, ids: (x.max(1), x.min(0), (x > 3).any(1), x.argmax(1)),
     "softmax": lambda x, ids: jax.nn.softmax(x),
     "lookups": lambda x, ids: (x[ids], x[:, ids], x[::-1], jnp.diagonal(x)),
+    "flags": lambda x, ids: (x[0] > 0).at[ids].set(True),
+    "erf": lambda x, ids: jax.lax.erf(x),
     "scatters": lambda x, ids: (x.at[ids].add(1.5), x[0].at[ids].max(x[1, : len(ids)])),
 }
 
@@ -114,6 +116,33 @@ def test_other_ops_equal_jax(target, name):
         assert got.dtype == expected.dtype
         assert_close(np.asarray(got, F32), np.asarray(expected, F32))
     lower_for_tpu(model, x, ids)
+
+
+@BOTH
+def test_an_extreme_keeps_a_nan(target):
+    x = np.ones((13, 256), F32)
+    x[5, 7] = np.nan
+    model = quant_peft.compile(lambda x: (x.max(), x.min()), x, target=target)
+    assert np.isnan(call(model, x)).all()
+
+
+@BOTH
+def test_dynamic_shapes(target):
+    x, w = draw((21, 64), (64, 33))
+
+    def function(v, x):
+        return jnp.concatenate([x @ v, (x @ v)[1:]]).reshape(-1)
+
+    options = {"variables": w, "quantize": "q4_0", "target": target}
+    model = quant_peft.compile(function, x, dynamic_shapes=[{0: "rows"}], **options)
+    for rows in x, x[:3]:
+        assert_close(call(model, rows), function(fake_quantize(w, "q4_0", [0], 1), rows))
+
+
+def test_pallas_refuses_an_integer_that_jax_would_cut():
+    model = quant_peft.compile(lambda i: i + 1, np.arange(2), target="pallas")
+    with pytest.raises(quant_peft.Error, match="values that int32 cannot hold"):
+        model(model.weights, np.array([0, 2**32 + 3]))
 
 
 def test_the_planner_moves_the_fewest_bytes():

@@ -10,6 +10,7 @@
 #include "quant-peft/Dialect/Tiled/Tiled.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
@@ -97,6 +98,11 @@ static const char *getHostPattern(Operation *op) {
   if (llvm::any_of(op->getOperandTypes(),
                    [](Type type) { return type.isInteger(1); }))
     return getLogic(op);
+  if (getMnemonic(op).ends_with("ui") &&
+      op->getOperand(0).getType().isInteger(32))
+    return nullptr;
+  if (isa<arith::TruncIOp>(op))
+    return op->getResult(0).getType().isInteger(32) ? "{0}" : nullptr;
   if (auto compare = dyn_cast<arith::CmpIOp>(op))
     return stringifyEnum(compare.getPredicate()).starts_with("u")
                ? nullptr
@@ -115,7 +121,7 @@ static const char *getHostPattern(Operation *op) {
       .Case("remui", "{0} % {1}")
       .Case("minsi", "min({0}, {1})")
       .Case("maxsi", "max({0}, {1})")
-      .Case("index_cast", "int({0})")
+      .Cases({"index_cast", "extsi"}, "int({0})")
       .Cases({"sitofp", "extf"}, "float({0})")
       .Case("subf", "{0} - {1}")
       .Case("floor", "float(np.floor({0}))")
@@ -137,7 +143,8 @@ static bool isObviouslyTrue(Operation *op) {
          getConstantIntValue(compare.getRhs()) == 0;
 }
 
-/// Python gives the same f32 as a kernel, if it rounds each result.
+/// Python gives the same 32 bits as a kernel, if it rounds or wraps each
+/// result.
 bool ScalarPrinter::isHost(Operation *op) const {
   if (op->getNumResults() != 1 ||
       !op->getResult(0).getType().isIntOrIndexOrFloat())
@@ -145,10 +152,11 @@ bool ScalarPrinter::isHost(Operation *op) const {
   Type type = op->getResult(0).getType();
   auto isKnown = [&](Value operand) { return values.lookup(operand).isHost; };
   return (isHostType(type) ||
-          (type.isF32() && llvm::any_of(op->getOperands(), isKnown))) &&
+          (getWidth(type) == 32 && llvm::any_of(op->getOperands(), isKnown))) &&
          (isa<arith::ConstantOp>(op) || getHostPattern(op)) &&
          llvm::all_of(op->getOperands(), [&](Value operand) {
-           return isKnown(operand) || (operand.getType().isF32() &&
+           return isKnown(operand) || (operand.getType().isIntOrFloat() &&
+                                       getWidth(operand.getType()) == 32 &&
                                        matchPattern(operand, m_Constant()));
          });
 }
@@ -511,7 +519,7 @@ std::string ScalarPrinter::spellFloatOp(Operation *op) {
           .Case("mulf", "{0} * {1}")
           .Case("divf", "divide({0}, {1})")
           .Case("remf", "lax.rem({0}, {1})")
-          .Case("fma", "{0} * {1} + {2}")
+          .Cases({"fma", "intr.fmuladd"}, "{0} * {1} + {2}")
           .Cases({"powf", "fpowi"}, "{0} ** {1}.astype({0}.dtype)")
           .Case("atan2", "lax.atan2({0}, {1})")
           .Case("rsqrt", "divide({0}.dtype.type(1), exact(jnp.sqrt({0})))")
@@ -557,10 +565,12 @@ LogicalResult ScalarPrinter::print(Operation *op) {
                   FloatAttr known;
                   return matchPattern(operand, m_Constant(&known))
                              ? spellFloat(known.getValue())
-                             : values[operand].text;
+                             : getHost(operand).value_or("");
                 }));
     if (op->getResult(0).getType().isF32())
       text = format("float(np.float32({0}))", text);
+    else if (op->getResult(0).getType().isInteger(32))
+      text = format("int(np.int64({0}).astype(np.int32))", text);
     return define({out.bind(text, "n"), /*isHost=*/true});
   }
   for (Value operand : op->getOperands())
@@ -600,7 +610,7 @@ LogicalResult ScalarPrinter::print(Operation *op) {
     text = ::apply("jnp.where({0}, {1}, {2})", getAll());
   else if (isa<CastOpInterface>(op))
     text = spellCast(op);
-  else if (exec::isScalarOp(op))
+  else if (exec::isScalarOp(op) || isa<LLVM::FMulAddOp>(op))
     text = op->getOperand(0).getType().isFloat() ? spellFloatOp(op)
                                                  : spellInteger(op);
   if (text.empty())

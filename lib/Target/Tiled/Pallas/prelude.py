@@ -148,9 +148,13 @@ def accumulate(
         values = jnp.where(inside, values, old.dtype.type(0) if kind == "add" else old)
     if kind == "add":
         return old + values.sum(axes, values.dtype, keepdims=True)
-    if kind == "min":
-        return jnp.minimum(old, values.min(axes, keepdims=True))
-    return jnp.maximum(old, values.max(axes, keepdims=True))
+    pick, extreme = (jnp.minimum, values.min) if kind == "min" else (jnp.maximum, values.max)
+    result = pick(old, extreme(axes, keepdims=True))
+    if not jnp.issubdtype(old.dtype, jnp.floating):
+        return result
+    # On a CPU, XLA's own reduction may drop a NaN.
+    has_nan = (values != values).astype(f32).sum(axes, keepdims=True) > 0
+    return jnp.where(has_nan, old.dtype.type(math.nan), result)
 
 
 def find_lanes(place: Array, line: Array) -> tuple[pl.Slice | slice, Array]:

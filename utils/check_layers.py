@@ -33,6 +33,7 @@ SHARED_HEADERS = {
     "Interfaces/Models.h": "Interfaces",
     "Runtime/Format.h": "Support",
     "Runtime/qpf.h": "Runtime",
+    "Target/Tiled/Pallas.h": "Target",
 }
 """Those whose library does not follow from their path."""
 INCLUDE = re.compile(r'^#include ["<]([^">]+\.h)[">]', re.MULTILINE)

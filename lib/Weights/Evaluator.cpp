@@ -74,7 +74,8 @@ Attribute quant_peft::getConstantKey(Value value) {
     return {};
   Attribute work;
   if (auto map = dyn_cast_if_present<linalg::LinalgOp>(op)) {
-    if (!op->hasAttr(precomputedAttrName) || !(work = describeMap(map)))
+    work = op->hasAttr(precomputedAttrName) ? describeMap(map) : Attribute();
+    if (!work)
       return {};
   } else if (isa_and_present<QuantizeOp, SimulateQuantOp>(op)) {
     // The host quantizer finds its own scales, in f32.

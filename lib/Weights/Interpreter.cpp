@@ -276,9 +276,11 @@ HostTensor quant_peft::interpretMap(linalg::LinalgOp op,
                 values[step.operands[0]], values[step.operands[1]],
                 values[step.operands[2]]);
           result.storeNumber(index, values[yielded]);
-          for (size_t axis = shape.size();
-               axis-- && ++position[axis] == shape[axis];)
+          for (size_t axis : llvm::reverse(llvm::seq(shape.size()))) {
+            if (++position[axis] < shape[axis])
+              break;
             position[axis] = 0;
+          }
         }
       });
   return result;

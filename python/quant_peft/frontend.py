@@ -146,7 +146,7 @@ def compile(
 ) -> Compiled: ...
 
 
-def compile(
+def compile(  # type: ignore[misc]
     model: Callable[..., Any],
     example_inputs: Any,
     *,

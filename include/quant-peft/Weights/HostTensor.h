@@ -9,6 +9,7 @@
 
 #include "quant-peft/Support/File.h"
 
+#include "mlir/IR/BuiltinAttributes.h"
 #include "mlir/IR/BuiltinTypes.h"
 
 #include <cstring>

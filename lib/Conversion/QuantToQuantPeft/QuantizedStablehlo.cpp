@@ -55,7 +55,8 @@ static LogicalResult expand(Operation *op) {
   Value result = op->getResult(0), replacement;
   Type type = result.getType();
   if (kind == "constant") {
-    if (!(replacement = convertConstant(b, op)))
+    replacement = convertConstant(b, op);
+    if (!replacement)
       return refuse("a value of its storage type");
   } else if (kind == "bitcast_convert" && op->getNumOperands() == 1) {
     // It reads and gives codes, so only the casts around it are ours.

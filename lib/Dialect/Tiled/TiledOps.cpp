@@ -287,7 +287,7 @@ LogicalResult DotOp::verify() {
   ArrayRef<int64_t> axes = getAxes(), tile = getParentOp().getShape();
   if (!areDistinctAxes(*this, axes))
     return emitOpError("needs three different axes of its grid");
-  for (auto [buffer, shape] :
+  for (const auto &[buffer, shape] :
        {std::pair(getLhs(), keepAxes(tile, axes.drop_back())),
         std::pair(getRhs(), keepAxes(tile, axes.drop_front())),
         std::pair(getProduct(), keepAxes(tile, {axes.front(), axes.back()}))})

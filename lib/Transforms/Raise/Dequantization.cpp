@@ -189,7 +189,7 @@ Value Numbers::build(TensorBuilder &b, ArrayRef<int64_t> shape,
 }
 
 /// `element` is the codes, perhaps less a zero point, as a float.
-static std::optional<Formula> matchLevels(Element element,
+static std::optional<Formula> matchLevels(const Element &element,
                                           ArrayRef<int64_t> shape,
                                           const Numbers &scale, bool divides) {
   Element difference = element;

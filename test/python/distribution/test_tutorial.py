@@ -121,9 +121,9 @@ def test_what_a_written_file_holds(tutorial, file, content):
     assert content in (tutorial[0] / file).read_text(encoding="utf-8")
 
 
-def test_the_whole_program_does_not_translate_to_pallas(tutorial):
-    message = run_shell("! quant-peft-translate --to-pallas tutorial.mlir 2>&1", tutorial[0])
-    assert "the tiled target lacks 'quant_peft.scatter'" in message
+def test_the_whole_program_translates_to_pallas(tutorial):
+    module = run_shell("quant-peft-translate --to-pallas tutorial.mlir", tutorial[0])
+    assert 'FUNCTIONS = {"round_rows": round_rows, "main": main}' in module
 
 
 def test_the_layer_in_the_readme(tmp_path):

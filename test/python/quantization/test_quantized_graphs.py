@@ -10,6 +10,7 @@ import quant_peft
 from helpers.environment import run_tool
 from helpers.handwritten import F32, call, main, tensor
 from helpers.reference import assert_close, fake_quantize
+from quant_peft.pytorch.backend import backend
 
 DEPTH, COLUMNS = 128, 24
 SHARING = {"tensor": (DEPTH, COLUMNS), "channel": (DEPTH, 1), "group": (32, 1)}
@@ -195,4 +196,4 @@ def test_a_lone_torchao_layer_in_bf16_stays_in_four_bits():
     with torch.no_grad():
         torch.testing.assert_close(model(x), layer(x), atol=2**-6, rtol=0)
         with pytest.warns(UserWarning, match="only quant_peft.compile takes torchao's weights"):
-            torch.compile(layer, backend="quant_peft")(x)
+            torch.compile(layer, backend=backend)(x)

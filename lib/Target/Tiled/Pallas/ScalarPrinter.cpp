@@ -569,7 +569,8 @@ LogicalResult ScalarPrinter::print(Operation *op) {
                 }));
     if (op->getResult(0).getType().isF32())
       text = format("float(np.float32({0}))", text);
-    else if (op->getResult(0).getType().isInteger(32))
+    else if (op->getResult(0).getType().isInteger(32) &&
+             !isa<arith::IndexCastOp>(op))
       text = format("int(np.int64({0}).astype(np.int32))", text);
     return define({out.bind(text, "n"), /*isHost=*/true});
   }

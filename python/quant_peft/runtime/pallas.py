@@ -9,9 +9,16 @@ import jax
 from jax import lax
 
 from quant_peft.errors import Error
+from quant_peft.signatures.results import Record, make_builder
 from quant_peft.signatures.signature import Signature
 from quant_peft.tensors.dlpack import to_numpy
 from quant_peft.tensors.files import map_tensors
+
+jax.tree_util.register_pytree_node(
+    Record,
+    lambda record: (tuple(dict.values(record)), tuple(dict.keys(record))),
+    lambda names, values: Record(zip(names, values, strict=True)),
+)
 
 
 def _take(name: str, value: Any) -> Any:
@@ -55,7 +62,10 @@ class PallasFunction:
                 lax.platform_dependent, tpu=main, default=functools.partial(main, interpret=True)
             )
         )
-        self._signature, self._unflatten = signature, unflatten
+        self._signature = signature
+        # JAX cannot look into the classes that a PyTorch model returns.
+        is_torch = signature.framework == "torch"
+        self._unflatten = make_builder(signature.results) if is_torch else unflatten
 
     def __call__(self, weights: Mapping[str, jax.Array], /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(weights, Mapping) or weights.keys() != self.weights.keys():

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import quant_peft
 from helpers.handwritten import F32
@@ -182,6 +184,17 @@ def test_pallas_weights_are_int4_and_an_argument():
         model(x)
     with pytest.raises(ValueError, match=r"must be float32\(8, 256\)"):
         model(model.weights, x[:4])
+
+
+def test_a_model_of_transformers_runs_under_jit():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    module = LlamaForCausalLM(LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes)).eval()
+    ids = torch.tensor([[3, 49, 0, 7]])
+    model = quant_peft.compile(module, ids, target="pallas")
+    got = jax.jit(model)(model.weights, ids.numpy())
+    assert_close(np.asarray(got.logits), module(ids).logits.detach().numpy())
+    lower_for_tpu(model, ids.numpy())
 
 
 SHARDED = """

@@ -203,7 +203,9 @@ class Suite:
 
     def check_export(self, case: str, scheme: str) -> list[Row]:
         """Both sides run the same file, in which some rows may have fallen back to other types."""
-        path = self._export(f"{scheme}.gguf", **self._choose_fields(scheme, "rtn"))
+        path = self._export(
+            f"{scheme}.gguf", allow_inexact=True, **self._choose_fields(scheme, "rtn")
+        )
         peer = self._peer.judge(path, f"our {scheme}").perplexity
         ours = self._score(open_checkpoint(path), CompileOptions(), path.name).perplexity
         path.unlink()

@@ -241,6 +241,9 @@ quant_peft::chooseRules(ModuleOp model, const CompileOptions &options,
   model.getContext()->loadDialect<QuantPeftDialect>();
   std::vector<std::string> candidates =
       budget.candidates.empty() ? listUsualCandidates() : budget.candidates;
+  // llama.cpp gets its factor wrong in some layers that have a bias.
+  if (budget.candidates.empty() && budget.needsWholeBlocks)
+    std::erase(candidates, "nvfp4");
   bool isSize = budget.bytes > 0;
   for (StringRef candidate : candidates)
     if (!SchemeAttr::fromString([&] { return emitError(nowhere); },

@@ -136,3 +136,26 @@ def test_llama_cpp_runs_each_type(tmp_path, scheme):
     assert_close(
         np.array(peer.scores[: len(TOKENS)]), run_compiled(open_checkpoint(path), tmp_path)[0], 0.05
     )
+
+
+def test_nvfp4_gives_no_factor_to_a_feed_forward_layer_with_a_bias(tmp_path):
+    save_model(tmp_path, "biased", hidden_size=64, intermediate_size=64, num_hidden_layers=1)
+    with pytest.raises(quant_peft.Error, match="would scale the bias"):
+        quant_peft.export_model(tmp_path, tmp_path / "m.gguf", "gguf", quantize="nvfp4")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["biased", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "gpt2"])
+def test_llama_cpp_applies_the_factors_of_each_architecture(tmp_path, name):
+    import llama_cpp
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "num_attention_heads": 2}
+    sizes |= {"num_key_value_heads": 1}
+    save_model(tmp_path, name, **{"n_embd": 64} if name == "gpt2" else sizes)
+    options = {"quantize": "nvfp4", "allow_inexact": True}
+    path = quant_peft.export_model(tmp_path, tmp_path / "m.gguf", "gguf", **options).path
+    peer = llama_cpp.Llama(str(path), n_ctx=64, n_threads=1, logits_all=True, verbose=False)
+    peer.eval(TOKENS.tolist())
+    ours = run_compiled(open_checkpoint(path), tmp_path)[0]
+    # It rounds its activations to 8 bits, in up to six layers.
+    assert np.linalg.norm(peer.scores[: len(TOKENS)] - ours) < 0.1 * np.linalg.norm(ours)

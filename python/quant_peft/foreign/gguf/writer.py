@@ -154,13 +154,18 @@ def _plan_own_type(weight: Coded, kind: Type, link: Link, losses: Losses) -> _Te
     return _Tensor(kind, link.shape, read, factor)
 
 
-def _plan_tensor(weight: Weight, link: Link, losses: Losses) -> _Tensor:
+def _plan_tensor(weight: Weight, link: Link, losses: Losses, has_early_bias: bool) -> _Tensor:
+    """`has_early_bias` says that llama.cpp adds the layer's bias before it applies a factor."""
     if not isinstance(weight, Coded):
         # llama.cpp adds and multiplies elementwise in f32 only.
         is_narrow = len(link.shape) == 2 and weight.dtype.itemsize == 2
         dtype = weight.dtype if is_narrow else np.dtype(np.float32)
         if weight.dtype.itemsize > 4:
             losses.add("f64 is rounded to f32", link.name)
+    elif has_early_bias and _find_own_type(weight) == Type.NVFP4:
+        dtype = np.dtype(np.float16)
+        reason = "llama.cpp would scale the bias by NVFP4's factor"
+        losses.add(f"{reason}, so the values are written as F16", link.name)
     elif (kind := _find_own_type(weight)) is not None:
         return _plan_own_type(weight, kind, link, losses)
     elif obstacle := _find_block_obstacle(weight):
@@ -283,7 +288,8 @@ class GgufExport:
         for key, link in self._links.items():
             weight = weights[self._source.stored[link.name]]
             weight = transpose(weight) if link.is_transposed else weight
-            self._tensors[key] = tensor = _plan_tensor(weight, link, self._losses)
+            has_early_bias = ".ffn_" in key and f"{key.removesuffix('weight')}bias" in self._links
+            self._tensors[key] = tensor = _plan_tensor(weight, link, self._losses, has_early_bias)
             if tensor.factor != 1:
                 factor = np.array([tensor.factor], np.float32)
                 self._tensors[f"{key.removesuffix('weight')}scale"] = _Tensor(

@@ -14,11 +14,16 @@ from quant_peft.signatures.signature import Signature
 from quant_peft.tensors.dlpack import to_numpy
 from quant_peft.tensors.files import map_tensors
 
-jax.tree_util.register_pytree_node(
-    Record,
-    lambda record: (tuple(dict.values(record)), tuple(dict.keys(record))),
-    lambda names, values: Record(zip(names, values, strict=True)),
-)
+
+def _flatten(record: Record) -> tuple[Any, Any]:
+    return tuple(dict.values(record)), tuple(dict.keys(record))
+
+
+def _unflatten(names: Any, values: Any) -> Record:
+    return Record(zip(names, values, strict=True))
+
+
+jax.tree_util.register_pytree_node(Record, _flatten, _unflatten)
 
 
 def _take(name: str, value: Any) -> Any:

@@ -154,7 +154,9 @@ def _plan_own_type(weight: Coded, kind: Type, link: Link, losses: Losses) -> _Te
     return _Tensor(kind, link.shape, read, factor)
 
 
-def _plan_tensor(weight: Weight, link: Link, losses: Losses, has_early_bias: bool) -> _Tensor:
+def _plan_tensor(
+    weight: Weight, link: Link, losses: Losses, has_early_bias: bool = False
+) -> _Tensor:
     """`has_early_bias` says that llama.cpp adds the layer's bias before it applies a factor."""
     if not isinstance(weight, Coded):
         # llama.cpp adds and multiplies elementwise in f32 only.

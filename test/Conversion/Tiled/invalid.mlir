@@ -32,3 +32,11 @@ func.func @too_many_tiles(%key: tensor<!quant_peft.key<pallas>>) -> tensor<13107
       : tensor<!quant_peft.key<pallas>> -> tensor<131072x65536xf32>
   return %u : tensor<131072x65536xf32>
 }
+
+// -----
+
+func.func @sort(%x: tensor<8xi64>) -> tensor<8xi64> {
+  // expected-error@+1 {{the tiled target lacks 'quant_peft.sort'}}
+  %y = quant_peft.sort %x : tensor<8xi64> -> tensor<8xi64>
+  return %y : tensor<8xi64>
+}

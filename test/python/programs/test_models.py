@@ -49,7 +49,12 @@ def test_float_on_a_gpu(tmp_path, name, chip):
     check(run_model(tmp_path, name, "--target=cuda", f"--gpu={chip}"), name)
 
 
-@pytest.mark.parametrize("lowering", [[], ["--plain"], ["--target=cuda"]])
+@pytest.mark.parametrize("name", NAMES)
+def test_float_on_the_tiled_target(tmp_path, name):
+    check(run_model(tmp_path, name, "--target=tiled"), name)
+
+
+@pytest.mark.parametrize("lowering", [[], ["--plain"], ["--target=cuda"], ["--target=tiled"]])
 @pytest.mark.parametrize("prefix", VARIANTS)
 @pytest.mark.parametrize("name", ["small_module", "mlp"])
 def test_int4(tmp_path, name, prefix, lowering):

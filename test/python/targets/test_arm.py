@@ -74,3 +74,24 @@ def test_kernels(runner, tmp_path, cpu):
     if cpu != CPUS[0]:
         with pytest.raises(quant_peft.Error, match="lacks: dotprod"):
             run(runner, CPUS[0], output, folder / "inputs.safetensors")
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+def test_block_formats_equal_the_host_s_plain_lowering(runner, build, tmp_path, cpu):
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal(shape, np.float32) for shape in ((21, 512), (512, 40)))
+    text = """func.func @main(%x: tensor<?x512xf32> loc("x")) -> tensor<?x40xf32> {
+      %w = quant_peft.weight "w" : tensor<512x40xf32>
+      %y = quant_peft.dense %x, %w : (tensor<?x512xf32>, tensor<512x40xf32>) -> tensor<?x40xf32>
+      return %y : tensor<?x40xf32>
+    }"""
+    model, stored, inputs, output = (tmp_path / name for name in ("m.mlir", "w", "x", "m.qpf"))
+    model.write_text(text)
+    quant_peft.save_weights({"w": w}, stored)
+    for scheme in "q2_k", "q4_k", "q5_k", "q6_k", "q5_1", "iq4_xs", "mxfp4", "nvfp4":
+        options = {"quantize": scheme, "activations": "int8"}
+        plain = build(text, stored, chip="", flags=["--plain"], **options)
+        compile_for(cpu, model, output, weights=stored, **options)
+        for rows in x[:1], x:
+            save_file({"x": rows}, inputs)
+            assert_close(run(runner, "max", output, inputs)["output"], plain(x=rows))

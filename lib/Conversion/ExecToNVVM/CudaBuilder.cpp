@@ -308,7 +308,7 @@ CudaBuilder::Terms CudaBuilder::emitPtx(const Twine &text,
 }
 
 Term CudaBuilder::approximateReciprocal(Term value) {
-  return emitPtx("rcp.approx.f32 $0, $1;", "=f,f", getF32Type(), value,
+  return emitPtx("rcp.approx.ftz.f32 $0, $1;", "=f,f", getF32Type(), value,
                  /*hasEffects=*/false)
       .front();
 }

@@ -171,7 +171,7 @@ void StreamingMatmul::start() {
     b.prefetchTensorMap(elements.state.tensorMap);
     b.forEach(0, shape.tile.buffers, [&](Term buffer) {
       getFull(buffer.to(word)).initialize(1);
-      getEmpty(buffer.to(word)).initialize(shape.tile.warps);
+      getEmpty(buffer.to(word)).initialize(shape.getThreads());
     });
     b.fenceCopies();
     Work first = locateWork(elements.state.block);
@@ -244,9 +244,7 @@ void StreamingMatmul::consume() {
           multiplier.multiply(getBuffer(place[0]), running.drop_back(2));
       // A bulk copy could otherwise overtake this thread's loads of the buffer.
       b.fenceCopies();
-      b.syncWarp();
-      b.ifElse((thread % warpSize).equals(0),
-               [&] { getEmpty(place[0]).arrive(); });
+      getEmpty(place[0]).arrive();
       next.append(advance(place));
       return next;
     });

@@ -130,7 +130,15 @@ int qpf_infer_results(const qpf_function *function, const qpf_tensor *inputs,
 
 int qpf_call(qpf_context *context, const qpf_function *function,
              const qpf_tensor *inputs, const qpf_tensor *results) {
-  return noteFailure(unwrap(context)->call(*unwrap(function), inputs, results));
+  return noteFailure(
+      unwrap(context)->call(*unwrap(function), inputs, results, std::nullopt));
+}
+
+int qpf_call_on_stream(qpf_context *context, const qpf_function *function,
+                       const qpf_tensor *inputs, const qpf_tensor *results,
+                       void *stream) {
+  return noteFailure(
+      unwrap(context)->call(*unwrap(function), inputs, results, stream));
 }
 
 int qpf_context_profile(qpf_context *context,

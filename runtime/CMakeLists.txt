@@ -5,6 +5,7 @@ add_library(QuantPeftRuntime SHARED
   Cuda/CudaContext.cpp
   Cuda/Device.cpp
   Cuda/Driver.cpp
+  Cuda/Staging.cpp
   Cuda/WorkList.cpp
   HostCpu.cpp
   Interruption.cpp

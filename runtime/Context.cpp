@@ -171,8 +171,12 @@ static Status checkNarrowInput(Context &context,
 }
 
 Status Context::call(const Function &function, const qpf_tensor *inputs,
-                     const qpf_tensor *results) {
+                     const qpf_tensor *results, Stream stream) {
   std::scoped_lock lock(callLock);
+  if (stream && module.getManifest().target != "cuda")
+    return fail("a model for the ", module.getManifest().target,
+                " target cannot use tensors on a GPU; move them to the host, "
+                "or compile with --target cuda");
   if (function.module != &module)
     return fail("function '", function.name, "' belongs to another module");
   if (module.getManifest().externalWeightsSize && !hasBoundWeights &&
@@ -197,10 +201,12 @@ Status Context::call(const Function &function, const qpf_tensor *inputs,
   if (Status status = checkMemory(function, ranges); !status)
     return status;
   interruption = {};
+  if (stream && !function.signature->narrowInputs.empty())
+    QPF_TRY(await(*stream));
   for (auto [input, bits] : function.signature->narrowInputs)
     QPF_TRY(checkNarrowInput(*this, function.signature->inputs[input], bits,
                              ranges[input]));
-  Result<int64_t> outcome = run(function, *sizes, ranges);
+  Result<int64_t> outcome = run(function, *sizes, ranges, stream);
   if (interruption.hasHappened())
     return fail("'", function.name, "' was interrupted");
   if (!outcome)

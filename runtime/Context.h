@@ -23,8 +23,10 @@ public:
   virtual ~Context();
 
   Status bindWeights(Bytes replacement);
+  /// The caller's CUDA stream, if it has given one.
+  using Stream = std::optional<void *>;
   Status call(const Function &function, const qpf_tensor *inputs,
-              const qpf_tensor *results);
+              const qpf_tensor *results, Stream stream);
   virtual uint64_t getArenaSize() const = 0;
   using Profiler = std::function<void(const qpf_launch &)>;
   Status setProfiler(Profiler replacement);
@@ -46,7 +48,10 @@ protected:
   /// `tensors` are the inputs, then the results. Returns what a Frame's
   /// `failure` would hold.
   virtual Result<int64_t> run(const Function &function, const CallSizes &sizes,
-                              const std::vector<Bytes> &tensors) = 0;
+                              const std::vector<Bytes> &tensors,
+                              Stream stream) = 0;
+  /// Waits for what the caller has enqueued.
+  virtual Status await(void *) { return ok(); }
 
   /// In the child of a fork, which has none of the other threads.
   virtual void recoverFromFork();

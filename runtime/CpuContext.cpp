@@ -40,7 +40,7 @@ private:
     return ok();
   }
   Result<int64_t> run(const Function &function, const CallSizes &sizes,
-                      const std::vector<Bytes> &tensors) override;
+                      const std::vector<Bytes> &tensors, Stream) override;
   void recoverFromFork() override {
     Context::recoverFromFork();
     threadPool.forgetWorkers();
@@ -103,8 +103,12 @@ void CpuContext::runPlan(const Function &function, const format::Frame &frame) {
 void CpuContext::runTimed(const Function &function, format::Frame frame) {
   using Clock = std::chrono::steady_clock;
   const auto &described = function.signature->launches;
-  // When each launch ended, and its number.
-  using Ends = std::vector<std::pair<Clock::time_point, size_t>>;
+  struct End {
+    Clock::time_point time;
+    size_t number;
+    bool isParallel;
+  };
+  using Ends = std::vector<End>;
   Ends ends;
   ends.reserve(described.size());
   frame.workList = &ends;
@@ -112,26 +116,27 @@ void CpuContext::runTimed(const Function &function, format::Frame frame) {
                     const void *arguments, int64_t items, int64_t grain) {
     launch(frame, kernel, arguments, items, grain);
     static_cast<Ends *>(frame->workList)
-        ->emplace_back(Clock::now(), (*frame->launchNumber)++);
+        ->emplace_back(Clock::now(), (*frame->launchNumber)++, items > grain);
   };
   Clock::time_point start = Clock::now();
   runPlan(function, frame);
 
   // Older files describe no launch, or none in a loop.
   bool isDescribed = std::ranges::all_of(
-      ends, [&](const auto &end) { return end.second < described.size(); });
+      ends, [&](const auto &end) { return end.number < described.size(); });
   double previous = 0;
-  for (auto [time, number] : ends) {
+  for (auto [time, number, isParallel] : ends) {
     double end = std::chrono::duration<double>(time - start).count();
     qpf_launch launch = {
-        "kernel", "", number, 0, 0, 0, std::exchange(previous, end), end};
+        "kernel", "",        number, 0, 0, 0, std::exchange(previous, end),
+        end,      isParallel};
     if (isDescribed) {
       const auto &[kernel, layer] = described[number];
       const Manifest::Work &work =
           function.module->getManifest().kernels[kernel];
-      launch = {work.kind.c_str(),    layer.c_str(),     kernel,
-                work.bytes,           work.products,     work.cycles,
-                launch.start_seconds, launch.end_seconds};
+      launch = {work.kind.c_str(),    layer.c_str(),      kernel,
+                work.bytes,           work.products,      work.cycles,
+                launch.start_seconds, launch.end_seconds, isParallel};
     }
     profiler(launch);
   }
@@ -139,7 +144,7 @@ void CpuContext::runTimed(const Function &function, format::Frame frame) {
 
 Result<int64_t> CpuContext::run(const Function &function,
                                 const CallSizes &sizes,
-                                const std::vector<Bytes> &tensors) {
+                                const std::vector<Bytes> &tensors, Stream) {
   QPF_TRY(threadPool.start(threadPool.getThreadCount())); // After a fork.
   QPF_TRY(reserveArena(sizes.arenaSize));
   std::vector<void *> bindings;

@@ -51,11 +51,18 @@ struct NewError {
   int code;
 };
 
+struct StreamQuery {
+  Header header;
+  void *context, *stream;
+};
 struct Api {
   Header header;
   Version version;
   const void *internal;
   void *(*createError)(NewError *);
+  void *getMessage, *destroyError, *registerHandler;
+  /// Returns an error, or null.
+  void *(*getStream)(StreamQuery *);
 };
 
 struct Buffer {

@@ -12,6 +12,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <shared_mutex>
 #include <span>
 #include <vector>
@@ -47,7 +48,8 @@ static std::vector<qpf_tensor> getTensors(const xla::Buffers &buffers) {
 }
 
 /// Returns why it failed, or null.
-static const char *execute(const xla::CallFrame &frame) {
+static const char *execute(const xla::CallFrame &frame,
+                           std::optional<void *> stream) {
   const xla::Attributes &attributes = frame.attributes;
   if (attributes.count != 1 || attributes.kinds[0] != xla::scalarAttribute ||
       attributes.items[0]->type != xla::int64Type)
@@ -64,13 +66,16 @@ static const char *execute(const xla::CallFrame &frame) {
   if (frame.arguments.count != function->input_count ||
       frame.results.count != function->result_count)
     return "the call has other arguments or results than its quant-peft model";
-  return qpf_call(context, function, getTensors(frame.arguments).data(),
-                  getTensors(frame.results).data())
-             ? qpf_last_error()
-             : nullptr;
+  std::vector<qpf_tensor> inputs = getTensors(frame.arguments),
+                          results = getTensors(frame.results);
+  int status = stream
+                   ? qpf_call_on_stream(context, function, inputs.data(),
+                                        results.data(), *stream)
+                   : qpf_call(context, function, inputs.data(), results.data());
+  return status ? qpf_last_error() : nullptr;
 }
 
-void *qpf_xla_handler(void *frame) {
+static void *handle(void *frame, bool isOnGpu) {
   const auto &call = *static_cast<const xla::CallFrame *>(frame);
   if (xla::Extension *query = call.header.extension;
       query && query->type == xla::metadataQuery) {
@@ -79,9 +84,22 @@ void *qpf_xla_handler(void *frame) {
     query->metadata->traits = 0;
     return nullptr;
   }
+  std::optional<void *> stream;
+  if (isOnGpu) {
+    xla::StreamQuery query = {{sizeof(query), nullptr}, call.context, nullptr};
+    if (void *error = call.api->getStream(&query))
+      return error;
+    stream = query.stream;
+  }
   xla::NewError error = {
-      {sizeof(error), nullptr}, execute(call), xla::invalidArgument};
+      {sizeof(error), nullptr}, execute(call, stream), xla::invalidArgument};
   return error.message ? call.api->createError(&error) : nullptr;
+}
+
+void *qpf_xla_handler(void *frame) { return handle(frame, /*isOnGpu=*/false); }
+
+void *qpf_xla_cuda_handler(void *frame) {
+  return handle(frame, /*isOnGpu=*/true);
 }
 
 void qpf_xla_bind(int64_t key, qpf_context *context,

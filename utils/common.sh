@@ -82,6 +82,9 @@ need_cuda() {
 
 # need_gpu: falls back to the emulator if no GPU is there or chosen.
 need_gpu() {
+  if [[ " $* " =~ \ --gpu[\ =]sm_([0-9]+) ]]; then
+    export QUANT_PEFT_EMULATED_CHIP=${BASH_REMATCH[1]}
+  fi
   if [[ -z ${QUANT_PEFT_CUDA_DRIVER:-} ]] && ! nvidia-smi -L &>/dev/null; then
     export QUANT_PEFT_CUDA_DRIVER=$build/test/libQuantPeftEmulator.so
   fi

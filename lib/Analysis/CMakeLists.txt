@@ -2,6 +2,7 @@ quant_peft_library(QuantPeftAnalysis
   ControlFlow.cpp
   Extents.cpp
   KernelAccess.cpp
+  Launches.cpp
   LinalgMatchers.cpp
   NamePattern.cpp
   Names.cpp

@@ -101,6 +101,40 @@ std::string quant_peft::getModulePath(Location location) {
   return llvm::join(scopes, "/");
 }
 
+static constexpr StringLiteral layersTag = "layers";
+
+Location quant_peft::joinLayers(ArrayRef<Location> layers) {
+  MLIRContext *context = layers.front().getContext();
+  return llvm::all_equal(layers)
+             ? layers.front()
+             : FusedLoc::get(context, layers,
+                             StringAttr::get(context, layersTag));
+}
+
+std::string quant_peft::nameLayers(ArrayRef<Location> locations) {
+  SmallVector<std::string> paths;
+  auto add = [&](Location layer) {
+    if (std::string path = getModulePath(layer);
+        !llvm::is_contained(paths, path))
+      paths.push_back(std::move(path));
+  };
+  for (Location location : locations) {
+    auto joined = dyn_cast<FusedLocWith<StringAttr>>(location);
+    if (joined && joined.getMetadata() == layersTag)
+      llvm::for_each(joined.getLocations(), add);
+    else
+      add(location);
+  }
+  StringRef first = paths.front(),
+            folder = first.take_front(first.rfind('/') + 1);
+  std::string name = paths.front();
+  for (StringRef path : llvm::drop_begin(paths)) {
+    path.consume_front(folder);
+    name += ("+" + path).str();
+  }
+  return name;
+}
+
 DenseSet<Operation *> quant_peft::findCalledComputations(Operation *module) {
   SymbolTable symbols(module);
   DenseSet<Operation *> functions;

@@ -67,6 +67,7 @@ quant_peft_library(QuantPeftGeneratedToLLVM
 quant_peft_library(QuantPeftExecToLLVM
   ExecToLLVM/AttentionRows.cpp
   ExecToLLVM/BlockDot.cpp
+  ExecToLLVM/BlockProduct.cpp
   ExecToLLVM/CpuBuilder.cpp
   ExecToLLVM/CpuEmitter.cpp
   ExecToLLVM/ExpandedStrip.cpp
@@ -79,10 +80,12 @@ quant_peft_library(QuantPeftExecToLLVM
   ExecToLLVM/ManyRows.cpp
   ExecToLLVM/MatmulGenerator.cpp
   ExecToLLVM/PanelReader.cpp
+  ExecToLLVM/RowGenerator.cpp
   ExecToLLVM/ScatterGenerator.cpp
   ExecToLLVM/SortGenerator.cpp
   ExecToLLVM/TileMultiplier.cpp
   ExecToLLVM/TileRowsGenerator.cpp
+  ExecToLLVM/TileWriter.cpp
   LINK QuantPeftEmitters QuantPeftGeneratedToLLVM)
 
 quant_peft_library(QuantPeftExecToNVVM
@@ -92,22 +95,29 @@ quant_peft_library(QuantPeftExecToNVVM
   ExecToNVVM/CopyingMatmul.cpp
   ExecToNVVM/CudaBuilder.cpp
   ExecToNVVM/CudaEmitter.cpp
+  ExecToNVVM/DirectMatmul.cpp
   ExecToNVVM/ElementGrid.cpp
+  ExecToNVVM/FewRowsAttention.cpp
   ExecToNVVM/FragmentDecoder.cpp
   ExecToNVVM/GenerateCudaCode.cpp
   ExecToNVVM/GroupGrid.cpp
   ExecToNVVM/HistogramGrid.cpp
+  ExecToNVVM/LaunchGenerator.cpp
   ExecToNVVM/MatmulGrid.cpp
   ExecToNVVM/MatmulShape.cpp
   ExecToNVVM/MemoryBarrier.cpp
   ExecToNVVM/ReductionGrid.cpp
+  ExecToNVVM/RowGrid.cpp
   ExecToNVVM/ScalarAttention.cpp
   ExecToNVVM/ScatterGrid.cpp
+  ExecToNVVM/SharedRows.cpp
   ExecToNVVM/SlabMultiplier.cpp
   ExecToNVVM/StreamingMatmul.cpp
   ExecToNVVM/Team.cpp
   ExecToNVVM/TensorAttention.cpp
   ExecToNVVM/TensorCores.cpp
+  ExecToNVVM/TileChoice.cpp
+  ExecToNVVM/TiledMatmul.cpp
   LINK QuantPeftEmitters QuantPeftGeneratedToLLVM)
 
 quant_peft_library(QuantPeftTiledToLLVM

@@ -166,6 +166,10 @@ void quant_peft::buildKernelsPipeline(OpPassManager &passes,
   passes.addPass(createConvertQuantPeftToLinalgPass({.keepWeights = true}));
   passes.addPass(createNormalizePass());
   passes.addNestedPass<func::FuncOp>(createCSEPass());
+  if (!options.plain) {
+    passes.addNestedPass<func::FuncOp>(createSimplifyViewsPass());
+    passes.addNestedPass<func::FuncOp>(createCSEPass());
+  }
   passes.addPass(createFormKernelsPass({options.target}));
   backend.addKernelPasses(passes, options);
 }
@@ -173,6 +177,8 @@ void quant_peft::buildKernelsPipeline(OpPassManager &passes,
 void quant_peft::buildPlanPipeline(OpPassManager &passes,
                                    const CompileOptions &options) {
   buildKernelsPipeline(passes, options);
+  if (!options.plain)
+    passes.addPass(createGroupKernelsPass({options.target}));
   passes.addPass(createAssignBuffersPass());
   passes.addNestedPass<exec::EntryOp>(createCSEPass());
   passes.addPass(createVerifyStagePass({"plan"}));

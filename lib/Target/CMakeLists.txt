@@ -7,7 +7,6 @@ quant_peft_library(QuantPeftTargetInfo
   Cuda/CudaInfo.cpp
   Tiled/TiledInfo.cpp
   LINK QuantPeftBuilders QuantPeftTiledDialect)
-quant_peft_embed_text(QuantPeftTargetInfo Cuda/CudaTiles.txt CudaTiles.inc)
 target_include_directories(QuantPeftTargetInfo PRIVATE .)
 
 # The back ends, which choose passes and write files.

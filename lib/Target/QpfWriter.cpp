@@ -6,6 +6,7 @@
 
 #include "quant-peft/Target/QpfWriter.h"
 
+#include "quant-peft/Analysis/Launches.h"
 #include "quant-peft/Analysis/Names.h"
 
 #include "quant-peft/Runtime/Format.h"
@@ -54,20 +55,33 @@ static qpf::Manifest::Function describe(exec::EntryOp entry) {
   return function;
 }
 
+static qpf::Manifest::Work addUpWork(const KernelGroup &group,
+                                     const qpf::Manifest &manifest) {
+  qpf::Manifest::Work sum;
+  for (const KernelGroup::Member &member : group.members) {
+    const qpf::Manifest::Work &work = manifest.kernels[member.number];
+    sum = {work.kind, sum.bytes + work.bytes, sum.products + work.products,
+           sum.cycles + work.cycles};
+  }
+  return sum;
+}
+
 QpfWriter::QpfWriter(ModuleOp planned, const Serializer &serializer)
     : globals(ModuleOp::create(planned.getLoc())) {
   serializer.describe(planned, manifest);
   if (auto metadata = planned->getAttrOfType<StringAttr>("quant_peft.metadata"))
     manifest.metadata = metadata.str();
-  DenseMap<StringRef, uint64_t> numbers;
-  for (auto kernel : planned.getOps<func::FuncOp>())
-    numbers.try_emplace(kernel.getName(), numbers.size());
+  LaunchTable table(planned);
+  for (const KernelGroup &group : table.getGroups())
+    if (group.members.size() > 1 && !manifest.kernels.empty())
+      manifest.kernels.push_back(addUpWork(group, manifest));
   for (auto entry : planned.getOps<exec::EntryOp>()) {
     auto &launches = manifest.functions.emplace_back(describe(entry)).launches;
-    entry.walk([&](exec::LaunchOp launch) {
-      launches.emplace_back(numbers.lookup(launch.getKernel()),
-                            getModulePath(launch.getLoc()));
-    });
+    for (const Launch &launch : table.getLaunches(entry))
+      launches.emplace_back(
+          launch.group,
+          nameLayers(llvm::map_to_vector(
+              launch.ops, [](exec::LaunchOp op) { return op.getLoc(); })));
   }
   for (auto global : planned.getOps<exec::GlobalOp>()) {
     if (global.getExternal())

@@ -16,13 +16,16 @@ quant_peft_library(QuantPeftTransforms
   Plan/DynamicExtents.cpp
   Plan/FormKernels.cpp
   Plan/Fusion.cpp
+  Plan/GroupKernels.cpp
   Plan/KernelOps.cpp
   Plan/Normalize.cpp
   Plan/OutlineGlobals.cpp
   Plan/PackLayers.cpp
   Plan/PackWeights.cpp
   Plan/Patches.cpp
+  Plan/RowValues.cpp
   Plan/Schedule.cpp
+  Plan/SimplifyViews.cpp
   Raise/BranchOnStacks.cpp
   Raise/Dequantization.cpp
   Raise/Elements.cpp

@@ -5,6 +5,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "../Context.h"
+#include "Staging.h"
 #include "WorkList.h"
 
 #include <map>
@@ -14,252 +15,305 @@ using namespace qpf::runtime;
 using namespace qpf::runtime::cuda;
 
 static constexpr size_t maxGraphs = 256;
-static constexpr const char *failureAdvice =
-    "the GPU can do no more for this process; run it under compute-sanitizer "
-    "to find the kernel, and report this";
 
 namespace {
 class CudaContext : public Context {
 public:
   CudaContext(const Module &module, const std::shared_ptr<Device> &device)
       : Context(module, device->getWeights()), device(device),
-        driver(device->driver) {}
-  ~CudaContext() override { releaseAll(); }
+        driver(device->driver), staging(*device) {}
+  ~CudaContext() override;
 
   Status start();
   uint64_t getArenaSize() const override { return arena.size; }
-  Status copy(void *target, const void *source, size_t size) override {
-    return device->enter([&] { return device->copy(target, source, size); });
-  }
+  Status copy(void *target, const void *source, size_t size) override;
 
 private:
-  /// Device memory that only grows.
-  struct Pool {
-    Resource memory;
-    uint64_t size = 0;
-  };
+  /// It has an instance from its second call on. Many calls never repeat.
   struct Graph {
     WorkList work;
     Resource instance;
   };
+  /// The call under way.
+  struct Call {
+    const Function &function;
+    const CallSizes &sizes;
+    Handle stream;
+    bool mustWait;
+    int64_t requirement = 0;
+  };
+  /// What the host reads back besides results.
+  struct Answers {
+    uint64_t failure;
+    uint8_t flag;
+  };
 
   Result<Allocation> allocateMemory(size_t size) override;
   Status useWeights(Bytes replacement) override;
+  Status await(void *stream) override;
   Result<int64_t> run(const Function &function, const CallSizes &sizes,
-                      const std::vector<Bytes> &tensors) override;
+                      const std::vector<Bytes> &tensors,
+                      Stream stream) override;
 
+  Status detectCapture(Handle stream);
   Status reserve(Pool &pool, uint64_t size, const char *purpose);
-  Result<std::vector<void *>> placeTensors(const Function &function,
-                                           const std::vector<Bytes> &tensors);
-  Status launch(const Function &function, const CallSizes &sizes,
-                const std::vector<void *> &bindings, int64_t &requirement);
-  Status launchDirectly(const WorkList &work);
-  Status wait(const WorkList &work, int64_t &requirement);
-  Status replay(const Function &function, const CallSizes &sizes,
-                const std::vector<Bytes> &tensors, int64_t &requirement);
-  Status copyUnlessSame(const void *target, const void *source, size_t size);
-  Status clearStatus() {
-    return driver.check(
-        driver.fill(status.memory.get(), 0, status.size, stream.get()));
+  Status launchDirectly(const Call &call, const WorkList &work);
+  Status wait(Call &call, const WorkList &work);
+  Status finish(Call &call, const WorkList &work);
+  Status replay(Call &call, Graph &graph);
+  Status runPlan(Call &call, std::vector<uintptr_t> key);
+  Status perform(Call &call, const std::vector<Bytes> &tensors);
+  Status clearStatus(Handle stream) {
+    QPF_TRY(
+        driver.check(driver.fill(status.getData(), 0, status.size, stream)));
+    return device->wait(stream);
+  }
+  Status awaitLastCall() const {
+    return driver.check(driver.awaitEvent(lastCall.get()));
+  }
+  Answers &getAnswers() {
+    return *static_cast<Answers *>(answers.memory.get());
   }
 
   std::shared_ptr<Device> device;
   const Driver &driver;
   /// The first waits for the default stream, so it sees what others have
   /// enqueued there. Capturing on it would make their work fail.
-  Resource stream, captureStream;
-  /// `staging` holds the tensors that the caller keeps elsewhere.
-  Pool status, arena, workspace, staging, boundWeights;
+  Resource ownStream, captureStream;
+  /// The end of a call that was not waited for. The next uses the same memory.
+  Resource lastCall;
+  bool isPending = false;
+  /// Whether the call under way only records its work in the caller's graph.
+  bool isCaptured = false;
+  Pool status, arena, workspace, boundWeights, answers;
+  /// Once a caller's graph has their addresses, outgrown pools stay.
+  std::optional<std::vector<Pool>> outgrown;
+  Staging staging;
   /// By everything that a plan depends on.
   std::map<std::vector<uintptr_t>, Graph> graphs;
 };
 } // namespace
 
+static Failure refuseCapture() {
+  return fail("the call has to wait for the GPU, to check its data, to take a "
+              "branch or to copy a tensor; call it outside the capture of a "
+              "CUDA graph");
+}
+
+CudaContext::~CudaContext() {
+  if (isPending)
+    driver.warnOnFailure(driver.awaitEvent(lastCall.get()));
+  releaseAll();
+}
+
 Status CudaContext::start() {
   for (auto [target, flags] :
-       {std::pair(&stream, 0),
+       {std::pair(&ownStream, 0),
         std::pair(&captureStream, int{NonBlockingStream})}) {
-    Result<Resource> created = device->createStream(flags);
-    if (!created)
-      return created.getFailure();
-    *target = std::move(*created);
+    Handle stream = nullptr;
+    QPF_TRY(driver.check(driver.createStream(&stream, flags)));
+    *target = device->own(stream, driver.destroyStream);
   }
+  Handle event = nullptr;
+  QPF_TRY(driver.check(driver.createEvent(&event, EventWithoutTiming)));
+  lastCall = device->own(event, driver.destroyEvent);
+  QPF_TRY(device->reservePinned(answers, sizeof(Answers)));
   QPF_TRY(reserve(status, sizeof(format::DeviceStatus), "a context"));
-  return clearStatus();
+  return clearStatus(ownStream.get());
+}
+
+Status CudaContext::detectCapture(Handle stream) {
+  int capture = 0;
+  QPF_TRY(driver.check(driver.isCapturing(stream, &capture)));
+  isCaptured = capture;
+  return ok();
 }
 
 Status CudaContext::reserve(Pool &pool, uint64_t size, const char *purpose) {
   if (size <= pool.size)
     return ok();
+  if (isCaptured)
+    return fail("the capture of a CUDA graph cannot allocate ", purpose,
+                "; make the same call once before the capture");
+  if (isPending)
+    QPF_TRY(awaitLastCall());
   graphs.clear();
-  pool = {};
-  Result<Resource> memory = device->allocate(size, purpose);
-  if (!memory)
-    return memory.getFailure();
-  pool = {std::move(*memory), size};
-  return ok();
+  if (outgrown)
+    outgrown->push_back(std::exchange(pool, {}));
+  return device->reserve(pool, size, purpose);
 }
 
 Result<Context::Allocation> CudaContext::allocateMemory(size_t size) {
-  Resource fresh;
-  QPF_TRY(device->enter([&]() -> Status {
-    Result<Resource> memory = device->allocate(size, "a tensor");
-    if (!memory)
-      return memory.getFailure();
-    fresh = std::move(*memory);
-    return ok();
+  Pool fresh;
+  QPF_TRY(device->enter([&] {
+    return device->reserve(fresh, std::max<size_t>(size, 1), "a tensor");
   }));
-  return fresh;
+  return std::move(fresh.memory);
+}
+
+Status CudaContext::copy(void *target, const void *source, size_t size) {
+  return device->enter([&]() -> Status {
+    QPF_TRY(awaitLastCall());
+    return device->copy(target, source, size);
+  });
+}
+
+Status CudaContext::await(void *stream) {
+  return device->enter([&]() -> Status {
+    QPF_TRY(detectCapture(stream));
+    if (std::exchange(isCaptured, false))
+      return refuseCapture();
+    return device->wait(stream);
+  });
 }
 
 Status CudaContext::useWeights(Bytes replacement) {
   return device->enter([&]() -> Status {
-    Result<bool> isThere = device->holds(replacement.data());
-    if (!isThere)
-      return isThere.getFailure();
-    if (!*isThere) {
+    // The caller may free the old ones next.
+    if (isPending)
+      QPF_TRY(awaitLastCall());
+    Result<Device::Residence> residence =
+        device->locate(replacement, "weights");
+    if (!residence)
+      return residence.getFailure();
+    bool isThere = *residence == Device::Residence::Usable;
+    if (outgrown &&
+        weights != (isThere ? replacement.data() : boundWeights.getData()))
+      return fail("a captured CUDA graph has the address of the present "
+                  "weights; write the new ones there, or use another context");
+    if (!isThere) {
       QPF_TRY(reserve(boundWeights, replacement.size(), "the weights"));
-      QPF_TRY(device->copy(boundWeights.memory.get(), replacement.data(),
+      QPF_TRY(device->copy(boundWeights.getData(), replacement.data(),
                            replacement.size()));
     }
-    weights = *isThere ? replacement.data() : boundWeights.memory.get();
+    weights = isThere ? replacement.data() : boundWeights.getData();
     return ok();
   });
 }
 
-/// A donated input takes the place of its result.
-Result<std::vector<void *>>
-CudaContext::placeTensors(const Function &function,
-                          const std::vector<Bytes> &tensors) {
-  std::vector<void *> places(tensors.size());
-  std::vector<int64_t> owners(tensors.size());
-  for (int64_t i = 0; i < std::ssize(tensors); ++i) {
-    owners[i] = i;
-    if (int64_t donor = function.parameters[i].donor; donor >= 0)
-      owners[donor] = i;
-  }
-  std::vector<std::pair<size_t, uint64_t>> staged;
-  uint64_t size = 0;
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    Result<bool> isThere = device->holds(tensors[i].data());
-    if (!isThere)
-      return isThere.getFailure();
-    if (*isThere) {
-      places[i] = const_cast<char *>(tensors[i].data());
-    } else if (std::cmp_equal(owners[i], i)) {
-      staged.emplace_back(i, size);
-      size += tensors[i].size() + -tensors[i].size() % format::bufferAlignment;
-    }
-  }
-  QPF_TRY(reserve(staging, size, "inputs and results"));
-  for (auto [i, offset] : staged)
-    places[i] = static_cast<char *>(staging.memory.get()) + offset;
-  for (size_t i = 0; i < tensors.size(); ++i)
-    places[i] = places[owners[i]];
-  return places;
+Status CudaContext::launchDirectly(const Call &call, const WorkList &work) {
+  return work.enqueue(*device, call.stream, status.getData(),
+                      workspace.getData());
 }
 
-/// Sets `requirement` if a check in `work` has failed.
-Status CudaContext::wait(const WorkList &work, int64_t &requirement) {
-  uint64_t failure = 0;
+/// Sets the call's `requirement` if a check in `work` has failed.
+Status CudaContext::wait(Call &call, const WorkList &work) {
+  uint64_t &failure = getAnswers().failure = 0;
   if (work.hasChecks())
-    QPF_TRY(copyUnlessSame(&failure, status.memory.get(), sizeof(failure)));
-  QPF_TRY(driver.check(driver.synchronize(stream.get()), failureAdvice));
+    QPF_TRY(device->startCopy(&failure, status.getData(), sizeof(failure),
+                              call.stream));
+  QPF_TRY(device->wait(call.stream));
+  isPending = false;
   if (failure == 0)
     return ok();
-  requirement = work.findRequirement(failure);
-  return clearStatus();
+  call.requirement = work.findRequirement(failure);
+  return clearStatus(call.stream);
 }
 
-Status CudaContext::launchDirectly(const WorkList &work) {
-  QPF_TRY(reserve(workspace, work.getWorkspaceSize(), "scratch memory"));
-  return work.enqueue(*device, stream.get(), status.memory.get(),
-                      workspace.memory.get());
+/// After the last of the call's `work` has been launched.
+Status CudaContext::finish(Call &call, const WorkList &work) {
+  QPF_TRY(staging.copyOut(call.stream));
+  if (isCaptured)
+    return ok();
+  if (!call.mustWait && !work.hasChecks()) {
+    isPending = true;
+    return driver.check(driver.recordEvent(lastCall.get(), call.stream));
+  }
+  QPF_TRY(wait(call, work));
+  staging.deliver();
+  return ok();
+}
+
+Status CudaContext::replay(Call &call, Graph &graph) {
+  if (!graph.instance) {
+    Result<Resource> instance = graph.work.instantiate(
+        *device, captureStream.get(), status.getData(), workspace.getData());
+    if (!instance)
+      return instance.getFailure();
+    graph.instance = std::move(*instance);
+  }
+  QPF_TRY(driver.check(driver.launchGraph(graph.instance.get(), call.stream),
+                       Device::failureAdvice));
+  return finish(call, graph.work);
 }
 
 /// A plan that decides by its data cannot be a graph, and runs piece by piece.
-Status CudaContext::launch(const Function &function, const CallSizes &sizes,
-                           const std::vector<void *> &bindings,
-                           int64_t &requirement) {
-  std::vector<uintptr_t> key = {reinterpret_cast<uintptr_t>(&function),
-                                reinterpret_cast<uintptr_t>(weights)};
-  key.insert(key.end(), sizes.inputExtents.begin(), sizes.inputExtents.end());
-  for (void *binding : bindings)
-    key.push_back(reinterpret_cast<uintptr_t>(binding));
-  auto known = graphs.find(key);
-  if (known == graphs.end()) {
-    Status progress = ok();
-    auto readFlag = [&](const WorkList &work, const void *address) {
-      uint8_t flag = 0;
-      progress = [&]() -> Status {
-        QPF_TRY(launchDirectly(work));
-        QPF_TRY(copyUnlessSame(&flag, address, sizeof(flag)));
-        return wait(work, requirement);
-      }();
-      return progress && !requirement && !interruption.poll()
-                 ? std::optional<bool>(flag & 1)
-                 : std::nullopt;
-    };
-    WorkList work(function.run,
-                  createFrame(function, arena.memory.get(), bindings, sizes),
-                  readFlag);
-    QPF_TRY(progress);
-    if (!work.isWhole()) {
-      QPF_TRY(launchDirectly(work));
-      return wait(work, requirement);
-    }
-
-    if (graphs.size() == maxGraphs)
-      graphs.clear();
+Status CudaContext::runPlan(Call &call, std::vector<uintptr_t> key) {
+  auto launch = [&](const WorkList &work) -> Status {
     QPF_TRY(reserve(workspace, work.getWorkspaceSize(), "scratch memory"));
-    Result<Resource> instance =
-        work.instantiate(*device, captureStream.get(), status.memory.get(),
-                         workspace.memory.get());
-    if (!instance)
-      return instance.getFailure();
-    known = graphs
-                .try_emplace(std::move(key),
-                             Graph{std::move(work), std::move(*instance)})
-                .first;
-  }
-  const Graph &graph = known->second;
-  QPF_TRY(driver.check(driver.launchGraph(graph.instance.get(), stream.get()),
-                       failureAdvice));
-  return graph.work.hasChecks() ? wait(graph.work, requirement) : ok();
+    return launchDirectly(call, work);
+  };
+  Status progress = ok();
+  auto readFlag = [&](const WorkList &work, const void *address) {
+    uint8_t &flag = getAnswers().flag;
+    progress = [&]() -> Status {
+      if (isCaptured)
+        return refuseCapture();
+      QPF_TRY(launch(work));
+      QPF_TRY(device->startCopy(&flag, address, sizeof(flag), call.stream));
+      return wait(call, work);
+    }();
+    return progress && !call.requirement && !interruption.poll()
+               ? std::optional<bool>(flag & 1)
+               : std::nullopt;
+  };
+  WorkList work(call.function.run,
+                createFrame(call.function, arena.getData(), staging.getPlaces(),
+                            call.sizes),
+                readFlag);
+  QPF_TRY(progress);
+  if (isCaptured && work.hasChecks())
+    return refuseCapture();
+  QPF_TRY(launch(work));
+  QPF_TRY(finish(call, work));
+  if (isCaptured && !outgrown)
+    outgrown.emplace();
+  if (graphs.size() == maxGraphs)
+    graphs.clear();
+  if (work.isWhole())
+    graphs.try_emplace(std::move(key), Graph{std::move(work), nullptr});
+  return ok();
 }
 
-Status CudaContext::copyUnlessSame(const void *target, const void *source,
-                                   size_t size) {
-  if (target == source || size == 0)
-    return ok();
-  return driver.check(
-      driver.copy(const_cast<void *>(target), source, size, stream.get()),
-      failureAdvice);
-}
+Status CudaContext::perform(Call &call, const std::vector<Bytes> &tensors) {
+  if (!call.mustWait)
+    QPF_TRY(detectCapture(call.stream));
+  for (size_t i = 0; isCaptured && i < tensors.size(); ++i)
+    if (Result<Device::Residence> residence =
+            device->locate(tensors[i], call.function.parameters[i].name);
+        residence && *residence != Device::Residence::Usable)
+      return refuseCapture();
+  if (isPending && !isCaptured)
+    QPF_TRY(driver.check(driver.followEvent(call.stream, lastCall.get(), 0)));
+  QPF_TRY(reserve(arena, call.sizes.arenaSize, "the arena"));
+  QPF_TRY(staging.place(call.function, tensors));
+  call.mustWait |= staging.needsWait();
+  QPF_TRY(staging.copyIn(call.stream));
 
-Status CudaContext::replay(const Function &function, const CallSizes &sizes,
-                           const std::vector<Bytes> &tensors,
-                           int64_t &requirement) {
-  QPF_TRY(reserve(arena, sizes.arenaSize, "the arena"));
-  Result<std::vector<void *>> places = placeTensors(function, tensors);
-  if (!places)
-    return places.getFailure();
-
-  for (int64_t i = 0; i < function.input_count; ++i)
-    QPF_TRY(copyUnlessSame((*places)[i], tensors[i].data(), tensors[i].size()));
-  QPF_TRY(launch(function, sizes, *places, requirement));
-  for (size_t i = function.input_count; i < tensors.size(); ++i)
-    QPF_TRY(copyUnlessSame(tensors[i].data(), (*places)[i], tensors[i].size()));
-  return driver.check(driver.synchronize(stream.get()), failureAdvice);
+  std::vector<uintptr_t> key = {reinterpret_cast<uintptr_t>(&call.function),
+                                reinterpret_cast<uintptr_t>(weights)};
+  key.insert(key.end(), call.sizes.inputExtents.begin(),
+             call.sizes.inputExtents.end());
+  for (void *place : staging.getPlaces())
+    key.push_back(reinterpret_cast<uintptr_t>(place));
+  auto known = graphs.find(key);
+  return known == graphs.end() || isCaptured ? runPlan(call, std::move(key))
+                                             : replay(call, known->second);
 }
 
 Result<int64_t> CudaContext::run(const Function &function,
                                  const CallSizes &sizes,
-                                 const std::vector<Bytes> &tensors) {
-  int64_t requirement = 0;
-  QPF_TRY(device->enter(
-      [&] { return replay(function, sizes, tensors, requirement); }));
-  return requirement;
+                                 const std::vector<Bytes> &tensors,
+                                 Stream stream) {
+  Call call{function, sizes, stream.value_or(ownStream.get()), !stream};
+  QPF_TRY(device->enter([&] {
+    Status outcome = perform(call, tensors);
+    // What a failed call has launched must not outlast it.
+    if (!std::exchange(isCaptured, false) && !outcome)
+      std::ignore = device->wait(call.stream);
+    return outcome;
+  }));
+  return call.requirement;
 }
 
 Result<std::unique_ptr<Context>>

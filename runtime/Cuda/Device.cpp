@@ -8,6 +8,9 @@
 
 #include "../Module.h"
 
+#include <algorithm>
+#include <bit>
+
 using namespace qpf;
 using namespace qpf::runtime::cuda;
 
@@ -33,17 +36,21 @@ Status Device::checkChip(const std::string &chip) {
       driver.getDeviceAttribute(&minor, ComputeCapabilityMinor, ordinal)));
   QPF_TRY(driver.check(
       driver.getDeviceName(name.data(), name.size() - 1, ordinal)));
-  format::GpuArchitecture needed(chip);
-  int found = 10 * major + minor;
-  if (major < 8)
+  auto runs = [&](std::string_view candidate) {
+    return format::GpuArchitecture(candidate).runsOn(10 * major + minor);
+  };
+  auto best =
+      std::find_if(format::gpuNames.rbegin(), format::gpuNames.rend(), runs);
+  if (best == format::gpuNames.rend())
     return fail("the GPU (", name.data(), ") is sm_", major, minor,
                 ", older than sm_80; use an Ampere or later, or compile with "
                 "--target cpu");
-  if (needed.isExact ? found != needed.capability : found < needed.capability)
+  if (!runs(chip))
     return fail("the model is for ", chip, ", but the GPU (", name.data(),
-                ") is sm_", major, minor, "; compile with --gpu sm_80");
+                ") is sm_", major, minor, "; compile with --gpu ", *best);
   // Graphs take such launches from CUDA 12.3 on.
-  overlaps = needed.overlapsLaunches() && driver.version >= 12030;
+  overlaps = format::GpuArchitecture(chip).overlapsLaunches() &&
+             driver.version >= 12030;
   return ok();
 }
 
@@ -70,13 +77,8 @@ Status Device::load(const Module &module) {
   code = own(loaded, driver.unloadModule);
 
   Bytes stored = module.getWeights();
-  if (stored.empty())
-    return ok();
-  Result<Resource> memory = allocate(stored.size(), "the weights");
-  if (!memory)
-    return memory.getFailure();
-  weights = std::move(*memory);
-  return copy(weights.get(), stored.data(), stored.size());
+  QPF_TRY(reserve(weights, stored.size(), "the weights"));
+  return copy(weights.getData(), stored.data(), stored.size());
 }
 
 Status Device::enter(const std::function<Status()> &body) const {
@@ -97,9 +99,12 @@ Resource Device::own(Handle handle, const Call<Handle> &release) const {
           }};
 }
 
-Result<Resource> Device::allocate(uint64_t size, const char *purpose) const {
+Status Device::reserve(Pool &pool, uint64_t size, const char *purpose) const {
+  if (size <= pool.size)
+    return ok();
+  pool = {};
   void *memory = nullptr;
-  Outcome outcome = driver.allocate(&memory, std::max<uint64_t>(size, 1));
+  Outcome outcome = driver.allocate(&memory, size);
   size_t free = 0, total = 0;
   if (outcome.code == OutOfMemory &&
       driver.getMemoryInfo(&free, &total).code == Success)
@@ -109,39 +114,74 @@ Result<Resource> Device::allocate(uint64_t size, const char *purpose) const {
                 " are free; stop other programs that use it, quantize more "
                 "layers, or use smaller inputs");
   QPF_TRY(driver.check(outcome));
-  return own(memory, driver.free);
+  pool = {own(memory, driver.free), size};
+  return ok();
 }
 
-Result<Resource> Device::createStream(unsigned flags) const {
-  Handle stream = nullptr;
-  QPF_TRY(driver.check(driver.createStream(&stream, flags)));
-  return own(stream, driver.destroyStream);
+Status Device::reservePinned(Pool &pool, uint64_t size) const {
+  if (size <= pool.size)
+    return ok();
+  // Pinning is slow, so it should be rare.
+  size = std::bit_ceil(size);
+  pool = {};
+  void *memory = nullptr;
+  QPF_TRY(driver.check(driver.allocatePinned(&memory, size),
+                       "free some of the host's memory"));
+  pool = {own(memory, driver.freePinned), size};
+  return ok();
+}
+
+Status Device::startCopy(void *target, const void *source, size_t size,
+                         Handle stream) const {
+  if (target == source || size == 0)
+    return ok();
+  return driver.check(driver.copy(target, source, size, stream), failureAdvice);
 }
 
 Status Device::copy(void *target, const void *source, size_t size) const {
-  if (size == 0)
-    return ok();
-  QPF_TRY(driver.check(driver.copy(target, source, size, nullptr)));
-  return driver.check(driver.synchronize(nullptr));
+  QPF_TRY(startCopy(target, source, size, nullptr));
+  return wait(nullptr);
 }
 
-Result<bool> Device::holds(const void *data) const {
+Result<Device::Residence> Device::locate(Bytes data, const char *name) const {
   constexpr uintptr_t widestAccess = 16;
+  if (data.empty())
+    return Residence::Usable;
   int type = 0, owner = -1;
   std::array<int, 2> attributes = {PointerMemoryType, PointerDeviceOrdinal};
   std::array<void *, 2> values = {&type, &owner};
-  if (data)
-    QPF_TRY(driver.check(driver.getPointerAttributes(
-        attributes.size(), attributes.data(), values.data(), data)));
-  return type == DeviceMemoryType && owner == ordinal &&
-         reinterpret_cast<uintptr_t>(data) % widestAccess == 0;
+  QPF_TRY(driver.check(driver.getPointerAttributes(
+      attributes.size(), attributes.data(), values.data(), data.data())));
+  if (type != DeviceMemoryType)
+    return type ? Residence::Reachable : Residence::Host;
+  if (owner != ordinal)
+    return fail("'", name, "' is on GPU ", owner,
+                ", but the model runs on GPU ", ordinal,
+                "; move it there, or list its GPU first in "
+                "CUDA_VISIBLE_DEVICES");
+  return reinterpret_cast<uintptr_t>(data.data()) % widestAccess
+             ? Residence::Reachable
+             : Residence::Usable;
 }
 
 Result<Handle> Device::findKernel(const char *name, int64_t sharedBytes) const {
-  Handle kernel = nullptr;
-  QPF_TRY(driver.check(driver.getFunction(&kernel, code.get(), name)));
-  QPF_TRY(driver.check(driver.setFunctionAttribute(
-      kernel, MaxDynamicSharedBytes, static_cast<int>(sharedBytes))));
+  std::scoped_lock lock(kernelsLock);
+  auto &[kernel, limit] = kernels[name];
+  if (!kernel) {
+    Handle found = nullptr;
+    QPF_TRY(driver.check(driver.getFunction(&found, code.get(), name)));
+    // Kernels share a processor only if they divide its memory alike.
+    if (overlaps)
+      QPF_TRY(driver.check(
+          driver.setFunctionAttribute(found, SharedMemoryPercent, 100)));
+    kernel = found;
+  }
+  // It never shrinks, since graphs and other contexts rely on it.
+  if (sharedBytes > limit) {
+    QPF_TRY(driver.check(driver.setFunctionAttribute(
+        kernel, MaxDynamicSharedBytes, static_cast<int>(sharedBytes))));
+    limit = sharedBytes;
+  }
   return kernel;
 }
 

@@ -13,7 +13,9 @@
 #include "quant-peft/Support/File.h"
 
 #include <functional>
+#include <map>
 #include <memory>
+#include <mutex>
 
 namespace qpf::runtime {
 class Module;
@@ -23,6 +25,14 @@ namespace qpf::runtime::cuda {
 
 /// Something of the driver's, and how to give it back.
 using Resource = std::unique_ptr<void, std::function<void(Handle)>>;
+
+/// Memory that only grows.
+struct Pool {
+  Resource memory;
+  uint64_t size = 0;
+
+  char *getData() const { return static_cast<char *>(memory.get()); }
+};
 
 /// The first visible GPU, in the primary context that frameworks use too. That
 /// is never released, since starting it again takes long. All contexts of a
@@ -38,20 +48,33 @@ public:
 
   /// Runs `body` with the GPU's context current. The other methods need that.
   Status enter(const std::function<Status()> &body) const;
-  /// `purpose` completes "bytes for".
-  Result<Resource> allocate(uint64_t size, const char *purpose) const;
-  Result<Resource> createStream(unsigned flags) const;
+  /// A pool that grows loses its contents. `purpose` completes "bytes for".
+  Status reserve(Pool &pool, uint64_t size, const char *purpose) const;
+  /// The same in the host's memory, where the GPU can copy without the host.
+  Status reservePinned(Pool &pool, uint64_t size) const;
   Resource own(Handle handle, const Call<Handle> &release) const;
   /// Between any memories. Returns when it is done.
   Status copy(void *target, const void *source, size_t size) const;
-  /// Whether kernels can use `data` where it is.
-  Result<bool> holds(const void *data) const;
+  Status startCopy(void *target, const void *source, size_t size,
+                   Handle stream) const;
+  Status wait(Handle stream) const {
+    return driver.check(driver.synchronize(stream), failureAdvice);
+  }
+  static constexpr const char *failureAdvice =
+      "the GPU can do no more for this process; run it under compute-sanitizer "
+      "to find the kernel, and report this";
+
+  /// Work on a stream may still be writing to what is `Reachable`: device
+  /// memory that is not aligned, and the host's pinned memory.
+  enum class Residence : uint8_t { Usable, Reachable, Host };
+  /// Fails for the memory of another GPU.
+  Result<Residence> locate(Bytes data, const char *name) const;
   Result<Handle> findKernel(const char *name, int64_t sharedBytes) const;
   Status describe(const format::DeviceTensor &tensor,
                   format::TensorMap &map) const;
 
   /// Null if the file has none.
-  void *getWeights() const { return weights.get(); }
+  void *getWeights() const { return weights.getData(); }
   /// Whether a kernel may start before the one before it ends.
   bool overlapsLaunches() const { return overlaps; }
 
@@ -63,7 +86,11 @@ private:
   int ordinal = 0;
   Handle context = nullptr;
   bool overlaps = false;
-  Resource code, weights;
+  Resource code;
+  Pool weights;
+  /// By the address of its name, with the shared memory that it may have.
+  mutable std::map<const char *, std::pair<Handle, int64_t>> kernels;
+  mutable std::mutex kernelsLock;
 };
 
 } // namespace qpf::runtime::cuda

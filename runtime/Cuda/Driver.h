@@ -28,12 +28,14 @@ enum : int {
   ComputeCapabilityMajor = 75,
   ComputeCapabilityMinor = 76,
   MaxDynamicSharedBytes = 8,
+  SharedMemoryPercent = 9,
   PointerMemoryType = 2,
   PointerDeviceOrdinal = 9,
   DeviceMemoryType = 2,
   JitErrorLog = 5,
   JitErrorLogSize = 6,
   NonBlockingStream = 1,
+  EventWithoutTiming = 2,
   RelaxedCapture = 2,
   ProgrammaticStreamSerialization = 6,
   TensorOfUint16 = 1,
@@ -74,6 +76,8 @@ struct LaunchConfig {
   CALL(setFunctionAttribute, cuFuncSetAttribute, Handle, int, int)             \
   CALL(allocate, cuMemAlloc_v2, void **, size_t)                               \
   CALL(free, cuMemFree_v2, void *)                                             \
+  CALL(allocatePinned, cuMemAllocHost_v2, void **, size_t)                     \
+  CALL(freePinned, cuMemFreeHost, void *)                                      \
   CALL(getMemoryInfo, cuMemGetInfo_v2, size_t *, size_t *)                     \
   CALL(getPointerAttributes, cuPointerGetAttributes, unsigned, int *, void **, \
        const void *)                                                           \
@@ -85,6 +89,12 @@ struct LaunchConfig {
   CALL(createStream, cuStreamCreate, Handle *, unsigned)                       \
   CALL(destroyStream, cuStreamDestroy_v2, Handle)                              \
   CALL(synchronize, cuStreamSynchronize, Handle)                               \
+  CALL(createEvent, cuEventCreate, Handle *, unsigned)                         \
+  CALL(destroyEvent, cuEventDestroy_v2, Handle)                                \
+  CALL(recordEvent, cuEventRecord, Handle, Handle)                             \
+  CALL(awaitEvent, cuEventSynchronize, Handle)                                 \
+  CALL(followEvent, cuStreamWaitEvent, Handle, Handle, unsigned)               \
+  CALL(isCapturing, cuStreamIsCapturing, Handle, int *)                        \
   CALL(beginCapture, cuStreamBeginCapture_v2, Handle, int)                     \
   CALL(endCapture, cuStreamEndCapture, Handle, Handle *)                       \
   CALL(launchKernel, cuLaunchKernelEx, const LaunchConfig *, Handle, void **,  \

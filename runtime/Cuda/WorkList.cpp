@@ -95,10 +95,12 @@ Status WorkList::enqueue(const Device &device, Handle stream, void *status,
                            stream,
                            &overlap,
                            number > 0 && device.overlapsLaunches()};
-    QPF_TRY(driver.check(
-        driver.launchKernel(&config, *kernel, arguments.data(), nullptr),
-        std::string("the GPU refused the kernel '") + launch.kernel +
-            "'; compile with --plain to avoid it, and report this"));
+    Outcome outcome =
+        driver.launchKernel(&config, *kernel, arguments.data(), nullptr);
+    if (outcome.code != Success)
+      return driver.check(
+          outcome, std::string("the GPU refused the kernel '") + launch.kernel +
+                       "'; compile with --plain to avoid it, and report this");
   }
   return ok();
 }

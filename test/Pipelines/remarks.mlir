@@ -10,7 +10,7 @@
 // CHECK: [lower] {{.*}}the op gets no tuned kernel: it needs two extremes
 // CHECK: [fuse] {{.*}}'exec.matmul' ends a kernel: its elements would be computed more than once
 // CPU:   [generate] {{.*}}a work item takes 6 rows and 1 panels, and decodes weights in registers
-// GPU:   [generate] {{.*}}a tile has 8 rows and 16 columns, uses mma
+// GPU:   [generate] {{.*}}a tile has 8 rows and 16 columns, uses direct
 // PACK:  the product is a matmul of packed weights
 // BAD:   --explain takes quantize, pack, fuse, lower or generate
 func.func @main(%x: tensor<2x32xf32>) -> tensor<2x16xf32> {

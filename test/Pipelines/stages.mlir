@@ -22,12 +22,12 @@
 // REWRITE-COUNT-2: quant_peft.int_dense <q4_0> {{.*}} int8_activations
 // REWRITE: quant_peft.dense
 
-// Bias and ReLU fuse, which leaves two launches for each layer.
+// Bias and ReLU fuse, and a few rows of floats need no packing.
 // RUN: quant-peft-opt %t.rewrite --quant-peft-plan-pipeline -o %t.plan
 // RUN: FileCheck %s --input-file=%t.plan --check-prefix=PLAN --implicit-check-not=exec.launch --implicit-check-not=exec.copy
 // PLAN-COUNT-3: exec.pack
 // PLAN: exec.entry @main
-// PLAN-COUNT-6: exec.launch
+// PLAN-COUNT-4: exec.launch
 
 // RUN: quant-peft-opt %t.rewrite --quant-peft-plan-pipeline=plain \
 // RUN:   | FileCheck %s --check-prefix=PLAIN --implicit-check-not=exec.pack --implicit-check-not=exec.matmul

@@ -323,6 +323,8 @@ Instruction emulator::decodeArithmetic(const Statement &statement) {
     return decodeComparison(statement, type);
   if (name == "cvt")
     return decodeConversion(statement, type, types.at(1));
+  if (type.isFloat() && types.size() > 1)
+    return {};
   return type.isFloat() ? decodeFloat(statement, type)
                         : decodeInteger(statement, type);
 }

@@ -50,12 +50,15 @@ static_assert(int{ComputeCapabilityMinor} ==
               CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 static_assert(int{MaxDynamicSharedBytes} ==
               CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
+static_assert(int{SharedMemoryPercent} ==
+              CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT);
 static_assert(int{PointerMemoryType} == CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
 static_assert(int{PointerDeviceOrdinal} == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
 static_assert(int{DeviceMemoryType} == CU_MEMORYTYPE_DEVICE);
 static_assert(int{JitErrorLog} == CU_JIT_ERROR_LOG_BUFFER);
 static_assert(int{JitErrorLogSize} == CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES);
 static_assert(int{NonBlockingStream} == CU_STREAM_NON_BLOCKING);
+static_assert(int{EventWithoutTiming} == CU_EVENT_DISABLE_TIMING);
 static_assert(int{RelaxedCapture} == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(int{ProgrammaticStreamSerialization} ==
               CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);

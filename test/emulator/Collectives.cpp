@@ -121,6 +121,29 @@ static void multiplyInWarp(const Operands &operands, Type type, Party warp) {
            operands[0]);
 }
 
+/// Of signed bytes, 16 by 32 by 8.
+static void multiplyBytesInWarp(const Operands &operands, Party warp) {
+  auto read = [&](size_t operand, size_t line, size_t k) {
+    size_t number = operand == 1 ? k / 16 * 2 + line / 8 : k / 16;
+    return static_cast<int8_t>(
+        warp[line % 8 * 4 + k % 16 / 4].get(operands[operand][number]) >>
+        k % 4 * 8);
+  };
+  std::array<std::array<uint64_t, 4>, warpSize> sums;
+  for (size_t lane = 0; lane < warpSize; ++lane) {
+    for (size_t i = 0; i < 4; ++i) {
+      sums[lane][i] = warp[lane].get(operands[3][i]);
+      for (size_t k = 0; k < 32; ++k)
+        sums[lane][i] +=
+            static_cast<uint64_t>(int64_t{read(1, lane / 4 + i / 2 * 8, k)} *
+                                  read(2, lane % 4 * 2 + i % 2, k));
+    }
+  }
+  for (size_t lane = 0; lane < warpSize; ++lane)
+    for (size_t i = 0; i < 4; ++i)
+      warp[lane].set(operands[0][i], sums[lane][i]);
+}
+
 /// With A in registers, and B along K in 128-byte swizzled rows. It is done at
 /// once, which is faithful only if the wait follows with nothing in between.
 static void multiplyInWarpGroup(const Operands &operands, Type type,
@@ -177,6 +200,8 @@ Instruction emulator::decodeCollective(const Statement &statement) {
   if (name == "mma" && statement.has("m16n8k16"))
     return together(warpSize, std::bind_front(multiplyInWarp, operands,
                                               findTypes(statement)[1]));
+  if (name == "mma" && statement.has("m16n8k32") && statement.has("s8"))
+    return together(warpSize, std::bind_front(multiplyBytesInWarp, operands));
   if (name == "wgmma" && statement.has("mma_async"))
     return together(warpGroupSize,
                     std::bind_front(multiplyInWarpGroup, operands,

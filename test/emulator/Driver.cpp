@@ -8,6 +8,7 @@
 //
 //   QUANT_PEFT_EMULATED_CHIP     the compute capability, by default 90
 //   QUANT_PEFT_EMULATED_MEMORY   the bytes of device memory
+//   QUANT_PEFT_EMULATED_OWNER    the GPU that device memory seems to be on
 //   QUANT_PEFT_EMULATED_FAILURE  NAME=CODE makes that call return that code
 //   QUANT_PEFT_EMULATED_TRACE    if set, each call and each kernel is printed
 //
@@ -22,6 +23,7 @@
 #include <cstring>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <system_error>
 #include <utility>
 
@@ -43,6 +45,8 @@ enum : Code {
 
 struct Function {
   Executable executable;
+  /// What it may ask for on every chip that its code runs on, and what it has.
+  int sharedLimit;
   unsigned maxSharedBytes = 48 << 10;
 };
 
@@ -53,7 +57,11 @@ struct Module {
 
 using Graph = std::vector<std::function<void()>>;
 
+/// The work that a non-blocking stream puts off until something waits for it.
+using Backlog = std::shared_ptr<Graph>;
+
 struct Stream {
+  Backlog backlog;
   /// Set while it captures.
   std::unique_ptr<Graph> captured;
 };
@@ -115,8 +123,23 @@ static void enqueue(Handle handle, const std::function<void()> &work) {
   auto *stream = static_cast<Stream *>(handle);
   if (stream && stream->captured)
     stream->captured->push_back(work);
+  else if (stream && stream->backlog)
+    stream->backlog->push_back(work);
   else
     work();
+}
+
+/// The starts of the host's pinned allocations.
+static std::set<const void *> pinned;
+
+static void catchUp(const Backlog &backlog) {
+  if (backlog)
+    for (const auto &work : std::exchange(*backlog, {}))
+      work();
+}
+
+static Backlog getBacklog(Handle stream) {
+  return stream ? static_cast<Stream *>(stream)->backlog : nullptr;
 }
 
 static uint8_t *resolveAny(const void *pointer, size_t size) {
@@ -133,7 +156,9 @@ static Handle loadModule(const char *image) {
     std::ranges::copy(bytes, memory::resolve(address, bytes.size()));
     return address;
   });
-  require(program.target == "sm_80" ? getChip() >= 80 : getChip() == 90,
+  int needed = std::stoi(program.target.substr(std::strlen("sm_")));
+  require(program.target.ends_with('a') ? getChip() == needed
+                                        : getChip() >= needed,
           NoBinaryForGpu);
   return new Module{std::move(program)};
 }
@@ -218,10 +243,12 @@ Code cuModuleGetFunction(Handle *function, Handle handle, const char *name) IN_C
     auto &[program, functions] = *static_cast<Module *>(handle);
     require(program.kernels.contains(name), NotFound);
     if (!functions.contains(name))
-      functions.emplace(name, Function{Executable(program.kernels.at(name))});
+      functions.emplace(name, Function{Executable(program.kernels.at(name)), (program.target == "sm_90a" ? 227 : 99) << 10});
     *function = &functions.at(name))
-Code cuFuncSetAttribute(Handle function, int, int bytes) IN_CONTEXT(
-    require(bytes <= (getChip() == 90 ? 227 : getChip() == 80 ? 163 : 99) << 10, InvalidValue);
+Code cuFuncSetAttribute(Handle function, int attribute, int bytes) IN_CONTEXT(
+    if (attribute != cuda::MaxDynamicSharedBytes)
+      return;
+    require(bytes <= static_cast<Function *>(function)->sharedLimit, InvalidValue);
     static_cast<Function *>(function)->maxSharedBytes = bytes)
 
 Code cuMemAlloc_v2(void **memory, size_t size) IN_CONTEXT(
@@ -229,14 +256,16 @@ Code cuMemAlloc_v2(void **memory, size_t size) IN_CONTEXT(
     require(size <= getMemorySize() - memory::countAllocatedBytes(), cuda::OutOfMemory);
     *memory = reinterpret_cast<void *>(memory::allocate(size)))
 Code cuMemFree_v2(void *memory) IN_CONTEXT(require(memory::release(toAddress(memory)), InvalidValue))
+Code cuMemAllocHost_v2(void **memory, size_t size) IN_CONTEXT(pinned.insert(*memory = new char[size]))
+Code cuMemFreeHost(void *memory) IN_CONTEXT(pinned.erase(memory); delete[] static_cast<char *>(memory))
 Code cuMemGetInfo_v2(size_t *free, size_t *total) IN_CONTEXT(
     *total = getMemorySize();
     *free = *total - memory::countAllocatedBytes())
 Code cuPointerGetAttributes(unsigned count, int *attributes, void **values, const void *pointer) ANYWHERE(
     bool isOnDevice = memory::isOnDevice(toAddress(pointer));
     for (unsigned i = 0; i < count; ++i)
-      *static_cast<int *>(values[i]) =
-          isOnDevice && attributes[i] == cuda::PointerMemoryType ? cuda::DeviceMemoryType : 0)
+      *static_cast<int *>(values[i]) = attributes[i] == cuda::PointerMemoryType
+          ? isOnDevice ? cuda::DeviceMemoryType : int{pinned.contains(pointer)} : getSetting("QUANT_PEFT_EMULATED_OWNER", 0))
 Code cuMemcpyAsync(void *target, const void *source, size_t size, Handle stream) IN_CONTEXT(
     enqueue(stream, [=] { std::memcpy(resolveAny(target, size), resolveAny(source, size), size); }))
 Code cuMemsetD8Async(void *target, unsigned char value, size_t size, Handle stream) IN_CONTEXT(
@@ -245,9 +274,20 @@ Code cuTensorMapEncodeTiled(void *map, int, uint32_t, void *data, const uint64_t
                             const uint32_t *box, const uint32_t *, int, int, int, int) IN_CONTEXT(
     encodeTensorMap(map, data, extents, strides, box))
 
-Code cuStreamCreate(Handle *stream, unsigned) IN_CONTEXT(*stream = new Stream)
+Code cuStreamCreate(Handle *stream, unsigned flags) IN_CONTEXT(
+    *stream = new Stream{flags == cuda::NonBlockingStream ? std::make_shared<Graph>() : nullptr, nullptr})
 Code cuStreamDestroy_v2(Handle stream) IN_CONTEXT(delete static_cast<Stream *>(stream))
-Code cuStreamSynchronize(Handle) IN_CONTEXT()
+Code cuStreamSynchronize(Handle stream) IN_CONTEXT(
+    require(!stream || !static_cast<Stream *>(stream)->captured, InvalidValue);
+    catchUp(getBacklog(stream)))
+Code cuEventCreate(Handle *event, unsigned) IN_CONTEXT(*event = new Backlog)
+Code cuEventDestroy_v2(Handle event) IN_CONTEXT(delete static_cast<Backlog *>(event))
+Code cuEventRecord(Handle event, Handle stream) IN_CONTEXT(*static_cast<Backlog *>(event) = getBacklog(stream))
+Code cuEventSynchronize(Handle event) ANYWHERE(catchUp(*static_cast<Backlog *>(event)))
+Code cuStreamWaitEvent(Handle stream, Handle event, unsigned) IN_CONTEXT(
+    enqueue(stream, [earlier = *static_cast<Backlog *>(event)] { catchUp(earlier); }))
+Code cuStreamIsCapturing(Handle stream, int *status) IN_CONTEXT(
+    *status = stream && static_cast<Stream *>(stream)->captured)
 Code cuStreamBeginCapture_v2(Handle stream, int) IN_CONTEXT(
     require(!std::exchange(static_cast<Stream *>(stream)->captured, std::make_unique<Graph>()), InvalidValue))
 Code cuStreamEndCapture(Handle stream, Handle *graph) IN_CONTEXT(

@@ -22,6 +22,11 @@ std::string joinTreePath(StringRef path);
 /// what JAX adds for transformations, equations and primitives. May be empty.
 std::string getModulePath(Location location);
 
+/// The location of a kernel that serves several layers.
+Location joinLayers(ArrayRef<Location> layers);
+/// The module paths of kernels that run as one, such as `mlp/gate+up`.
+std::string nameLayers(ArrayRef<Location> locations);
+
 /// Whether a weight or a module is named as PEFT, gemma.peft, Flax NNX,
 /// diffusers and their kin name a factor of a low-rank adapter.
 bool namesLoraFactor(llvm::StringRef name);

@@ -145,6 +145,10 @@ inline constexpr const char *runSymbolPrefix = "qpf.run.";
 inline constexpr const char *ptxSymbol = "qpf.ptx";
 inline constexpr const char *cubinSymbol = "qpf.cubin";
 
+/// The GPUs that the compiler knows, the oldest first.
+inline constexpr std::array<std::string_view, 5> gpuNames = {
+    "sm_80", "sm_86", "sm_89", "sm_90a", "sm_120"};
+
 /// What the name of a GPU, such as "sm_90a", says.
 struct GpuArchitecture {
   constexpr explicit GpuArchitecture(std::string_view name)
@@ -152,6 +156,10 @@ struct GpuArchitecture {
     for (char digit : name.substr(0, 8))
       if (digit >= '0' && digit <= '9')
         capability = capability * 10 + (digit - '0');
+  }
+
+  constexpr bool runsOn(int other) const {
+    return isExact ? other == capability : other >= capability;
   }
 
   /// Whether each kernel waits for the one before by itself, so that it may be

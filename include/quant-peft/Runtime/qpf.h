@@ -71,6 +71,8 @@ typedef struct qpf_launch {
   uint64_t bytes, products, cycles;
   /// Since the call began.
   double start_seconds, end_seconds;
+  /// 1 if it was large enough to be shared among threads, and otherwise 0.
+  uint64_t is_parallel;
 } qpf_launch;
 
 /// The calling thread's latest error.
@@ -139,6 +141,16 @@ QPF_API int qpf_infer_results(const qpf_function *function,
 QPF_API int qpf_call(qpf_context *context, const qpf_function *function,
                      const qpf_tensor *inputs, const qpf_tensor *results);
 
+/// The same for the cuda target, as the next work of a `CUstream`. It returns
+/// at once if all tensors are in device memory, and the function neither checks
+/// its data nor branches on it. Otherwise it waits for `stream`. A call
+/// that returns at once can be captured from its second time on. The context
+/// must outlive that graph, and do nothing else while the graph runs.
+QPF_API int qpf_call_on_stream(qpf_context *context,
+                               const qpf_function *function,
+                               const qpf_tensor *inputs,
+                               const qpf_tensor *results, void *stream);
+
 /// During a call on the process's main thread, `check` runs there about every
 /// 50 ms. If it returns non-zero, the call fails, with unspecified results. So
 /// a host can honour Ctrl-C. Null ends that.
@@ -154,7 +166,9 @@ QPF_API int qpf_context_profile(qpf_context *context,
 /// A handler for XLA's FFI on the CPU, which takes an `XLA_FFI_CallFrame`. The
 /// custom call has one attribute: an `i64` key.
 QPF_API void *qpf_xla_handler(void *frame);
-/// Makes the handler run `function` for `key`. A null `context` withdraws the
+/// The same for XLA's CUDA platform, on XLA's stream.
+QPF_API void *qpf_xla_cuda_handler(void *frame);
+/// Makes the handlers run `function` for `key`. A null `context` withdraws the
 /// key, and returns when no call uses it.
 QPF_API void qpf_xla_bind(int64_t key, qpf_context *context,
                           const qpf_function *function);

@@ -49,6 +49,12 @@ struct TargetTraits {
   bool packsCodesAtRunTime = false;
   /// Whether one thread is the fastest way to sort a row.
   bool sortsByRows = false;
+  /// Whether kernels compute the ops that have `exec.per_row`.
+  bool computesRowValues = false;
+  /// Whether a launch may be `beside` another, and whether a `prologue`.
+  bool groupsLaunches = false, takesPrologues = false;
+  /// Whether arithmetic on indices costs less to repeat than a launch does.
+  bool recomputesIndices = false;
   /// Whether 16-bit arithmetic is slow enough to be worth avoiding.
   bool emulatesHalves = true;
   /// The elements that share counters in a histogram: enough that clearing and
@@ -91,7 +97,8 @@ public:
 
   /// Whether each kernel that reads `op` is to compute it, whatever that costs.
   virtual bool recomputes(Operation *op) const { return false; }
-  /// Whether the anchor `op` can join a kernel that has the `anchors`.
+  /// Whether the anchor `op` can join a kernel that has the `anchors`. An op
+  /// that goes by rows counts as one, and so does what is computed per row.
   virtual bool canJoin(Operation *op, ArrayRef<Operation *> anchors) const {
     return anchors.empty();
   }

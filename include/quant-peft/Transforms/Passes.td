@@ -404,13 +404,33 @@ def NormalizePass : Pass<"quant-peft-normalize", "ModuleOp"> {
     "::mlir::affine::AffineDialect", "::mlir::cf::ControlFlowDialect"]);
 }
 
+def SimplifyViewsPass : Pass<"quant-peft-simplify-views", "::mlir::func::FuncOp"> {
+  let summary = "Leave out the work that reshapes and slices make needless";
+  let description = [{
+    A reshape leaves alone the dynamic axes that it does not change. If only one
+    index of an axis is kept, such as the last token, the matmuls before compute
+    only that. It takes a normalized function, after CSE.
+  }];
+}
+
 def FormKernelsPass : Pass<"quant-peft-form-kernels", "ModuleOp"> {
   let summary = "Fuse ops into kernels, outline them, and share equal ones";
   let description = [{
     A value is stored if it is returned, is an operand of a matmul, or would
     otherwise be computed more than once. Everything else is computed by the
     kernel that needs it. The target may set further limits. An op that is not
-    known, and has no `KernelOpInterface`, gets a kernel of its own.
+    known, and has no `KernelOpInterface`, gets a kernel of its own. A reduction
+    of each row, as in a norm, joins the kernel that spreads it over the row.
+  }];
+  let options = [TargetOption];
+}
+
+def GroupKernelsPass : Pass<"quant-peft-group-kernels", "ModuleOp"> {
+  let summary = "Bring together the calls of kernels that can be one launch";
+  let description = [{
+    Those are layers that share an input, what follows each of them, and updates
+    that share their indices. If the target's matmuls can compute their own rows,
+    the call that gives those becomes their prologue.
   }];
   let options = [TargetOption];
 }

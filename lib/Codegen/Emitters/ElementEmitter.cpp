@@ -56,6 +56,40 @@ ElementEmitter::ElementEmitter(KernelBuilder &builder, func::FuncOp kernel,
   for (Operation &op : kernel.front().without_terminator())
     if (!isa<RankedTensorType>(op.getResult(0).getType()))
       emitScalarOp(&op, outer);
+    else if (op.hasAttr(exec::perRowAttrName))
+      rowValues.push_back(cast<linalg::LinalgOp>(op));
+}
+
+void ElementEmitter::bindRowValues(Term row, Reducer reduce) {
+  for (linalg::LinalgOp op : rowValues) {
+    Value tensor = op->getResult(0);
+    Position position = locateItem(indices, row, getExtents(tensor));
+    bound.erase(tensor);
+    bind(tensor, withLanes(1, [&] {
+           return reduce && op.getNumReductionLoops() ? reduce(op, position)
+                                                      : emit(tensor, position);
+         }));
+  }
+}
+
+/// All that `body` computes is dead, but its loads are found again.
+void ElementEmitter::preload(ValueRange unknown, function_ref<void()> body) {
+  auto isUnfit = [](Operation *op) {
+    // Many loads would take too many registers meanwhile.
+    constexpr unsigned maxOperands = 8;
+    return isa<tensor::ExtractOp>(op) || op->getNumOperands() > maxOperands
+               ? WalkResult::interrupt()
+               : WalkResult::advance();
+  };
+  if (hasChecks() || result.getParentBlock()->walk(isUnfit).wasInterrupted())
+    return;
+  llvm::SaveAndRestore saved(bound);
+  for (Value tensor : unknown)
+    bind(tensor, b.zeros(b.getRegisterType(getElementType(tensor)), 1));
+  body();
+  std::erase_if(emitted, [](const auto &entry) {
+    return !isa<BlockArgument>(entry.second.first);
+  });
 }
 
 Term ElementEmitter::getArgumentExtent(BlockArgument tensor, int64_t axis) {
@@ -75,7 +109,7 @@ Term ElementEmitter::emit(Value tensor, ArrayRef<LaneIndex> position) {
   for (const LaneIndex &index : position)
     key.append({reinterpret_cast<intptr_t>(index.base.getAsOpaquePointer()),
                 index.stride});
-  Term &known = emitted[key];
+  Term &known = emitted.try_emplace(key, tensor, Term()).first->second.second;
   if (known &&
       known.getParentRegion()->isAncestor(b.getInsertionBlock()->getParent()))
     return known;
@@ -335,6 +369,21 @@ Term ElementEmitter::emitConcat(tensor::ConcatOp op, ValueRange parts,
   bool isUniform = llvm::all_of(position, std::mem_fn(&LaneIndex::isUniform));
   Type type = b.getLanesType(b.getRegisterType(getElementType(op)),
                              isUniform ? 1 : indices.lanes);
+  // Two short halves, as in a rotary embedding, are both read, at one index.
+  constexpr int64_t maxHalf = 128;
+  int64_t half = boundary.getConstant().value_or(INT64_MAX);
+  if (runsInLockstep() && half <= maxHalf && parts.size() == 2 &&
+      axis + 1 == std::ssize(position) &&
+      getExtent(back.front(), axis).getConstant() == half) {
+    Term isFront = indices.getBase(position[axis]) < boundary;
+    position[axis] = side->second;
+    auto emitSide = [&](ValueRange some) {
+      Term value = emitParts(some, position);
+      return isUniform ? value : b.splat(value, indices.lanes);
+    };
+    Term first = emitSide(front);
+    return isFront.select(first, emitSide(back));
+  }
   return b.choose(
       indices.getBase(position[axis]) < boundary, type,
       [&] { return emitParts(front, position); },

@@ -58,13 +58,10 @@ LLVM::LLVMFuncOp PlanGenerator::startFunction(const Twine &name, Type result,
   return function;
 }
 
-SmallVector<Type> PlanGenerator::getArgumentTypes(func::FuncOp kernel,
+SmallVector<Type> PlanGenerator::getArgumentTypes(const KernelGroup &group,
                                                   Type buffer) const {
-  SmallVector<Type> types(llvm::count_if(kernel.getArgumentTypes(),
-                                         llvm::IsaPred<RankedTensorType>) +
-                              1,
-                          buffer);
-  types.append(exec::countExtents(kernel.getArgumentTypes()), word);
+  SmallVector<Type> types(group.numBuffers, buffer);
+  types.append(group.numExtents, word);
   return types;
 }
 
@@ -149,23 +146,31 @@ void PlanGenerator::lowerPlanOp(Operation *op, Address frame) {
         read.replaceAllUsesWith(
             Value(readFlag(frame, Address(b, op->getOperand(0)))));
       })
-      .Case([&](exec::LaunchOp launch) {
-        SmallVector<Value> operands = {frame};
-        for (Value operand : op->getOperands())
-          operands.push_back(operand.getType().isIndex() ? toWord(operand)
-                                                         : operand);
-        LLVM::CallOp::create(
-            b, launchers.lookup(launch.getKernelAttr().getAttr()), operands);
-        if (ArrayAttr checks = launch.getChecksAttr()) {
-          handleChecks(frame, numRequirements);
-          numRequirements += std::ssize(checks);
-        }
-      })
       .Case([&](exec::YieldOp) { LLVM::ReturnOp::create(b, ValueRange()); });
   op->erase();
 }
 
-void PlanGenerator::generateRun(exec::EntryOp entry, size_t number) {
+/// The call stands after all addresses and extents of its group.
+void PlanGenerator::lowerLaunch(const Launch &launch, Address frame) {
+  b.setInsertionPoint(launch.ops.back());
+  SmallVector<Value> operands = {frame};
+  for (OpOperand *use : launch.arguments) {
+    Value operand = use->get();
+    operands.push_back(operand.getType().isIndex() ? b.term(operand).to(word)
+                                                   : operand);
+  }
+  LLVM::CallOp::create(b, launchers.lookup(launch.group), operands);
+  int64_t numEarlier = numRequirements;
+  for (exec::LaunchOp op : launch.ops)
+    numRequirements += op.getChecks() ? std::ssize(op.getChecksAttr()) : 0;
+  if (numRequirements > numEarlier)
+    handleChecks(frame, numEarlier);
+  for (exec::LaunchOp op : launch.ops)
+    op.erase();
+}
+
+void PlanGenerator::generateRun(exec::EntryOp entry, size_t number,
+                                ArrayRef<Launch> launches) {
   auto function = startFunction(qpf::format::runSymbolPrefix + Twine(number),
                                 nothing, pointer, LLVM::Linkage::External);
   // A long list of calls, which optimizing would only spend time on.
@@ -176,16 +181,17 @@ void PlanGenerator::generateRun(exec::EntryOp entry, size_t number) {
   inlineRegion(entry.getBody(), extents,
                b.loadAddress(frame + offsetof(Frame, bindings)));
   if (llvm::any_of(function.getOps(), std::mem_fn(&Operation::getNumRegions))) {
-    int64_t numLaunches = 0;
-    function.walk([&](exec::LaunchOp launch) {
-      b.setInsertionPoint(launch);
-      announceLaunch(frame, numLaunches++);
-    });
+    for (auto [index, launch] : llvm::enumerate(launches)) {
+      b.setInsertionPoint(launch.ops.back());
+      announceLaunch(frame, static_cast<int64_t>(index));
+    }
   }
   function.walk([&](Operation *op) {
-    if (isa<exec::ExecDialect>(op->getDialect()))
+    if (isa<exec::ExecDialect>(op->getDialect()) && !isa<exec::LaunchOp>(op))
       lowerPlanOp(op, frame);
   });
+  for (const Launch &launch : launches)
+    lowerLaunch(launch, frame);
 }
 
 void PlanGenerator::run() {
@@ -195,14 +201,15 @@ void PlanGenerator::run() {
     globalOffsets[global.getSymNameAttr()] =
         static_cast<int64_t>(global.getOffset());
   // No name of the user's reaches the code, where it could bind to libm.
-  for (auto [number, kernel] :
-       llvm::enumerate(llvm::to_vector(module.getOps<func::FuncOp>())))
-    launchers[kernel.getSymNameAttr()] = generateLauncher(kernel, number);
+  LaunchTable table(module);
+  for (auto [number, group] : llvm::enumerate(table.getGroups()))
+    if (group.isNeeded)
+      launchers[number] = generateLauncher(group, number);
   for (auto [number, entry] :
        llvm::enumerate(llvm::to_vector(module.getOps<exec::EntryOp>()))) {
     b.setLoc(entry.getLoc());
     generateSizes(entry, number);
-    generateRun(entry, number);
+    generateRun(entry, number, table.getLaunches(entry));
   }
   for (Operation *op : planned)
     op->erase();

@@ -131,7 +131,8 @@ void ElementEmitter::emitScalarOp(Operation *op, Scope &scope) {
 void ElementEmitter::emitCheck(Operation *op, Term condition) {
   condition = b.reduceLanes(vector::CombiningKind::AND, condition);
   b.ifElse(condition ^ 1, [&] {
-    recordFailure(1 + (llvm::find(checks, op) - checks.begin()));
+    recordFailure(1 + numEarlierChecks +
+                  (llvm::find(checks, op) - checks.begin()));
   });
   cf::AssertOp::create(b, condition, "");
 }

@@ -185,8 +185,9 @@ void AttentionRows::addKeys(Term isHidden) {
       Address own = bits + tile * height * 4;
       Term seen =
           b.reduceLanes(vector::CombiningKind::OR, b.load(word, height, own));
-      b.ifElse(seen.equals(0) ^ 1,
-               [&] { addTile({(first + tile) * tileKeys, own, isHidden}); });
+      b.ifElse(seen.equals(0) ^ 1, [&] {
+        addTile({(first + tile) * tileKeys, own, seen, isHidden});
+      });
     });
   });
 }

@@ -43,6 +43,8 @@ protected:
     Term firstKey;
     /// For each row, a word with a bit for each key that counts now.
     Address bits;
+    /// The union of those.
+    Term seen;
     /// Whether those are the hidden keys, which get `hidden_score`.
     Term isHidden;
   };

@@ -88,7 +88,7 @@ public:
       : PlanGenerator(module, builder), b(builder) {}
 
 private:
-  LLVM::LLVMFuncOp generateLauncher(func::FuncOp kernel,
+  LLVM::LLVMFuncOp generateLauncher(const KernelGroup &group,
                                     size_t number) override;
   void handleChecks(Address frame, int64_t numEarlier) override;
   void announceLaunch(Address frame, int64_t number) override {
@@ -101,11 +101,12 @@ private:
 
   std::unique_ptr<KernelGenerator>
   createGenerator(func::FuncOp kernel, CpuEmitter &elements, Address output);
-  LLVM::LLVMFuncOp generateBody(func::FuncOp kernel, StringRef name,
-                                ArrayRef<Type> types);
-  LLVM::LLVMFuncOp generateTask(LLVM::LLVMFuncOp body, StringRef name);
+  LLVM::LLVMFuncOp getBody(const KernelGroup::Member &member);
+  LLVM::LLVMFuncOp generateTask(const KernelGroup &group, StringRef name);
 
   CpuBuilder &b;
+  /// By the number of a kernel, and of the checks that come before its own.
+  DenseMap<std::pair<size_t, int64_t>, LLVM::LLVMFuncOp> bodies;
 };
 } // namespace
 
@@ -116,10 +117,12 @@ ModuleGenerator::createGenerator(func::FuncOp kernel, CpuEmitter &elements,
   GeneratorContext context{b, elements, result, output};
   if (auto loop = result.getDefiningOp<scf::ForOp>())
     return generateUpdates(context, loop);
-  // Fusion leaves at most one.
+  // Where there are several, the first shapes the kernel.
   auto shaping = kernel.getOps<CpuKernelOpInterface>();
-  return shaping.empty() ? generateLoops(context)
-                         : (*shaping.begin()).createGenerator(context);
+  if (!shaping.empty())
+    return (*shaping.begin()).createGenerator(context);
+  return elements.getRowValues().empty() ? generateLoops(context)
+                                         : generateRows(context);
 }
 
 static void markDisjointBuffers(LLVM::LLVMFuncOp body, func::FuncOp kernel,
@@ -139,17 +142,27 @@ static void markDisjointBuffers(LLVM::LLVMFuncOp body, func::FuncOp kernel,
 }
 
 /// Takes the frame, the kernel's arguments and a range of work items.
-LLVM::LLVMFuncOp ModuleGenerator::generateBody(func::FuncOp kernel,
-                                               StringRef name,
-                                               ArrayRef<Type> types) {
-  SmallVector<Type> withRange(types);
-  withRange.append(2, word);
-  LLVM::LLVMFuncOp body = startFunction(name + ".body", nothing, withRange);
+LLVM::LLVMFuncOp ModuleGenerator::getBody(const KernelGroup::Member &member) {
+  func::FuncOp kernel = member.kernel;
+  int64_t numEarlier =
+      exec::findChecks(kernel).empty() ? 0 : member.numEarlierChecks;
+  LLVM::LLVMFuncOp &body = bodies[{member.number, numEarlier}];
+  if (body)
+    return body;
+  OpBuilder::InsertionGuard guard(b);
+  b.setLoc(kernel.getLoc());
+  int64_t numExtents = exec::countExtents(kernel.getArgumentTypes());
+  SmallVector<Type> types(1 + member.arguments.size() - numExtents, pointer);
+  types.append(numExtents + 2, word);
+  std::string name = "qpf.kernel." + std::to_string(member.number) + ".body";
+  body = startFunction(numEarlier ? name + std::to_string(numEarlier) : name,
+                       nothing, types);
   KernelArguments arguments(b, body.getArguments().drop_front());
 
   Term end = arguments.extents.pop_back_val(),
        begin = arguments.extents.pop_back_val();
   CpuEmitter elements(b, kernel, Address(b, body.getArgument(0)), arguments);
+  elements.numEarlierChecks = numEarlier;
   markDisjointBuffers(body, kernel, elements, arguments.output);
   std::unique_ptr<KernelGenerator> generator =
       createGenerator(kernel, elements, arguments.output);
@@ -162,42 +175,61 @@ LLVM::LLVMFuncOp ModuleGenerator::generateBody(func::FuncOp kernel,
   return body;
 }
 
-/// The form that the thread pool calls, with the arguments in memory.
-LLVM::LLVMFuncOp ModuleGenerator::generateTask(LLVM::LLVMFuncOp body,
+/// The form that the thread pool calls. In memory are the frame, the group's
+/// arguments, and the item at which each member after the first starts.
+LLVM::LLVMFuncOp ModuleGenerator::generateTask(const KernelGroup &group,
                                                StringRef name) {
   LLVM::LLVMFuncOp task = startFunction(name, nothing, {pointer, word, word});
-  SmallVector<Value> operands;
-  for (auto [index, type] :
-       llvm::enumerate(body.getArgumentTypes().drop_back(2)))
-    operands.push_back(LLVM::LoadOp::create(
-        b, type, Address(b, task.getArgument(0)) + index * wordBytes));
-  llvm::append_range(operands, task.getArguments().take_back(2));
-  LLVM::CallOp::create(b, body, operands);
+  int64_t numLoaded = 0;
+  auto loadNext = [&](Type type) -> Value {
+    return LLVM::LoadOp::create(
+        b, type, Address(b, task.getArgument(0)) + numLoaded++ * wordBytes);
+  };
+  Value frame = loadNext(pointer);
+  auto values = llvm::map_to_vector(getArgumentTypes(group, pointer), loadNext);
+  Term first = b.constant(word, 0), begin = b.term(Value(task.getArgument(1))),
+       end = b.term(Value(task.getArgument(2)));
+  for (const KernelGroup::Member &member : group.members) {
+    Term next = &member == &group.members.back() ? end : b.term(loadNext(word));
+    SmallVector<Value> operands = {frame};
+    operands.append(member.pick(values));
+    operands.append({begin - first, end.min(next) - first});
+    LLVM::CallOp::create(b, getBody(member), operands);
+    first = next;
+  }
   LLVM::ReturnOp::create(b, ValueRange());
   return task;
 }
 
-LLVM::LLVMFuncOp ModuleGenerator::generateLauncher(func::FuncOp kernel,
+LLVM::LLVMFuncOp ModuleGenerator::generateLauncher(const KernelGroup &group,
                                                    size_t number) {
-  b.setLoc(kernel.getLoc());
   std::string name = "qpf.kernel." + std::to_string(number);
-  SmallVector<Type> types = getArgumentTypes(kernel, pointer);
+  LLVM::LLVMFuncOp task = generateTask(group, name);
+  SmallVector<Type> types = getArgumentTypes(group, pointer);
   types.insert(types.begin(), pointer);
-  LLVM::LLVMFuncOp task = generateTask(generateBody(kernel, name, types), name);
   LLVM::LLVMFuncOp launcher = startFunction(name + ".launch", nothing, types);
   launcher.setNoInline(true);
-
   Address frame(b, launcher.getArgument(0));
-  Address stored = storeWords(launcher.getArguments());
-  KernelArguments arguments(b, launcher.getArguments().drop_front());
-  CpuEmitter elements(b, kernel, frame, arguments);
-  std::unique_ptr<KernelGenerator> generator =
-      createGenerator(kernel, elements, arguments.output);
-  generator->explainChoices();
+
+  auto stored = llvm::to_vector_of<Value>(launcher.getArguments());
+  Term items = b.index(0), grain = b.index(INT64_MAX);
+  for (const KernelGroup::Member &member : group.members) {
+    if (&member != group.members.begin())
+      stored.push_back(items.to(word));
+    KernelArguments arguments(
+        b, member.pick(launcher.getArguments().drop_front()));
+    CpuEmitter elements(b, member.kernel, frame, arguments);
+    Generated generator =
+        createGenerator(member.kernel, elements, arguments.output);
+    generator->explainChoices();
+    // What is too small for a second thread does not ask for one here either.
+    Term own = generator->countItems(), ownGrain = generator->chooseGrain(b);
+    grain = (own > ownGrain).select(grain.min(ownGrain), grain);
+    items = items + own;
+  }
   callRuntime(frame, offsetof(Frame, launch),
-              {LLVM::AddressOfOp::create(b, task), stored,
-               generator->countItems().to(word),
-               generator->chooseGrain(b).to(word)});
+              {LLVM::AddressOfOp::create(b, task), storeWords(stored),
+               items.to(word), grain.min(items.max(1)).to(word)});
   LLVM::ReturnOp::create(b, ValueRange());
   return launcher;
 }

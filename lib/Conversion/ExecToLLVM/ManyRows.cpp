@@ -15,6 +15,8 @@
 
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
+#include "mlir/Dialect/Math/IR/Math.h"
+
 using namespace mlir;
 using namespace mlir::quant_peft;
 
@@ -60,7 +62,7 @@ private:
                 bool decayed);
   void takeSoftmax(const Tile &tile, Term offset);
 
-  /// The keys that the tile has, in groups of `linesAtOnce`.
+  /// The tile's keys up to the last that counts, in groups of `linesAtOnce`.
   Term keyGroups;
   /// These are lines, but for `copied`, which has the keys or values of a tile.
   Address queries, products, scores, biases, maxima, sums, decays, mixed,
@@ -208,10 +210,9 @@ void ManyRows::takeSoftmax(const Tile &tile, Term offset) {
 }
 
 void ManyRows::addTile(const Tile &tile) {
-  keyGroups =
-      (numKeys % tileKeys).getConstant() == 0
-          ? b.index(tileKeys / linesAtOnce)
-          : (numKeys - tile.firstKey).min(tileKeys).divideCeil(linesAtOnce);
+  keyGroups = (-tile.seen.apply<math::CountLeadingZerosOp>() + tileKeys)
+                  .to(b.getIndexType())
+                  .divideCeil(linesAtOnce);
   int64_t unrolled = std::gcd(depth, linesAtOnce);
   copyTile(op.getKey(), tile.firstKey);
   b.forEach(0, keyGroups, [&](Term group) {

@@ -4,33 +4,30 @@
 //
 //===----------------------------------------------------------------------===//
 //
-// A work item is a block of rows times a run of panels. Its sums collect on the
-// stack, and the fused elementwise ops run over them from there.
+// A work item is a block of rows times a run of panels, of each matmul in the
+// kernel. The fused elementwise ops run over its sums, and may end in the tiles
+// for the next matmul.
 //
 //===----------------------------------------------------------------------===//
 
-#include "ExpandedStrip.h"
-#include "TileMultiplier.h"
+#include "BlockProduct.h"
+#include "TileWriter.h"
 #include "quant-peft/Analysis/Remarks.h"
 #include "quant-peft/Conversion/ExecToLLVM/KernelGenerator.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
 using exec::PanelsAttr;
-using Terms = CpuBuilder::Terms;
 
 static constexpr int64_t width = PanelsAttr::width;
-static constexpr int64_t sumBytes = width * 4, indexBytes = 8;
-/// With fewer, a block does not last long enough to fetch the next weights.
-static constexpr int64_t minRowsToFetchAhead = 24;
-/// Weights that are decoded ahead stay in L1, for at least so many rows.
-static constexpr int64_t decodedBytes = 16 << 10, rowsPerDecoding = 64;
+/// The fewest that weights are decoded ahead for.
+static constexpr int64_t rowsPerDecoding = 64;
 
 namespace {
 class MatmulGenerator : public KernelGenerator {
 public:
-  MatmulGenerator(CpuBuilder &builder, CpuEmitter &elements,
-                  exec::MatmulOp matmul, Value result, const MatmulRows &rows);
+  MatmulGenerator(const GeneratorContext &context, exec::MatmulOp matmul,
+                  const MatmulRows &rows);
 
   Term countItems() override {
     return rowBlocks * (panels.getBatches() * panelRuns);
@@ -38,397 +35,217 @@ public:
   int64_t getGrain() override;
   void emitItem(Term item) override;
   void explainChoices() override {
-    explain(matmul.getLoc(), Choice::Generate,
-            "a work item takes {0} rows and {1} panels, and {2}", rowsPerBlock,
-            panelsPerRun,
+    explain(products.front().getOp().getLoc(), Choice::Generate,
+            "a work item takes {0} rows and {1} panels, and {2}", block.maxRows,
+            block.maxPanels,
             tiles.isQuantized() ? "multiplies bytes"
-            : shouldExpand().getConstant() == 0
-                ? "decodes weights in registers"
-                : "expands weights to floats for many rows");
+            : mayExpand()       ? "expands weights to floats for many rows"
+                                : "decodes weights in registers");
   }
 
 private:
-  /// Rows count within a batch, and so do panels.
-  struct Item {
-    Term batch, firstRow, rowCount, firstPanel, panelCount;
-    Address sums;
-    /// For windows, an index for each row with the offset at which it starts.
-    Address starts;
-  };
-
-  Term shouldExpand();
-  void forEachFullTile(const Item &item, function_ref<void(Term)> body);
-  void forShortTile(const Item &item, function_ref<void(Term, int64_t)> body);
-  void forEachTile(const Item &item, function_ref<void(Term, int64_t)> body);
-  Term findInWindows(Term row, Term depth);
-  TileRecords getTile(const Item &item, Term row, int64_t height);
-  void prefetchShare(const Item &item, Term row, Address first, int64_t bytes);
-  Address getBatch(const Item &item);
-  Address getSums(const Item &item, Term panel, Term row) {
-    return item.sums + (row * panelsPerRun + panel) * sumBytes;
+  bool mayExpand() {
+    return products.front().shouldExpand().getConstant() != 0;
   }
-  void storeSums(ArrayRef<Term> sums, Address target);
-  void multiplyDirectly(const Item &item);
-  void multiplyDecoded(const Item &item, Term panel, Address weights);
-  void multiplyExpanded(const Item &item);
-  void applyEpilogue(const Item &item);
-  void finishColumns(Position position, Term panel, Address sums);
+  void chooseBlock();
+  Position locateColumn(Position position, const LaneIndex &column);
+  void bindSums(Term row, Term column);
+  void finishPanel(const Position &position, Term row, Term panel);
+  void computeRecords(const Position &position, Term row);
+  void writeRecords(Term row, Term rowInAll);
 
   CpuBuilder &b;
   CpuEmitter &elements;
   const CpuTuning &tuning;
-  exec::MatmulOp matmul;
+  /// What the elementwise ops give, and what packs that, if anything does.
   Value result;
+  std::optional<TileWriter> writer;
+  /// They have the same rows, and equally many columns.
+  SmallVector<BlockProduct, 2> products;
   exec::TilesAttr tiles;
-  /// As they are multiplied, which is not always as they are stored.
   PanelsAttr panels;
   MatmulRows rows;
-  bool decodesAhead;
-  int64_t rowsPerBlock, panelsPerStrip = 1, panelsPerRun = 1, panelRuns;
+  MatmulBlock block;
+  int64_t panelRuns;
   Term rowBlocks;
 };
 } // namespace
 
-/// Expanding weights to floats pays once several tiles share them.
-Term MatmulGenerator::shouldExpand() {
-  if (tiles.isQuantized() || matmul.getTransposed() || matmul.getWindows())
-    return b.constant(b.getI1Type(), !tiles.isQuantized());
-  return rows.perBatch > tiles.getHeight();
+MatmulGenerator::MatmulGenerator(const GeneratorContext &context,
+                                 exec::MatmulOp matmul, const MatmulRows &rows)
+    : b(context.b), elements(context.elements), tuning(b.chip.getTuning()),
+      result(context.result), tiles(matmul.getTilesAttr()),
+      panels(cast<PanelsAttr>(matmul.getRightOperand())), rows(rows) {
+  for (auto op : matmul->getBlock()->getOps<exec::MatmulOp>())
+    products.emplace_back(b, elements, op, rows);
+  if (auto packing = result.getDefiningOp<exec::TileRowsOp>()) {
+    writer.emplace(b, elements, packing, context.output);
+    result = packing.getInput();
+  }
+  chooseBlock();
+  if (writer && block.maxPanels * width % writer->getSlotsPerRecord())
+    block.maxPanels *= 2;
+  panelRuns =
+      llvm::divideCeilSigned(panels.getPanelsPerBatch(), block.maxPanels);
 }
 
-MatmulGenerator::MatmulGenerator(CpuBuilder &builder, CpuEmitter &elements,
-                                 exec::MatmulOp matmul, Value result,
-                                 const MatmulRows &rows)
-    : b(builder), elements(elements), tuning(builder.chip.getTuning()),
-      matmul(matmul), result(result), tiles(matmul.getTilesAttr()),
-      panels(cast<PanelsAttr>(matmul.getRightOperand())), rows(rows),
-      decodesAhead(tiles.isQuantized() &&
-                   rows.perBatch.getConstant().value_or(INT64_MAX) >=
-                       minRowsToFetchAhead &&
-                   TileMultiplier::shouldDecodeAhead(builder.chip, panels)) {
-  int64_t height = tiles.getHeight();
-  bool mayExpand = shouldExpand().getConstant() != 0;
-  int64_t limit =
-      mayExpand
-          ? tuning.expandedRows
-          : std::clamp<int64_t>(tuning.rowBlockBytes / tiles.getRowBytes(),
-                                decodesAhead ? rowsPerDecoding : 16, 256);
+void MatmulGenerator::chooseBlock() {
+  int64_t height = tiles.getHeight(),
+          fewest =
+              llvm::any_of(products, std::mem_fn(&BlockProduct::isDecodedAhead))
+                  ? rowsPerDecoding
+                  : 16,
+          limit = mayExpand() ? tuning.expandedRows
+                              : std::clamp<int64_t>(tuning.rowBlockBytes /
+                                                        tiles.getRowBytes(),
+                                                    fewest, 256);
   // After a short sum the epilogue sets the pace, and likes long rows.
+  bool hasByteStrips = tiles.isQuantized() && rows.perBatch.getConstant() != 1;
   int64_t stripsPerRun =
-      tiles.isQuantized() && rows.perBatch.getConstant() != 1
+      hasByteStrips
           ? std::clamp<int64_t>(1024 / panels.getDepth().getSize(), 1, 4)
           : 1;
   limit /= stripsPerRun;
   // Blocks of equal size, where the rows are known.
   if (int64_t count = rows.perBatch.getConstant().value_or(0))
     limit = llvm::divideCeilSigned(count, llvm::divideCeilSigned(count, limit));
-  rowsPerBlock = llvm::divideCeilSigned(limit, height) * height;
-  rowBlocks = rows.perBatch.divideCeil(rowsPerBlock);
+  block.maxRows = llvm::divideCeilSigned(limit, height) * height;
+  rowBlocks = rows.perBatch.divideCeil(block.maxRows);
 
   // Long runs reuse activations, but there must be enough to keep threads even.
   constexpr int64_t minItems = 32;
-  if (mayExpand) {
+  if (mayExpand()) {
     int64_t strips = llvm::divideCeilSigned(panels.getPanelsPerBatch(),
                                             tuning.panelsPerStrip);
-    panelsPerStrip = llvm::divideCeilSigned(panels.getPanelsPerBatch(), strips);
-    panelsPerRun =
-        panelsPerStrip *
+    block.panelsPerStrip =
+        llvm::divideCeilSigned(panels.getPanelsPerBatch(), strips);
+    stripsPerRun =
         std::clamp<int64_t>(panels.getBatches() * strips *
                                 rowBlocks.getConstant().value_or(1) / minItems,
-                            1, tuning.expandedPanels / panelsPerStrip);
-  } else if (tiles.isQuantized() && rows.perBatch.getConstant() != 1) {
-    panelsPerStrip =
+                            1, tuning.expandedPanels / block.panelsPerStrip);
+  } else if (hasByteStrips) {
+    block.panelsPerStrip =
         std::min(tuning.integerPanelsPerStrip, panels.getPanelsPerBatch());
-    panelsPerRun = panelsPerStrip * stripsPerRun;
   }
-  panelRuns = llvm::divideCeilSigned(panels.getPanelsPerBatch(), panelsPerRun);
+  block.maxPanels = block.panelsPerStrip * stripsPerRun;
 }
 
 int64_t MatmulGenerator::getGrain() {
   int64_t blockRows = std::clamp<int64_t>(
-      rows.perBatch.getConstant().value_or(1), 1, rowsPerBlock);
+      rows.perBatch.getConstant().value_or(1), 1, block.maxRows);
   return std::max<int64_t>(
-      1, tuning.minTaskCost /
-             (blockRows * panelsPerRun * width * panels.getDepth().getSize()));
+      1,
+      tuning.minTaskCost / (std::ssize(products) * blockRows * block.maxPanels *
+                            width * panels.getDepth().getSize()));
 }
 
-/// The offset in bytes of an element of the rows, in the image that they view.
-Term MatmulGenerator::findInWindows(Term row, Term depth) {
-  Position position = rows.locate(row);
-  position.push_back(elements.indices.uniform(depth));
-  return elements.locateInArgument(matmul.getRows(), position).second;
-}
-
-TileRecords MatmulGenerator::getTile(const Item &item, Term row,
-                                     int64_t height) {
-  if (!matmul.getWindows()) {
-    Term first = item.batch * rows.perBatch + item.firstRow + row;
-    return TileRecords::interleave(b, tiles,
-                                   elements.getAddress(matmul.getRows()) +
-                                       first * tiles.getRowBytes(),
-                                   height);
-  }
-  Position origin(matmul.getRows().getType().getRank(),
-                  elements.indices.constant(0));
-  auto [image, corner] = elements.locateInArgument(matmul.getRows(), origin);
-  auto starts = llvm::map_to_vector(llvm::seq(height), [&](int64_t offset) {
-    return image + (b.load(b.getIndexType(), 1,
-                           item.starts + (row + offset) * indexBytes) -
-                    corner);
-  });
-  return {starts,
-          [this](Term record) {
-            return findInWindows(b.index(0), record * tiles.getRecordBytes());
-          },
-          b.index(0)};
-}
-
-/// Lets the tile at `row` fetch its share of the weights that come next, so
-/// that memory is busy while the block is multiplied.
-void MatmulGenerator::prefetchShare(const Item &item, Term row, Address first,
-                                    int64_t bytes) {
-  constexpr int64_t line = 64;
-  int64_t lines = llvm::divideCeilSigned(bytes, line);
-  Term perRow = (item.rowCount + (lines - 1)) / item.rowCount;
-  b.forEach(row * perRow, ((row + tiles.getHeight()) * perRow).min(lines),
-            [&](Term number) { b.prefetchForLater(first + number * line); });
-}
-
-Address MatmulGenerator::getBatch(const Item &item) {
-  return elements.getAddress(matmul.getPacked()) +
-         item.batch * (matmul.getPanels().getByteSize() / panels.getBatches());
-}
-
-/// Calls `body` with each tile's first row in the block.
-void MatmulGenerator::forEachFullTile(const Item &item,
-                                      function_ref<void(Term)> body) {
-  int64_t height = tiles.getHeight();
-  b.forEach(0, item.rowCount / height, [&](Term tile) { body(tile * height); });
-}
-
-/// The same with its height. A dynamic row count gets code for every height.
-void MatmulGenerator::forShortTile(const Item &item,
-                                   function_ref<void(Term, int64_t)> body) {
-  int64_t height = tiles.getHeight();
-  Term fullTiles = item.rowCount / height;
-  std::optional<int64_t> lastHeight = (rows.perBatch % height).getConstant();
-  for (int64_t rest : llvm::seq<int64_t>(1, height))
-    if (lastHeight.value_or(rest) == rest)
-      b.ifElse((item.rowCount % height).equals(rest),
-               [&] { body(fullTiles * height, rest); });
-}
-
-void MatmulGenerator::forEachTile(const Item &item,
-                                  function_ref<void(Term, int64_t)> body) {
-  forEachFullTile(item, [&](Term row) { body(row, tiles.getHeight()); });
-  forShortTile(item, body);
-}
-
-void MatmulGenerator::storeSums(ArrayRef<Term> sums, Address target) {
-  for (auto [row, sum] : llvm::enumerate(sums))
-    b.store(sum, b.getF32Type(), target + row * panelsPerRun * sumBytes);
-}
-
-void MatmulGenerator::multiplyDirectly(const Item &item) {
-  int64_t together = tiles.isQuantized() ? panelsPerStrip : 1;
-  b.forEach(0, item.panelCount.divideCeil(together), [&](Term strip) {
-    // Past the end, a strip takes the last panel again.
-    Term panel = strip * together;
-    Terms others;
-    for (int64_t next : llvm::seq<int64_t>(1, together))
-      others.push_back((item.panelCount - panel - 1).min(next) *
-                       panels.getPanelBytes());
-    Address weights =
-        getBatch(item) + (item.firstPanel + panel) * panels.getPanelBytes();
-    int64_t stripBytes = together * panels.getPanelBytes();
-    auto multiply = [&](Term row, int64_t height, bool prefetches) {
-      TileMultiplier kernel(b, tiles, panels, others, prefetches);
-      storeSums(kernel.multiply(getTile(item, row, height), weights),
-                getSums(item, panel, row));
-    };
-    auto multiplyFew = [&](Term row, int64_t height) {
-      multiply(row, height, /*prefetches=*/true);
-    };
-    if (!tiles.isQuantized())
-      return forEachTile(item, multiplyFew);
-    b.ifElse(
-        item.rowCount < minRowsToFetchAhead,
-        [&] {
-          forEachFullTile(
-              item, [&](Term row) { multiplyFew(row, tiles.getHeight()); });
-        },
-        [&] {
-          if (decodesAhead)
-            return multiplyDecoded(item, panel, weights);
-          forEachFullTile(item, [&](Term row) {
-            prefetchShare(item, row, weights + stripBytes, stripBytes);
-            multiply(row, tiles.getHeight(), /*prefetches=*/false);
-          });
-        });
-    forShortTile(item, multiplyFew);
-  });
-}
-
-/// The full tiles times one panel, whose weights they decode only once.
-void MatmulGenerator::multiplyDecoded(const Item &item, Term panel,
-                                      Address weights) {
-  assert(panelsPerStrip == 1 && "only quads take several panels at once");
-  TileMultiplier kernel(b, tiles, panels, /*others=*/{}, /*prefetches=*/false);
-  int64_t height = tiles.getHeight(), blocks = tiles.getRecordsPerRow(),
-          blockBytes = kernel.getDecodedBlockBytes(),
-          perStretch = llvm::divideCeilSigned(
-              blocks,
-              llvm::divideCeilSigned(blocks * blockBytes, decodedBytes)),
-          stretchBytes = panels.getPanelBytes() * perStretch / blocks;
-  Address decoded = b.allocateOnStack(perStretch * blockBytes);
-  forEachFullTile(item, [&](Term row) {
-    storeSums(Terms(height, b.zeros(b.getF32Type(), width)),
-              getSums(item, panel, row));
-  });
-  b.forEach(0, llvm::divideCeilSigned(blocks, perStretch), [&](Term stretch) {
-    Term first = stretch * perStretch,
-         count = (-first + blocks).min(perStretch);
-    b.forEach(0, count, [&](Term block) {
-      kernel.decodeBlock(weights, first + block, decoded + block * blockBytes);
-    });
-    forEachFullTile(item, [&](Term row) {
-      prefetchShare(item, row, weights + (stretch + 1) * stretchBytes,
-                    stretchBytes);
-      TileRecords tile = getTile(item, row, height).skip(first);
-      Terms sums = llvm::map_to_vector(llvm::seq(height), [&](int64_t offset) {
-        return b.load(b.getF32Type(), width,
-                      getSums(item, panel, row + offset));
-      });
-      sums = b.loop(0, count, sums, [&](Term block, ArrayRef<Term> running) {
-        return kernel.accumulateDecoded(tile.locate(block),
-                                        decoded + block * blockBytes, running);
-      });
-      storeSums(sums, getSums(item, panel, row));
-    });
-  });
-}
-
-void MatmulGenerator::multiplyExpanded(const Item &item) {
-  ExpandedStrip strip(b, matmul, panelsPerStrip);
-  int64_t lanes = panelsPerStrip * width;
-  b.forEach(0, strip.getNumStretches(), [&](Term stretch) {
-    if (matmul.getWindows())
-      strip.useOffsets(stretch, [&](Term depth) {
-        return findInWindows(b.index(0), depth);
-      });
-    Term strips = item.panelCount.divideCeil(panelsPerStrip);
-    b.forEach(0, strips, [&](Term number) {
-      Term panel = number * panelsPerStrip;
-      strip.fill(getBatch(item), item.firstPanel + panel, stretch);
-      // After the last stretch comes the next item's first.
-      Term wraps = (number + 1).equals(strips),
-           ends = wraps & (stretch + 1).equals(strip.getNumStretches()),
-           nextPanel = (wraps ^ ends).select(0, panel + panelsPerStrip),
-           nextStretch = ends.select(0, wraps.select(stretch + 1, stretch));
-      Address next = getBatch(item) +
-                     (item.firstPanel + nextPanel) * panels.getPanelBytes() +
-                     nextStretch * strip.getStretchBytes();
-      forEachTile(item, [&](Term row, int64_t height) {
-        if (!matmul.getTransposed())
-          b.forEach(0, panelsPerStrip, [&](Term other) {
-            prefetchShare(item, row, next + other * panels.getPanelBytes(),
-                          strip.getStretchBytes());
-          });
-        // A sum of each stretch by itself loses less than one long sum.
-        Terms sums = strip.multiply(getTile(item, row, height), stretch);
-        Address target = getSums(item, panel, row);
-        b.ifElse(
-            stretch > 0,
-            [&] {
-              Terms totals = sums;
-              for (auto [offset, total] : llvm::enumerate(totals))
-                total = total + b.load(b.getF32Type(), lanes,
-                                       getSums(item, panel, row + offset));
-              storeSums(totals, target);
-            },
-            [&] { storeSums(sums, target); });
-      });
-    });
-  });
-}
-
-/// Computes and stores the result for one row's columns in `panel`.
-void MatmulGenerator::finishColumns(Position position, Term panel,
-                                    Address sums) {
-  IndexAlgebra &indices = elements.indices;
+/// Extends the position of a row by the current lanes of columns.
+Position MatmulGenerator::locateColumn(Position position,
+                                       const LaneIndex &column) {
   SmallVector<Term> extents = elements.getExtents(result);
-  ArrayRef<Term> columnExtents = ArrayRef(extents).drop_front(position.size());
-  auto finish = [&](Term offset, const LaneIndex &column, int64_t lanes) {
+  position.append(
+      elements.indices
+          .delinearize(column, ArrayRef(extents).drop_front(position.size()))
+          .value_or(Position()));
+  return position;
+}
+
+/// `row` and `column` count within the block.
+void MatmulGenerator::bindSums(Term row, Term column) {
+  for (const BlockProduct &product : products)
+    elements.bind(product.getOp(),
+                  b.load(b.getF32Type(), elements.indices.lanes,
+                         product.getSums(b.index(0), row) + column * 4));
+}
+
+void MatmulGenerator::finishPanel(const Position &position, Term row,
+                                  Term panel) {
+  IndexAlgebra &indices = elements.indices;
+  Term inAll = block.firstPanel + panel;
+  auto finish = [&](Term step, int64_t lanes) {
     elements.withLanes(lanes, [&] {
-      Position whole = position;
-      whole.append(
-          indices.delinearize(indices.consecutive(column), columnExtents)
-              .value_or(Position()));
-      elements.bind(matmul, b.load(b.getF32Type(), lanes, sums + offset * 4));
+      Position whole = locateColumn(
+          position, indices.consecutive(indices.uniform(inAll) * width +
+                                        indices.uniform(step) * lanes));
+      bindSums(row, panel * width + step * lanes);
       elements.store(elements.emit(result, whole), whole);
     });
   };
 
   // A vector must not run past the end of the innermost axis.
   int64_t columns = panels.getColumns(), innermost = 1;
-  for (const Term &extent : columnExtents)
-    if (int64_t size = extent.getConstant().value_or(1); size != 1)
-      innermost = size;
-  LaneIndex first = indices.uniform(panel) * width;
+  for (int64_t size :
+       getTensorType(result).getShape().drop_front(position.size()))
+    innermost = size == 1 ? innermost : size;
   if (innermost == columns)
     return b.ifElse(
-        columns % width ? panel < columns / width
+        columns % width ? inAll < columns / width
                         : b.constant(b.getI1Type(), 1),
-        [&] { finish(b.index(0), first, width); },
-        [&] { finish(b.index(0), first, columns % width); });
+        [&] { finish(b.index(0), width); },
+        [&] { finish(b.index(0), columns % width); });
   int64_t lanes = std::gcd(innermost, width);
-  b.forEach(0, (-panel * width + columns).min(width) / lanes, [&](Term step) {
-    finish(step * lanes, first + indices.uniform(step) * lanes, lanes);
-  });
+  b.forEach(0, (-inAll * width + columns).min(width) / lanes,
+            [&](Term step) { finish(step, lanes); });
 }
 
-void MatmulGenerator::applyEpilogue(const Item &item) {
-  b.forEach(0, item.rowCount, [&](Term row) {
-    Position position =
-        rows.locate(item.batch * rows.perBatch + item.firstRow + row);
-    b.forEach(0, item.panelCount, [&](Term panel) {
-      finishColumns(position, item.firstPanel + panel,
-                    getSums(item, panel, row));
+/// Leaves the results in place of the first product's sums.
+void MatmulGenerator::computeRecords(const Position &position, Term row) {
+  IndexAlgebra &indices = elements.indices;
+  b.forEach(0, block.panelCount, [&](Term panel) {
+    elements.withLanes(width, [&] {
+      bindSums(row, panel * width);
+      Term values = elements.emit(
+          result,
+          locateColumn(position,
+                       indices.consecutive(
+                           indices.uniform(block.firstPanel + panel) * width)));
+      b.store(b.splat(values, width), b.getF32Type(),
+              products.front().getSums(panel, row));
     });
   });
 }
 
-void MatmulGenerator::emitItem(Term number) {
+void MatmulGenerator::writeRecords(Term row, Term rowInAll) {
+  int64_t slots = writer->getSlotsPerRecord();
+  Term first = block.firstPanel * width / slots;
+  b.forEach(0, block.panelCount * width / slots, [&](Term own) {
+    writer->write(rowInAll, first + own, slots, [&](int64_t slot) {
+      return b.load(b.getF32Type(), elements.indices.lanes,
+                    products.front().getSums(b.index(0), row) +
+                        (own * slots + slot) * 4);
+    });
+  });
+}
+
+void MatmulGenerator::emitItem(Term item) {
   // Panels vary fastest, so that a block of rows stays in the cache.
   IndexAlgebra &indices = elements.indices;
-  Position position =
-      indices
-          .delinearize(indices.uniform(number), {b.index(panels.getBatches()),
-                                                 rowBlocks, b.index(panelRuns)})
-          .value_or(Position(3));
-  Item item;
-  item.batch = indices.getBase(position[0]);
-  item.firstRow = indices.getBase(position[1]) * rowsPerBlock;
-  item.rowCount = (rows.perBatch - item.firstRow).min(rowsPerBlock);
-  item.firstPanel = indices.getBase(position[2]) * panelsPerRun;
-  item.panelCount =
-      panels.getPanelsPerBatch() % panelsPerRun
-          ? (-item.firstPanel + panels.getPanelsPerBatch()).min(panelsPerRun)
-          : b.index(panelsPerRun);
-  item.sums = b.allocateOnStack(panelsPerRun * rowsPerBlock * sumBytes);
-  if (matmul.getWindows()) {
-    item.starts = b.allocateOnStack(rowsPerBlock * indexBytes);
-    b.forEach(0, item.rowCount, [&](Term row) {
-      b.store(findInWindows(item.batch * rows.perBatch + item.firstRow + row,
-                            b.index(0)),
-              b.getIndexType(), item.starts + row * indexBytes);
-    });
-  }
+  Position at =
+      locateItem(indices, item,
+                 {b.index(panels.getBatches()), rowBlocks, b.index(panelRuns)});
+  block.batch = indices.getBase(at[0]);
+  block.firstRow = indices.getBase(at[1]) * block.maxRows;
+  block.rowCount = (rows.perBatch - block.firstRow).min(block.maxRows);
+  block.firstPanel = indices.getBase(at[2]) * block.maxPanels;
+  block.panelCount = panels.getPanelsPerBatch() % block.maxPanels
+                         ? (-block.firstPanel + panels.getPanelsPerBatch())
+                               .min(block.maxPanels)
+                         : b.index(block.maxPanels);
+  for (BlockProduct &product : products)
+    product.multiply(block);
 
-  b.ifElse(
-      shouldExpand(), [&] { multiplyExpanded(item); },
-      [&] { multiplyDirectly(item); });
-  applyEpilogue(item);
+  Term firstInAll = block.batch * rows.perBatch + block.firstRow;
+  b.forEach(0, block.rowCount, [&](Term row) {
+    Position position = rows.locate(firstInAll + row);
+    if (writer)
+      return computeRecords(position, row);
+    b.forEach(0, block.panelCount,
+              [&](Term panel) { finishPanel(position, row, panel); });
+  });
+  // Both are long chains, and a core overlaps only the turns of a short loop.
+  if (writer)
+    b.forEach(0, block.rowCount,
+              [&](Term row) { writeRecords(row, firstInAll + row); });
 }
 
 Generated quant_peft::generateMatmul(const GeneratorContext &context,
@@ -437,8 +254,7 @@ Generated quant_peft::generateMatmul(const GeneratorContext &context,
   int64_t batches = matmul.getTilesAttr().getBatches();
   MatmulRows rows(b, context.elements, matmul.getRows(), batches);
   auto generate = [&]() -> Generated {
-    return std::make_unique<MatmulGenerator>(b, context.elements, matmul,
-                                             context.result, rows);
+    return std::make_unique<MatmulGenerator>(context, matmul, rows);
   };
   Generated general = generate();
   if (rows.perBatch.getConstant())

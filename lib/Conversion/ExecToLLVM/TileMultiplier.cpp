@@ -42,7 +42,8 @@ Terms TileMultiplier::accumulateBlock(const BlockDot::Piece &block,
   for (auto [row, dot] : llvm::enumerate(dots)) {
     Term step =
         b.load(b.getF32Type(), 1, block.records[row] + TilesAttr::stepOffset);
-    dot = b.multiplyAdd(dot.to(b.getF32Type()), step, sums[row]);
+    dot = dot.to(b.getF32Type());
+    dot = sums[row] ? b.multiplyAdd(dot, step, sums[row]) : dot * step;
   }
   return dots;
 }
@@ -178,7 +179,7 @@ void TileMultiplier::decodeBlock(Address panel, Term block, Address target) {
 
 Terms TileMultiplier::accumulateDecoded(ArrayRef<Address> records,
                                         Address decoded,
-                                        ArrayRef<Term> totals) {
+                                        function_ref<Term(int64_t)> loadTotal) {
   int64_t size = panels.getDepth().getGroup(), partBytes = lanes * 4,
           parts = panels.getScheme().getNumGroupParts();
   auto locate = [&](int64_t first, int64_t part) {
@@ -196,12 +197,13 @@ Terms TileMultiplier::accumulateDecoded(ArrayRef<Address> records,
     return std::pair(load(0), load(1));
   };
   if (hasShortGroups())
-    return accumulatePieces(pieces, read, totals);
-  Terms sums = accumulateBlock(
-      pieces.front(), Terms(records.size(), b.zeros(b.getF32Type(), lanes)));
+    return accumulatePieces(
+        pieces, read,
+        llvm::map_to_vector(llvm::seq(std::ssize(records)), loadTotal));
+  Terms sums = accumulateBlock(pieces.front(), Terms(records.size()));
   Term steps = read(0).first;
-  for (auto [sum, total] : llvm::zip(sums, totals))
-    sum = b.multiplyAdd(sum, steps, total);
+  for (auto [row, sum] : llvm::enumerate(sums))
+    sum = b.multiplyAdd(sum, steps, loadTotal(static_cast<int64_t>(row)));
   return sums;
 }
 

@@ -40,7 +40,7 @@ public:
   void decodeBlock(Address panel, Term block, Address target);
   /// Adds the products of one record of each row, as multiply() would.
   Terms accumulateDecoded(ArrayRef<Address> records, Address decoded,
-                          ArrayRef<Term> totals);
+                          function_ref<Term(int64_t)> loadTotal);
 
 private:
   /// Gives the steps of a group, and what findOffsetFactors() does or null.

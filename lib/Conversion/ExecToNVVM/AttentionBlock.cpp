@@ -6,13 +6,17 @@
 
 #include "AttentionBlock.h"
 
+#include "TensorCores.h"
+
 #include "mlir/Dialect/Math/IR/Math.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-AttentionBlock::AttentionBlock(GridContext context, exec::AttentionOp op)
-    : batchExtents(context.elements.getExtents(op.getKey())),
+AttentionBlock::AttentionBlock(GridContext context, exec::AttentionOp op,
+                               int64_t warps)
+    : warps(warps), threads(warps * warpSize),
+      batchExtents(context.elements.getExtents(op.getKey())),
       depth(op.getKey().getType().getShape().back()),
       features(op.getType().getShape().back()), b(context.b),
       elements(context.elements), op(op) {
@@ -22,6 +26,31 @@ AttentionBlock::AttentionBlock(GridContext context, exec::AttentionOp op)
                         .drop_front(batchExtents.size())
                         .drop_back());
   numRows = b.multiply(rowExtents);
+}
+
+AttentionBlock::Partial AttentionBlock::loadPartial(Address row, Term feature,
+                                                    bool isFresh) {
+  auto load = [&](Term::Operand index) {
+    Address from = row + b.asIndex(index) * 4;
+    return isFresh ? b.loadFresh(b.getF32Type(), 1, from)
+                   : b.load(b.getF32Type(), 1, from);
+  };
+  return {load(0), load(1), load(feature + 2)};
+}
+
+AttentionBlock::Partial AttentionBlock::merge(ArrayRef<Partial> partials) {
+  if (partials.size() == 1)
+    return partials.front();
+  Term largest = partials.front().largest, zero = largest.like(0);
+  for (const Partial &partial : partials.drop_front())
+    largest = largest.max(partial.largest);
+  Partial whole{largest, zero, zero};
+  for (const Partial &partial : partials) {
+    Term decay = b.approximateExp(partial.largest - getReference(largest));
+    whole.sum = partial.sum.fma(decay, whole.sum);
+    whole.mixed = partial.mixed.fma(decay, whole.mixed);
+  }
+  return whole;
 }
 
 Position AttentionBlock::locateRow(Term row, const LaneIndex &last) {
@@ -88,36 +117,38 @@ void AttentionBlock::copyTile(
   constexpr int64_t maxBatch = 4;
   int64_t extent = getTensorType(tensor).getShape().back(),
           size = exec::getElementBytes(type),
-          lanes =
-              std::gcd(elements.chooseLanes(tensor, b.index(extent)), width),
+          lanes = std::gcd(std::gcd(vectorBytes / size, extent), width),
           perRow = width / lanes,
           turns = llvm::divideCeilSigned(rows * perRow, threads),
           batchSize = std::gcd(turns, maxBatch);
-  Term zeros = b.zeros(b.getF32Type(), lanes);
   b.forEach(0, turns / batchSize, [&](Term group) {
+    if (turns > batchSize)
+      b.forbidUnrolling();
     SmallVector<std::array<Term, 3>, maxBatch> loaded;
     for (int64_t turn : llvm::seq(batchSize)) {
       Term number =
                (group * batchSize + turn) * threads + elements.state.thread,
-           row = number / perRow, vector = number % perRow;
-      Term values = b.choose(
-          (row < rows) & (vector < extent / lanes) & isRead(row.min(rows - 1)),
-          zeros.getType(),
-          [&] {
-            return elements.withLanes(lanes, [&] {
-              return elements.emit(
-                  tensor,
-                  locate(row, elements.indices.consecutive(
-                                  elements.indices.uniform(vector) * lanes)));
-            });
-          },
-          [&] { return zeros; });
-      loaded.push_back({row, vector, values});
+           row = number / perRow, vector = number % perRow,
+           isReal = (row < rows) & (vector < extent / lanes) &
+                    isRead(row.min(rows - 1));
+      // A branch would make each load wait for the one before.
+      Term values = elements.withLanes(lanes, [&] {
+        return elements.emit(
+            tensor,
+            locate(isReal.select(row, 0),
+                   elements.indices.consecutive(
+                       elements.indices.uniform(isReal.select(vector, 0)) *
+                       lanes)));
+      });
+      loaded.push_back({row, vector, isReal.select(b.splat(values, lanes), 0)});
     }
     for (auto [row, vector, values] : loaded)
       b.ifElse(row < rows, [&] {
-        b.store(values, type, to + (row * pitch + vector * (lanes * size)),
-                std::gcd(lanes * size, vectorBytes));
+        Address place = to + (row * pitch + vector * (lanes * size));
+        if (type.isF32())
+          return b.store(values, type, place, lanes * size);
+        TensorCores cores(b, type);
+        cores.storeTerms(values, cores.countTerms(tensor), place, rows * pitch);
       });
   });
 }

@@ -19,13 +19,11 @@
 
 namespace mlir::quant_peft {
 
-/// What both ways of computing a block's share have in common.
+/// What all ways of computing a block's share have in common.
 class AttentionBlock {
 public:
   using Terms = KernelBuilder::Terms;
-  static constexpr int64_t warps = 4, threads = warps * warpSize;
-
-  AttentionBlock(GridContext context, exec::AttentionOp op);
+  AttentionBlock(GridContext context, exec::AttentionOp op, int64_t warps = 4);
   virtual ~AttentionBlock() = default;
 
   /// The rows of a block, the keys of a tile, and the shared memory for them.
@@ -36,9 +34,16 @@ public:
   /// The part of a row's result that comes from some keys: their largest score,
   /// the sum of `exp(score - largest)`, and the features weighted by those.
   int64_t getPartialBytes() const { return (features + 2) * 4; }
+  /// Such a part, for one feature.
+  struct Partial {
+    Term largest, sum, mixed;
+  };
+  Partial loadPartial(Address row, Term feature, bool isFresh);
+  Partial merge(ArrayRef<Partial> partials);
+
   /// Takes the tiles `split`, `split + splits` and so on, and stores the
-  /// partial results of its rows at `partials`, which may be in shared memory.
-  virtual void run(Term split, int64_t splits, Address partials) = 0;
+  /// partial results of its rows at the start of shared memory.
+  virtual void run(Term split, Term splits) = 0;
 
   /// Of a row of the block, or of the last real one. Extended by `last`.
   Position locateRow(Term row, const LaneIndex &last);
@@ -56,6 +61,7 @@ public:
     return largest.equals(-INFINITY).select(0, largest);
   }
 
+  const int64_t warps, threads;
   SmallVector<Term> batchExtents, rowExtents;
   Term numRows, numKeys;
   int64_t depth, features;
@@ -69,6 +75,10 @@ protected:
   /// From the product of a query and a key. Minus infinity unless `isSeen`.
   Term computeScore(Term product, Term row, Term key, Term isSeen);
 
+  Term countTurns(Term split, Term splits) const {
+    return (numKeys.divideCeil(getTileKeys()) - split + splits - 1) / splits;
+  }
+
   /// The union of the bits of all threads. Also a barrier, and uses the first
   /// `flagBytes` of shared memory.
   Term uniteBits(Term bits, Term turn);
@@ -76,6 +86,7 @@ protected:
 
   /// Fills a matrix of `type` in shared memory, `rows` by `width`, from the
   /// last axis of `tensor`. Rows that are not `isRead`, and padding, are zeros.
+  /// If `type` has 16 bits, a matrix for each further term follows.
   void copyTile(Value tensor, int64_t rows, int64_t width, Type type,
                 Address to, int64_t pitch,
                 function_ref<Position(Term, const LaneIndex &)> locate,
@@ -86,7 +97,10 @@ protected:
   exec::AttentionOp op;
 };
 
-/// With `fma` in f32: for any types, and the better one for a few rows.
+/// For any types, and a few rows, as in decoding.
+std::unique_ptr<AttentionBlock> createFewRowsAttention(GridContext context,
+                                                       exec::AttentionOp op);
+/// For any types, with `fma` in f32.
 std::unique_ptr<AttentionBlock> createScalarAttention(GridContext context,
                                                       exec::AttentionOp op);
 /// With tensor cores. Null unless they suit the op.

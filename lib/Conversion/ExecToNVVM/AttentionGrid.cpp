@@ -1,4 +1,4 @@
-//===- AttentionGrid.cpp - Blocks of attention ----------------------------===//
+//===- AttentionGrid.cpp - Attention shared out among blocks --------------===//
 //
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 //
@@ -15,28 +15,25 @@
 using namespace mlir;
 using namespace mlir::quant_peft;
 using Terms = KernelBuilder::Terms;
+using Partial = AttentionBlock::Partial;
 
-static constexpr int64_t wantedBlocks = 256, maxSplits = 16;
+static constexpr int64_t maxSplits = 16, maxFewRows = 8;
 /// In f32, the exponential of anything less is 0.
 static constexpr float minExponent = -104;
 
 namespace {
 class Attention {
 public:
-  Attention(GridContext context, exec::AttentionOp op);
+  Attention(GridContext context, exec::AttentionOp op,
+            std::shared_ptr<AttentionBlock> block);
+
   Grid createGrid();
 
 private:
-  /// For one feature of one row.
-  struct Partial {
-    Term largest, sum, mixed;
-  };
-
   SmallVector<Term> getGridExtents() const;
   int64_t getPartialsBytes() const {
     return block->getRows() * block->getPartialBytes();
   }
-  Partial merge(ArrayRef<Partial> partials);
   Partial sumHiddenKeys(Term row, Term feature);
   void finish(Term row, Term feature, Address partials);
   void emit();
@@ -45,59 +42,37 @@ private:
   CudaEmitter &elements;
   exec::AttentionOp op;
   std::shared_ptr<AttentionBlock> block;
-  int64_t splits = 1;
+  Term splits;
 };
 } // namespace
 
-Attention::Attention(GridContext context, exec::AttentionOp op)
-    : b(context.b), elements(context.elements), op(op),
-      block(createTensorAttention(context, op)) {
-  if (!block)
-    block = createScalarAttention(context, op);
-  std::optional<int64_t> blocks = b.multiply(getGridExtents()).getConstant();
-  if (blocks > 0)
-    splits = std::clamp<int64_t>(
-        std::min(wantedBlocks / *blocks,
-                 llvm::divideCeilSigned(estimate(block->numKeys),
-                                        block->getTileKeys())),
-        1, maxSplits);
+Attention::Attention(GridContext context, exec::AttentionOp op,
+                     std::shared_ptr<AttentionBlock> given)
+    : b(context.b), elements(context.elements), op(op), block(std::move(given)),
+      splits(b.index(1)) {
+  Term blocks = b.multiply(getGridExtents());
+  splits = (b.index(b.chip.processors) / blocks.max(1))
+               .min(block->numKeys.divideCeil(block->getTileKeys()))
+               .clamp(1, maxSplits);
 }
 
 SmallVector<Term> Attention::getGridExtents() const {
   SmallVector<Term> extents = block->batchExtents;
-  extents.append(
-      {block->numRows.divideCeil(block->getRows()), b.index(splits)});
+  extents.append({block->numRows.divideCeil(block->getRows()), splits});
   return extents;
 }
 
 Grid Attention::createGrid() {
   Term blocks = b.multiply(getGridExtents());
-  return {
-      "attention",
-      blocks,
-      AttentionBlock::threads,
-      [*this]() mutable { emit(); },
-      std::max(block->getSharedBytes(), splits > 1 ? 0 : getPartialsBytes()),
-      splits > 1 ? blocks * getPartialsBytes() : Term()};
+  return {"attention",
+          blocks,
+          block->threads,
+          [*this]() mutable { emit(); },
+          std::max(block->getSharedBytes(), getPartialsBytes()),
+          (splits > 1).select(blocks * getPartialsBytes(), 0)};
 }
 
-Attention::Partial Attention::merge(ArrayRef<Partial> partials) {
-  if (partials.size() == 1)
-    return partials.front();
-  Term largest = partials.front().largest, zero = largest.like(0);
-  for (const Partial &partial : partials.drop_front())
-    largest = largest.max(partial.largest);
-  Partial whole{largest, zero, zero};
-  for (const Partial &partial : partials) {
-    Term decay = b.approximateExp(partial.largest -
-                                  AttentionBlock::getReference(largest));
-    whole.sum = partial.sum.fma(decay, whole.sum);
-    whole.mixed = partial.mixed.fma(decay, whole.mixed);
-  }
-  return whole;
-}
-
-Attention::Partial Attention::sumHiddenKeys(Term row, Term feature) {
+Partial Attention::sumHiddenKeys(Term row, Term feature) {
   Term zero = b.zeros(b.getF32Type(), 1);
   Terms sums = b.loop(
       0, block->numKeys, {zero, zero}, [&](Term key, ArrayRef<Term> running) {
@@ -117,24 +92,35 @@ Attention::Partial Attention::sumHiddenKeys(Term row, Term feature) {
 }
 
 void Attention::finish(Term row, Term feature, Address partials) {
-  Type f32 = b.getF32Type();
-  SmallVector<Partial> parts;
-  for (int64_t split : llvm::seq(splits)) {
-    auto load = [&](Term::Operand index) {
-      Address from = partials + split * getPartialsBytes() +
-                     (row * block->getPartialBytes() + b.asIndex(index) * 4);
-      return splits > 1 ? b.loadFresh(f32, 1, from) : b.load(f32, 1, from);
-    };
-    parts.push_back({load(0), load(1), load(feature + 2)});
-  }
-  Partial whole = merge(parts);
+  Term offset = row * block->getPartialBytes(),
+       zero = b.zeros(b.getF32Type(), 1);
+  auto unpack = [](const Partial &partial) -> Terms {
+    return {partial.largest, partial.sum, partial.mixed};
+  };
+  auto mergeSplits = [&] {
+    SmallVector<Partial> parts;
+    for (int64_t split : llvm::seq(splits.getConstant().value_or(maxSplits))) {
+      Partial part = block->loadPartial(
+          partials + ((splits - 1).min(split) * getPartialsBytes() + offset),
+          feature,
+          /*isFresh=*/true);
+      Term isReal = splits > split;
+      parts.push_back({part.largest, isReal.select(part.sum, 0),
+                       isReal.select(part.mixed, 0)});
+    }
+    return unpack(block->merge(parts));
+  };
+  Terms merged = b.chooseAll(splits > 1, Terms(3, zero), mergeSplits, [&] {
+    return unpack(block->loadPartial(b.getSharedMemory() + offset, feature,
+                                     /*isFresh=*/false));
+  });
+  Partial whole{merged[0], merged[1], merged[2]};
   Term value = whole.mixed / whole.sum;
-
   // With a finite score, hidden keys count if the row sees nothing much larger.
   if (float hidden = getHiddenScore(op); std::isfinite(hidden))
     value =
         b.onlyIf(-whole.largest + hidden > minExponent, value, [&]() -> Terms {
-           Partial all = merge({whole, sumHiddenKeys(row, feature)});
+           Partial all = block->merge({whole, sumHiddenKeys(row, feature)});
            return {all.mixed / all.sum};
          }).front();
   value = (block->numKeys > 0).select(value, 0);
@@ -148,26 +134,42 @@ void Attention::emit() {
   Term split = elements.indices.getBase(block->batch.pop_back_val());
   block->firstRow =
       elements.indices.getBase(block->batch.pop_back_val()) * block->getRows();
+  block->run(split, splits);
+  b.syncThreads();
 
+  Term rows = (block->numRows - block->firstRow).min(block->getRows());
   Address partials =
-      splits > 1 ? state.workspace + (state.block - split) * getPartialsBytes()
-                 : b.getSharedMemory();
-  block->run(split, splits, partials + split * getPartialsBytes());
-  auto finishAll = [&] {
-    Term rows = (block->numRows - block->firstRow).min(block->getRows());
+      state.workspace + (state.block - split) * getPartialsBytes();
+  Term finishes =
+      b.onlyIf(splits > 1, b.constant(b.getI1Type(), 1), [&]() -> Terms {
+         elements.forEachShare(
+             rows * (block->features + 2), block->threads, [&](Term word) {
+               b.store(
+                   b.load(b.getF32Type(), 1, b.getSharedMemory() + word * 4),
+                   b.getF32Type(),
+                   partials + (split * getPartialsBytes() + word * 4));
+             });
+         return {elements.isLastToArrive(state.block / splits, splits)};
+       }).front();
+  b.ifElse(finishes, [&] {
     elements.forEachShare(
-        rows * block->features, AttentionBlock::threads, [&](Term number) {
+        rows * block->features, block->threads, [&](Term number) {
           finish(number / block->features, number % block->features, partials);
         });
-  };
-  if (splits > 1)
-    return b.ifElse(
-        elements.isLastToArrive(state.block / splits, b.index(splits)),
-        finishAll);
-  b.syncThreads();
-  finishAll();
+  });
 }
 
 Grids quant_peft::planAttention(GridContext context, exec::AttentionOp op) {
-  return {Attention(context, op).createGrid()};
+  std::shared_ptr<AttentionBlock> few = createFewRowsAttention(context, op),
+                                  many = createTensorAttention(context, op);
+  if (!many)
+    many = createScalarAttention(context, op);
+  Grids grids = {Attention(context, op, few).createGrid(),
+                 Attention(context, op, many).createGrid()};
+  // The kernel for few rows reads a key before it asks whether there is one.
+  Term areFew = (few->numRows <= maxFewRows) & (few->numKeys > 0);
+  grids[0].waitsForLoads = true;
+  grids[0].onlyIf(areFew);
+  grids[1].onlyIf(areFew ^ 1);
+  return grids;
 }

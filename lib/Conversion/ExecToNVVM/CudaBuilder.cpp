@@ -42,17 +42,30 @@ static CudaBuilder::Terms toTerms(CudaBuilder &b, ValueRange values) {
 // The bodies are built once their op is in place, since the emitter looks
 // upwards for values that it has.
 
-CudaBuilder::Terms CudaBuilder::onlyIf(Term condition, ArrayRef<Term> state,
-                                       function_ref<Terms()> body) {
-  auto unchanged = llvm::to_vector_of<Value>(state);
-  auto op = scf::IfOp::create(*this, ValueRange(unchanged).getTypes(),
-                              condition, /*withElseRegion=*/true);
+CudaBuilder::Terms CudaBuilder::chooseAll(Term condition, ArrayRef<Term> models,
+                                          function_ref<Terms()> thenBody,
+                                          function_ref<Terms()> elseBody) {
+  if (std::optional<int64_t> known = condition.getConstant())
+    return *known ? thenBody() : elseBody();
+  auto op = scf::IfOp::create(
+      *this, llvm::map_to_vector(models, std::mem_fn(&Value::getType)),
+      condition,
+      /*withElseRegion=*/true);
   InsertionGuard guard(*this);
   setInsertionPointToStart(op.thenBlock());
-  scf::YieldOp::create(*this, llvm::to_vector_of<Value>(body()));
+  scf::YieldOp::create(*this, llvm::to_vector_of<Value>(thenBody()));
   setInsertionPointToStart(op.elseBlock());
-  scf::YieldOp::create(*this, unchanged);
+  scf::YieldOp::create(*this, llvm::to_vector_of<Value>(elseBody()));
   return toTerms(*this, op.getResults());
+}
+
+CudaBuilder::Terms CudaBuilder::onlyIf(Term condition, ArrayRef<Term> state,
+                                       function_ref<Terms()> body) {
+  return chooseAll(condition, state, body, [&] { return Terms(state); });
+}
+
+void CudaBuilder::forbidUnrolling() {
+  emitPtx(".pragma \"nounroll\";", "", {}, {});
 }
 
 CudaBuilder::Terms
@@ -209,8 +222,14 @@ Term CudaBuilder::atomic(Atomic kind, Address address, Term value) {
       LLVM::AtomicOrdering::monotonic, "device")));
 }
 
-void CudaBuilder::fenceDevice() {
-  NVVM::MembarOp::create(*this, NVVM::MemScopeKind::GPU);
+Term CudaBuilder::countInOrder(Address counter) {
+  return emitPtx("atom.acq_rel.gpu.global.add.u32 $0, [$1], 1;",
+                 "=r,l,~{memory}", getI32Type(), counter)
+      .front();
+}
+
+void CudaBuilder::prefetchToL2(Address address) {
+  emitPtx("prefetch.global.L2 [$0];", "l", {}, address);
 }
 
 Term CudaBuilder::loadFresh(Type element, int64_t lanes, Address from) {
@@ -229,6 +248,13 @@ void CudaBuilder::copyAsync(Address to, Address from, Term isReal) {
       isReal ? isReal.select(constant(getI32Type(), vectorBytes), 0) : Value();
   NVVM::CpAsyncOp::create(*this, to, from, vectorBytes,
                           NVVM::LoadCacheModifierKind::CG, size);
+}
+
+Term CudaBuilder::getCachePolicy(bool isReadOnce) {
+  return emitPtx(Twine("createpolicy.fractional.L2::evict_") +
+                     (isReadOnce ? "first" : "normal") + ".b64 $0;",
+                 "=l", getI64Type(), {}, /*hasEffects=*/false)
+      .front();
 }
 
 void CudaBuilder::commitCopies() { NVVM::CpAsyncCommitGroupOp::create(*this); }
@@ -305,6 +331,12 @@ CudaBuilder::Terms CudaBuilder::emitPtx(const Twine &text,
                                         : Value(LLVM::ExtractValueOp::create(
                                               *this, op.getRes(), result)));
       });
+}
+
+Term CudaBuilder::roundToInteger(Term value) {
+  return emitPtx("cvt.rni.s32.f32 $0, $1;", "=r,f", getI32Type(), value,
+                 /*hasEffects=*/false)
+      .front();
 }
 
 Term CudaBuilder::approximateReciprocal(Term value) {

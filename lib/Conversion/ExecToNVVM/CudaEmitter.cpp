@@ -15,9 +15,6 @@ using namespace mlir::quant_peft;
 using exec::FragmentsAttr;
 using qpf::format::DeviceStatus;
 
-const int64_t CudaEmitter::maxCounters =
-    std::tuple_size_v<decltype(DeviceStatus::arrivals)>;
-
 int64_t CudaEmitter::chooseLanes(Value tensor, Term extent, int64_t limit) {
   int64_t lanes = vectorBytes /
                   exec::getElementBytes(getTensorType(tensor).getElementType());
@@ -38,23 +35,20 @@ void CudaEmitter::forEachShareUnrolled(int64_t count, int64_t threads,
     b.ifElse(state.thread < rest, [&] { body(state.thread + (count - rest)); });
 }
 
-Term CudaEmitter::isLastToArrive(Term counter, Term blocks) {
+Term CudaEmitter::arrive(Term counter, Term blocks) {
   Type word = b.getI32Type();
-  b.fenceDevice();
+  Address arrivals = state.status + offsetof(DeviceStatus, arrivals) +
+                     (counter + state.firstCounter) * 4;
+  Term completes = b.countInOrder(arrivals).equals((blocks - 1).to(word));
+  b.ifElse(completes, [&] { b.store(b.constant(word, 0), word, arrivals); });
+  return completes;
+}
+
+Term CudaEmitter::isLastToArrive(Term counter, Term blocks) {
   b.syncThreads();
   return b.syncThreadsAny(b.choose(
       state.thread.equals(0), b.getI1Type(),
-      [&] {
-        Address arrivals =
-            state.status + offsetof(DeviceStatus, arrivals) + counter * 4;
-        Term completes =
-            b.atomic(CudaBuilder::Atomic::Add, arrivals, b.constant(word, 1))
-                .equals((blocks - 1).to(word));
-        b.ifElse(completes,
-                 [&] { b.store(b.constant(word, 0), word, arrivals); });
-        b.fenceDevice();
-        return completes;
-      },
+      [&] { return arrive(counter, blocks); },
       [&] { return b.constant(b.getI1Type(), 0); }));
 }
 

@@ -1,98 +1,114 @@
-//===- MatmulShape.cpp - How a matmul is cut up ---------------------------===//
+//===- MatmulShape.cpp - A tile, fitted to a matmul -----------------------===//
 //
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 //
 //===----------------------------------------------------------------------===//
 
 #include "MatmulShape.h"
-#include "quant-peft/Conversion/ExecToNVVM/CudaEmitter.h"
+
+#include "RowGrid.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
 using exec::FragmentsAttr;
 
-/// Stands in for any number.
-static constexpr int64_t manyRows = 2048;
-static constexpr int64_t minSlabsPerSplit = 2, maxRowsPerSlice = 32;
-
-MatmulShape::MatmulShape(exec::MatmulOp op, const CudaChip &chip,
-                         std::optional<int64_t> maxRows)
-    : layout(cast<FragmentsAttr>(op.getPanels())),
-      activationType(op.getRows().getType().getElementType()),
-      parts(op.getRows().getType().getShape().back() / layout.getSlotsPerRow()),
-      tile(chip.chooseTile(maxRows.value_or(manyRows),
-                           layout.getDepth().getSize(), layout.getColumns())) {
-  while (tile.rows > swizzleRows && tile.rows / 2 >= maxRows.value_or(manyRows))
-    tile.rows /= 2;
-  while (getPanels() / 2 >= layout.getPanelsPerBatch() &&
-         (tile.panels > 1 || tile.warps > (tile.usesWarpGroups ? 4 : 1)))
-    (tile.panels > 1 ? tile.panels : tile.warps) /= 2;
-
-  // Short segments, offsets, tables and 8-bit codes take more registers than
-  // two panels leave.
-  if (tile.rows >= 64 &&
-      (layout.getSlotsPerSegment() < FragmentsAttr::slabSlots ||
-       layout.getBits() > 4 || layout.getScheme().hasOffsets() ||
-       layout.getScheme().hasTable()))
-    tile.panels = 1;
-  // The products of several terms are alive together.
-  if (layout.getScheme().hasMinimum() || layout.getScheme().hasTable())
-    tile.rows = std::min<int64_t>(tile.rows, tile.usesWarpGroups ? 64 : 32);
-  // So are those of several segments, if each is a single instruction.
-  if (tile.usesWarpGroups && layout.getScheme().hasBlockScales() &&
-      layout.getSlotsPerSegment() == FragmentsAttr::tileSlots)
-    tile.rows =
-        std::min<int64_t>(tile.rows, layout.getScheme().hasMinimum() ? 32 : 64);
-
-  shareOut(op, chip, maxRows);
-  while (getSharedBytes() > chip.sharedBytes) {
-    // With two buffers, warp groups cannot take turns.
-    if (tile.buffers > MatmulTile::minBuffers + tile.usesWarpGroups)
-      --tile.buffers;
-    else
-      tile.rows /= 2;
-    shareOut(op, chip, maxRows);
-  }
-  if (!persistentBlocks)
-    tile.buffers =
-        std::clamp(llvm::divideCeilSigned(layout.getNumSlabs(), splits),
-                   MatmulTile::minBuffers, tile.buffers);
+static int64_t roundUp(int64_t count, int64_t unit) {
+  return llvm::divideCeilSigned(count, unit) * unit;
 }
 
-void MatmulShape::shareOut(exec::MatmulOp op, const CudaChip &chip,
-                           std::optional<int64_t> maxRows) {
-  int64_t tiles = maxRows ? layout.getBatches() * getColumnTiles() *
-                                llvm::divideCeilSigned(*maxRows, tile.rows)
-                          : INT64_MAX;
-  splits = tiles > CudaEmitter::maxCounters
-               ? 1
-               : std::clamp<int64_t>(
-                     std::min(tile.blocks / tiles,
-                              layout.getNumSlabs() / minSlabsPerSplit),
-                     1, chip.maxSplits);
+MatmulProblem::MatmulProblem(func::FuncOp kernel)
+    : hasChecks(!exec::findChecks(kernel).empty()) {
+  RankedTensorType rows;
+  for (auto op : kernel.getOps<exec::MatmulOp>()) {
+    layouts.push_back(cast<FragmentsAttr>(op.getPanels()));
+    rows = op.getRows().getType();
+  }
+  type = rows.getElementType();
+  parts = type.isFloat() ? rows.getShape().back() / getLayout().getSlotsPerRow()
+                         : 1;
+  rowBytes = rows.getShape().back() * exec::getElementBytes(type) / parts;
+}
 
-  // A thread that fails a check ends, and would be missed at the next tile.
-  int64_t blocks = std::max(tile.blocks, chip.processors);
-  bool persists = chip.hasBulkCopies && tiles > blocks &&
-                  exec::findChecks(op->getParentOp()).empty();
-  persistentBlocks = persists ? std::optional(blocks) : std::nullopt;
+int64_t MatmulProblem::countRecordBytes(int64_t end) const {
+  int64_t bytes = 0;
+  for (FragmentsAttr layout : ArrayRef(layouts).take_front(end))
+    bytes += layout.getRecordBytes();
+  return bytes;
+}
+
+bool MatmulProblem::isPlain() const {
+  return llvm::all_of(layouts, [](FragmentsAttr layout) {
+    SchemeAttr scheme = layout.getScheme();
+    return scheme.hasFastPath() && !scheme.hasOffsets() && !scheme.hasTable();
+  });
+}
+
+int64_t MatmulShape::getPanels() const {
+  return (tile.engine == MatmulTile::Direct ? 1 : tile.warps) * tile.panels /
+         countProducts();
+}
+
+/// Fitted to what ptxas 13.0 reports.
+int64_t MatmulShape::countRegisters() const {
+  bool isSimple = isPlain() && type.isFloat();
+  int64_t segments =
+              FragmentsAttr::slabSlots / getLayout().getSlotsPerSegment(),
+          sums = tile.rows / 2 * tile.panels, others = isSimple ? 64 : 128;
+  if (tile.engine == MatmulTile::Direct)
+    return others + (isSimple && segments > 1 ? 16 : 0);
+  if (tile.usesWarpGroups())
+    return others + sums + tile.rows / 2 * std::min<int64_t>(segments, 2) +
+           (parts - 1) * 24 + (tile.panels - 1) * 32;
+  return others + sums + tile.rows * parts +
+         (std::min<int64_t>(segments, type.isFloat() ? 4 : 8) - 1) * 8 +
+         (tile.panels - 1) * (isSimple ? 48 : 72);
+}
+
+bool MatmulShape::fitsProcessor(const CudaChip &chip) const {
+  // Those are cut down by format.
+  if (tile.usesWarpGroups() && blocksPerProcessor == 1)
+    return true;
+  int64_t threads = getAllThreads(chip),
+          registers =
+              chip.hasBulkCopies && movesRegisters()
+                  ? 232
+                  : CudaChip::countRegisters(threads, blocksPerProcessor);
+  return threads * blocksPerProcessor <= chip.threadsPerProcessor &&
+         countRegisters() + chip.extraRegisters <= registers;
+}
+
+int64_t MatmulShape::getSharedBytes(int64_t rows) const {
+  return tile.engine == MatmulTile::Direct
+             ? getRowsOffset() + rows * parts * getRowPitch()
+             : getFlagOffset() + 4;
+}
+
+int64_t MatmulShape::getAllThreads(const CudaChip &chip) const {
+  if (!chip.hasBulkCopies || tile.engine == MatmulTile::Direct)
+    return getThreads();
+  return getThreads() + (movesRegisters() ? warpGroupSize : warpSize);
 }
 
 int64_t MatmulShape::getBufferBytes() const {
-  return static_cast<int64_t>(
-      llvm::alignTo(getRecordsOffset() + getPanels() * layout.getRecordBytes(),
-                    swizzleBytes * swizzleRows));
+  return roundUp(getRecordsOffset(countProducts()),
+                 SharedRows::halfBytes * SharedRows::tileRows);
 }
 
 int64_t MatmulShape::getSumsOffset() const {
-  return persistentBlocks ? tile.buffers * getBufferBytes() : 0;
-}
-
-int64_t MatmulShape::getRowsPerSlice() const {
-  return persistentBlocks ? std::min(tile.rows, maxRowsPerSlice) : tile.rows;
+  return isPersistent ? tile.buffers * getBufferBytes() : 0;
 }
 
 int64_t MatmulShape::getBarriersOffset() const {
   return std::max(tile.buffers * getBufferBytes(),
-                  getSumsOffset() + getRowsPerSlice() * getSumsPitch());
+                  getSumsOffset() + tile.rows * getSumsPitch());
+}
+
+int64_t MatmulShape::getRowsOffset() const {
+  return tile.warps * getRingBytes() + RowTeam::sharedBytes;
+}
+
+/// With an odd number of pieces, rows start in different banks.
+int64_t MatmulShape::getRowPitch() const {
+  return getPaddedRowBytes() + tile.warps * countProducts() * getColumns() * 4 +
+         vectorBytes;
 }

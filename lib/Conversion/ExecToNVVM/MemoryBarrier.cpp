@@ -38,13 +38,11 @@ void MemoryBarrier::copy(Address to, Address from, Term bytes,
                          bool isReadOnce) {
   bytes = bytes.to(b.getI32Type());
   NVVM::MBarrierExpectTxOp::create(b, address, bytes);
-  Term policy = b.emitPtx(Twine("createpolicy.fractional.L2::evict_") +
-                              (isReadOnce ? "first" : "normal") + ".b64 $0;",
-                          "=l", b.getI64Type(), {}, /*hasEffects=*/false)
-                    .front();
+
   b.emitPtx("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes."
             "L2::cache_hint [$0], [$1], $2, [$3], $4;",
-            "l,l,r,l,l", {}, {to, from, bytes, address, policy});
+            "l,l,r,l,l", {},
+            {to, from, bytes, address, b.getCachePolicy(isReadOnce)});
 }
 
 void MemoryBarrier::copyBox(Address to, Address tensorMap,

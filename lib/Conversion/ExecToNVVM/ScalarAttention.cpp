@@ -24,7 +24,7 @@ public:
   int64_t getSharedBytes() const override {
     return getSharesOffset() + getRows() * warpSize * 4;
   }
-  void run(Term split, int64_t splits, Address partials) override;
+  void run(Term split, Term splits) override;
 
 private:
   /// Shared memory has the flags, queries, keys, values and shares, all in f32.
@@ -136,7 +136,7 @@ ScalarAttention::Terms ScalarAttention::takeTile(Term key,
   return mixValues(next);
 }
 
-void ScalarAttention::run(Term split, int64_t splits, Address partials) {
+void ScalarAttention::run(Term split, Term splits) {
   shared = b.getSharedMemory();
   lane = elements.state.thread % warpSize;
   ownRow = elements.state.thread / warpSize * rowsPerWarp;
@@ -152,7 +152,7 @@ void ScalarAttention::run(Term split, int64_t splits, Address partials) {
   for (int64_t row : llvm::seq(rowsPerWarp))
     state[row * getStatePerRow()] = b.constant(f32, -INFINITY);
   state = b.loop(
-      0, (numKeys.divideCeil(warpSize) - split).divideCeil(splits), state,
+      0, countTurns(split, splits), state,
       [&](Term turn, ArrayRef<Term> running) {
         Term firstKey = (turn * splits + split) * warpSize,
              isNeeded = always ^ 1;
@@ -182,7 +182,7 @@ void ScalarAttention::run(Term split, int64_t splits, Address partials) {
   for (int64_t row : llvm::seq(rowsPerWarp)) {
     ArrayRef<Term> own =
         ArrayRef(state).slice(row * getStatePerRow(), getStatePerRow());
-    Address partial = partials + (ownRow + row) * getPartialBytes();
+    Address partial = shared + (ownRow + row) * getPartialBytes();
     Term sum = b.reduceThreads(own[1], warpSize,
                                [](Term lhs, Term rhs) { return lhs + rhs; });
     b.ifElse(lane < 2, [&] {

@@ -260,20 +260,19 @@ Grids Scatter::plan() {
   Grids grids = {copyData()};
   auto addIf = [&](Term condition, ArrayRef<Grid> some) {
     for (Grid grid : some) {
-      grid.blocks = condition.select(grid.blocks, 0);
+      grid.onlyIf(condition);
       grids.push_back(std::move(grid));
     }
   };
-  if (op.getUnique()) {
-    grids.push_back(applyUnique());
-    return grids;
-  }
+  // One token's write to a cache has lines of one update.
+  Term mayMeet = op.getUnique() ? b.constant(b.getI1Type(), 0)
+                                : (indexExtents[axis] > 1) & (numUpdates > 0);
   Term usesLists = (numLines <= fewLines) & (indexExtents[axis] >= longLine) &
                    (numUpdates < INT32_MAX) &
                    (numTargets <= numUpdates * maxTargetsPerUpdate);
-  addIf(usesLists & (numUpdates > 0), applyByLists());
-  addIf((usesLists ^ 1) & (numUpdates > 0),
-        applyByClaims(/*onlyCrowded=*/false));
+  addIf(mayMeet ^ 1, applyUnique());
+  addIf(mayMeet & usesLists, applyByLists());
+  addIf(mayMeet & (usesLists ^ 1), applyByClaims(/*onlyCrowded=*/false));
   return grids;
 }
 

@@ -14,14 +14,12 @@ using Terms = KernelBuilder::Terms;
 
 static constexpr int64_t tilesPerSlab =
     FragmentsAttr::slabSlots / FragmentsAttr::tileSlots;
-static constexpr int64_t piecesPerHalf =
-    MatmulShape::swizzleBytes / vectorBytes;
 
-SlabMultiplier::SlabMultiplier(CudaBuilder &builder, const MatmulShape &shape,
-                               Term thread)
-    : b(builder), shape(shape), tile(shape.tile), layout(shape.layout),
-      cores(b, shape.activationType), lane(thread % warpSize),
-      ownPanel(thread / warpSize * tile.panels), sumsPerPanel(tile.rows / 2),
+SlabMultiplier::SlabMultiplier(CudaBuilder &builder, FragmentsAttr layout,
+                               Type type, int64_t parts, const MatmulTile &tile,
+                               Term lane)
+    : b(builder), tile(tile), layout(layout), cores(b, type), lane(lane),
+      takesBytes(type.isInteger(8)), parts(parts), sumsPerPanel(tile.rows / 2),
       tilesPerSegment(layout.getSlotsPerSegment() / FragmentsAttr::tileSlots) {}
 
 Terms SlabMultiplier::getZeros() const {
@@ -72,18 +70,26 @@ SlabMultiplier::loadSegmentFactors(const Stretch &stretch, int64_t panel,
   return factors;
 }
 
+/// Null if the scheme has none.
+SlabMultiplier::Factors SlabMultiplier::loadZeroPoints(const Stretch &stretch,
+                                                       int64_t panel,
+                                                       int64_t firstTile) {
+  if (!layout.getScheme().hasZeroPoint())
+    return {};
+  return loadFactors(locateScales(stretch, panel, firstTile) +
+                     layout.getScalePartBytes());
+}
+
 SmallVector<Fragment, 0>
 SlabMultiplier::decodeSegment(TensorCores::Record &record,
                               const Stretch &stretch, int64_t panel,
                               int64_t firstTile, int64_t term) {
-  Factors zeroPoints = {};
-  if (layout.getScheme().hasZeroPoint())
-    zeroPoints = loadFactors(locateScales(stretch, panel, firstTile) +
-                             layout.getScalePartBytes());
+  Factors zeroPoints = loadZeroPoints(stretch, panel, firstTile);
   return llvm::map_to_vector<0>(
       llvm::seq(firstTile, firstTile + tilesPerSegment),
       [&](int64_t depthTile) {
-        return record.decode(depthTile, term, zeroPoints);
+        return takesBytes ? record.decodeBytes(depthTile, term, zeroPoints)
+                          : record.decode(depthTile, term, zeroPoints);
       });
 }
 
@@ -105,30 +111,56 @@ void SlabMultiplier::accumulate(MutableArrayRef<Term> sums,
     sum = factors[0] ? product.fma(factors[index / 2 % 2], sum) : sum + product;
 }
 
+Fragment SlabMultiplier::multiplyFloats(SharedRows &rows, int64_t firstRow,
+                                        int64_t firstTile,
+                                        ArrayRef<Fragment> weights) {
+  Fragment products(4, b.zeros(b.getF32Type(), 1));
+  // The smallest part first, which truncation would lose otherwise.
+  for (int64_t part : llvm::reverse(llvm::seq(parts)))
+    for (int64_t offset : llvm::seq(tilesPerSegment))
+      products = cores.multiply(
+          weights[offset],
+          rows.getOperand(cores, lane, firstRow, part, firstTile + offset),
+          products);
+  return products;
+}
+
+/// An instruction takes a block of activations, which is two tiles. A segment
+/// of one tile leaves the other as zeros.
+Fragment SlabMultiplier::multiplyBytes(SharedRows &rows, int64_t firstRow,
+                                       int64_t firstTile,
+                                       ArrayRef<Fragment> weights) {
+  std::array steps = {rows.loadSteps(firstRow, lane % 4 * 2),
+                      rows.loadSteps(firstRow, lane % 4 * 2 + 1)};
+  Fragment products(4);
+  for (int64_t first = firstTile; first < firstTile + tilesPerSegment;
+       first += 2) {
+    Fragment codes(4, b.zeros(b.getI32Type(), 1));
+    for (int64_t own :
+         llvm::seq(first, std::min(first + 2, firstTile + tilesPerSegment)))
+      llvm::copy(weights[own - firstTile], codes.begin() + own % 2 * 2);
+    Fragment sums = cores.multiplyBytes(
+        codes, rows.getOperand(cores, lane, firstRow, /*part=*/0, first / 2));
+    for (auto [index, product, sum] : llvm::enumerate(products, sums)) {
+      Term step = b.getLanes(steps[index % 2], first / 2, 1);
+      product = product ? sum.fma(step, product) : sum * step;
+    }
+  }
+  return products;
+}
+
+void SlabMultiplier::load(SharedRows &rows) {
+  for (int64_t depthTile :
+       llvm::seq(takesBytes ? tilesPerSlab / 2 : tilesPerSlab))
+    (void)rows.getOperand(cores, lane, /*firstRow=*/0, /*part=*/0, depthTile);
+}
+
 Terms SlabMultiplier::multiplyInWarps(const Stretch &stretch,
                                       ArrayRef<Term> sums) {
-  constexpr int64_t swizzleRows = MatmulShape::swizzleRows;
   SmallVector<TensorCores::Record, 2> records;
   for (int64_t panel : llvm::seq(tile.panels))
     records.emplace_back(cores, layout,
                          stretch.codes + panel * layout.getRecordBytes(), lane);
-
-  // One load covers two tiles of 8 rows.
-  std::map<std::array<int64_t, 3>, Fragment> loaded;
-  auto getRows = [&](int64_t firstRow, int64_t part, int64_t depthTile) {
-    Fragment &pair = loaded[{firstRow, part, depthTile / 2}];
-    int64_t firstPiece = depthTile / 2 * 4;
-    if (pair.empty())
-      pair = cores.loadMatrices(
-          stretch.rows +
-          (lane % swizzleRows * MatmulShape::swizzleBytes +
-           ((lane / swizzleRows + firstPiece % piecesPerHalf) ^
-            lane % swizzleRows) *
-               vectorBytes) +
-          ((part * 2 + firstPiece / piecesPerHalf) * shape.getHalfBytes() +
-           firstRow * MatmulShape::swizzleBytes));
-    return ArrayRef(pair).slice(depthTile % 2 * 2, 2);
-  };
 
   Terms next(sums);
   for (auto [first, term] : listTerms(stretch)) {
@@ -139,15 +171,12 @@ Terms SlabMultiplier::multiplyInWarps(const Stretch &stretch,
           decodeSegment(records[panel], stretch, panel, first, term));
       factors.push_back(loadSegmentFactors(stretch, panel, first, term));
     }
-    for (int64_t row = 0; row < tile.rows; row += swizzleRows) {
+    for (int64_t row = 0; row < tile.rows; row += SharedRows::tileRows) {
       for (int64_t panel : llvm::seq(tile.panels)) {
-        Fragment products(4, b.zeros(b.getF32Type(), 1));
-        // The smallest part first, which truncation would lose otherwise.
-        for (int64_t part : llvm::reverse(llvm::seq(shape.parts)))
-          for (int64_t offset : llvm::seq(tilesPerSegment))
-            products =
-                cores.multiply(weights[panel][offset],
-                               getRows(row, part, first + offset), products);
+        Fragment products =
+            takesBytes
+                ? multiplyBytes(stretch.rows, row, first, weights[panel])
+                : multiplyFloats(stretch.rows, row, first, weights[panel]);
         accumulate(
             MutableArrayRef(next).slice(panel * sumsPerPanel + row / 2, 4),
             products, factors[panel]);
@@ -159,8 +188,7 @@ Terms SlabMultiplier::multiplyInWarps(const Stretch &stretch,
 
 Terms SlabMultiplier::multiplyInWarpGroups(const Stretch &stretch,
                                            ArrayRef<Term> sums) {
-  constexpr int64_t tilesPerHalf = tilesPerSlab / 2;
-  Term rows = cores.describe(stretch.rows);
+  Term rows = cores.describe(stretch.rows.getStart());
   Terms next(sums);
   for (int64_t panel : llvm::seq(tile.panels)) {
     TensorCores::Record record(
@@ -169,12 +197,11 @@ Terms SlabMultiplier::multiplyInWarpGroups(const Stretch &stretch,
       SmallVector<Fragment, 0> weights =
           decodeSegment(record, stretch, panel, first, term);
       SmallVector<std::pair<Fragment, Term>, 0> products;
-      for (int64_t part : llvm::reverse(llvm::seq(shape.parts)))
+      for (int64_t part : llvm::reverse(llvm::seq(parts)))
         for (int64_t depthTile : llvm::seq(first, first + tilesPerSegment))
           products.emplace_back(weights[depthTile - first],
-                                rows + ((part * 2 + depthTile / tilesPerHalf) *
-                                            shape.getHalfBytes() / vectorBytes +
-                                        depthTile % tilesPerHalf * 2));
+                                rows +
+                                    stretch.rows.locateTile(part, depthTile));
       Fragment product = cores.multiplyInWarpGroup(products, tile.rows, turns);
       // Any earlier, their reciprocals would delay the products.
       Factors factors = loadSegmentFactors(stretch, panel, first, term);
@@ -189,52 +216,39 @@ Terms SlabMultiplier::multiplyInWarpGroups(const Stretch &stretch,
 /// Given all the segments of many rows at once, ptxas starts on more of them
 /// than it has registers for. So those come half a slab at a time. Multipliers
 /// take registers too.
-Terms SlabMultiplier::multiply(Address buffer, ArrayRef<Term> sums) {
+Terms SlabMultiplier::multiply(SharedRows &rows, Address record,
+                               ArrayRef<Term> sums) {
   int64_t manyRows = layout.getScheme().hasBlockScales() ? 32 : 64,
-          stretches =
-              tile.rows >= manyRows && tilesPerSegment < tilesPerSlab ? 2 : 1,
+          stretches = tile.rows >= manyRows && tilesPerSegment < tilesPerSlab &&
+                              !takesBytes
+                          ? 2
+                          : 1,
           tiles = tilesPerSlab / stretches;
-  Address record =
-      buffer + shape.getRecordsOffset() + ownPanel * layout.getRecordBytes();
   return b.loop(0, stretches, sums, [&](Term half, ArrayRef<Term> running) {
     if (stretches > 1)
-      b.emitPtx(".pragma \"nounroll\";", "", {}, {});
+      b.forbidUnrolling();
     int64_t scales =
         tiles * FragmentsAttr::tileSlots / layout.getSlotsPerScale();
-    Stretch stretch{buffer + half * shape.getHalfBytes(),
+    SharedRows later = rows.skipHalves(half);
+    Stretch stretch{stretches > 1 ? later : rows,
                     record,
                     record + half * (layout.getCodeBytes() / 2),
                     record + layout.getCodeBytes() +
                         half * (scales * layout.getScaleBytes()),
                     half,
                     tiles};
-    return tile.usesWarpGroups ? multiplyInWarpGroups(stretch, running)
-                               : multiplyInWarps(stretch, running);
+    return tile.usesWarpGroups() ? multiplyInWarpGroups(stretch, running)
+                                 : multiplyInWarps(stretch, running);
   });
 }
 
 Terms SlabMultiplier::scaleOnce(ArrayRef<Term> sums,
-                                function_ref<Address(Term)> findScales) {
+                                function_ref<Address(int64_t)> findScales) {
   Terms scaled;
   for (int64_t panel : llvm::seq(tile.panels)) {
-    Factors factors = loadFactors(findScales(ownPanel + panel));
+    Factors factors = loadFactors(findScales(panel));
     for (int64_t index : llvm::seq(sumsPerPanel))
       scaled.push_back(sums[scaled.size()] * factors[index / 2 % 2]);
   }
   return scaled;
-}
-
-void SlabMultiplier::store(ArrayRef<Term> sums, int64_t slice) {
-  int64_t pitch = shape.getSumsPitch(), count = shape.getRowsPerSlice() / 2;
-  for (int64_t panel : llvm::seq(tile.panels)) {
-    Address corner =
-        b.getSharedMemory() + shape.getSumsOffset() +
-        (lane % 4 * 2 * pitch +
-         ((ownPanel + panel) * FragmentsAttr::width + lane / 4) * 4);
-    for (int64_t index : llvm::seq(count)) {
-      int64_t row = index / 4 * 8 + index % 2, column = index / 2 % 2 * 8;
-      b.store(sums[panel * sumsPerPanel + slice * count + index],
-              b.getF32Type(), corner + (row * pitch + column * 4));
-    }
-  }
 }

@@ -13,8 +13,7 @@
 #ifndef QUANT_PEFT_LIB_CONVERSION_EXECTONVVM_SLABMULTIPLIER_H
 #define QUANT_PEFT_LIB_CONVERSION_EXECTONVVM_SLABMULTIPLIER_H
 
-#include "MatmulShape.h"
-#include "TensorCores.h"
+#include "SharedRows.h"
 
 namespace mlir::quant_peft {
 
@@ -24,16 +23,20 @@ class SlabMultiplier {
 public:
   using Terms = KernelBuilder::Terms;
 
-  SlabMultiplier(CudaBuilder &builder, const MatmulShape &shape, Term thread);
+  /// A warp takes the rows and panels of `tile`. Each row is the sum of so many
+  /// `parts` of `type`.
+  SlabMultiplier(CudaBuilder &builder, exec::FragmentsAttr layout, Type type,
+                 int64_t parts, const MatmulTile &tile, Term lane);
 
   Terms getZeros() const;
-  /// Adds the products of the slab in `buffer`.
-  Terms multiply(Address buffer, ArrayRef<Term> sums);
+  /// Loads all of `rows` now, for several calls of multiply().
+  void load(SharedRows &rows);
+  /// Adds the products of one slab. The warp's records start at `record`.
+  Terms multiply(SharedRows &rows, Address record, ArrayRef<Term> sums);
   /// Applies the scales of a layout that has them at its end. `findScales`
-  /// takes a panel of the block.
-  Terms scaleOnce(ArrayRef<Term> sums, function_ref<Address(Term)> findScales);
-  /// Puts a slice of the rows in shared memory.
-  void store(ArrayRef<Term> sums, int64_t slice);
+  /// takes a panel of the warp.
+  Terms scaleOnce(ArrayRef<Term> sums,
+                  function_ref<Address(int64_t)> findScales);
 
   /// If set, the warp group waits for its turn at the tensor cores.
   std::optional<TensorCores::Turns> turns;
@@ -44,7 +47,8 @@ private:
   /// A slab or a half of one in shared memory: its rows, and the codes and
   /// scales of the warp's first panel, whose record is `record`.
   struct Stretch {
-    Address rows, record, codes, scales;
+    SharedRows &rows;
+    Address record, codes, scales;
     Term firstHalf;
     int64_t tiles;
   };
@@ -54,6 +58,8 @@ private:
                              int64_t firstTile, int64_t term);
   Address locateScales(const Stretch &stretch, int64_t panel,
                        int64_t firstTile);
+  Factors loadZeroPoints(const Stretch &stretch, int64_t panel,
+                         int64_t firstTile);
   SmallVector<Fragment, 0> decodeSegment(TensorCores::Record &record,
                                          const Stretch &stretch, int64_t panel,
                                          int64_t firstTile, int64_t term);
@@ -61,16 +67,20 @@ private:
   SmallVector<std::pair<int64_t, int64_t>> listTerms(const Stretch &stretch);
   void accumulate(MutableArrayRef<Term> sums, ArrayRef<Term> products,
                   const Factors &factors);
+  Fragment multiplyFloats(SharedRows &rows, int64_t firstRow, int64_t firstTile,
+                          ArrayRef<Fragment> weights);
+  Fragment multiplyBytes(SharedRows &rows, int64_t firstRow, int64_t firstTile,
+                         ArrayRef<Fragment> weights);
   Terms multiplyInWarps(const Stretch &stretch, ArrayRef<Term> sums);
   Terms multiplyInWarpGroups(const Stretch &stretch, ArrayRef<Term> sums);
 
   CudaBuilder &b;
-  const MatmulShape &shape;
-  const MatmulTile &tile;
+  MatmulTile tile;
   exec::FragmentsAttr layout;
   TensorCores cores;
-  Term lane, ownPanel;
-  int64_t sumsPerPanel, tilesPerSegment;
+  Term lane;
+  bool takesBytes;
+  int64_t parts, sumsPerPanel, tilesPerSegment;
 };
 
 } // namespace mlir::quant_peft

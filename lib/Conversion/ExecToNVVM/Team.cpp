@@ -45,7 +45,7 @@ Teams::Teams(GridContext context, Term jobs, Term steps, bool stepsAreAdjacent,
   teams = std::max(teams, warpSize / members);
 
   if (!readsTwice && jobs.getConstant() &&
-      numJobs / teams <= CudaEmitter::maxCounters)
+      numJobs / teams <= elements.maxCounters)
     splits =
         std::min({roundDown(busyThreads / numJobs / members),
                   roundDown(numSteps / members / minStepsPerSplit), members});

@@ -6,7 +6,8 @@
 //
 // A warp has 16 rows. Their scores come out of `mma` in the layout that its A
 // operand has, so they stay in registers for the mixing. Shares are split into
-// two 16-bit parts for that, which keeps them about as exact as in f32.
+// two 16-bit terms for that, or three if the result is an f32. So are queries,
+// keys and values that are wider than the tensor cores' type.
 //
 //===----------------------------------------------------------------------===//
 
@@ -23,18 +24,23 @@ static constexpr int64_t keyGroups = tileKeys / 8;
 namespace {
 class TensorAttention : public AttentionBlock {
 public:
-  TensorAttention(GridContext context, exec::AttentionOp op)
-      : AttentionBlock(context, op),
-        type(op.getKey().getType().getElementType()), f32(b.getF32Type()),
+  TensorAttention(GridContext context, exec::AttentionOp op, Type type)
+      : AttentionBlock(context, op), type(type), f32(b.getF32Type()),
         cores(b, type), depthTiles(llvm::divideCeilSigned(depth, side)),
-        featureTiles(llvm::divideCeilSigned(features, side)) {}
+        featureTiles(llvm::divideCeilSigned(features, side)),
+        queryTerms(cores.countTerms(op.getQuery())),
+        keyTerms(cores.countTerms(op.getKey())),
+        valueTerms(cores.countTerms(op.getValue())),
+        shareTerms(type.isBF16() && op.getType().getElementType().isF32() ? 3
+                                                                          : 2) {
+  }
 
   int64_t getRows() const override { return warps * side; }
   int64_t getTileKeys() const override { return tileKeys; }
   int64_t getSharedBytes() const override {
-    return getValuesOffset() + tileKeys * getPitch(featureTiles);
+    return getValuesOffset() + valueTerms * tileKeys * getPitch(featureTiles);
   }
-  void run(Term split, int64_t splits, Address partials) override;
+  void run(Term split, Term splits) override;
 
 private:
   /// In f16, small shares would be subnormal, and no sum can overflow.
@@ -45,10 +51,10 @@ private:
   }
   /// Shared memory has the flags, queries, keys and values.
   int64_t getKeysOffset() const {
-    return flagBytes + getRows() * getPitch(depthTiles);
+    return flagBytes + queryTerms * getRows() * getPitch(depthTiles);
   }
   int64_t getValuesOffset() const {
-    return getKeysOffset() + tileKeys * getPitch(depthTiles);
+    return getKeysOffset() + keyTerms * tileKeys * getPitch(depthTiles);
   }
 
   /// Of the score at `index` among a thread's.
@@ -60,7 +66,6 @@ private:
   Fragment loadSquare(int64_t offset, int64_t pitch, Term firstRow,
                       Term::Operand tile, bool transposes);
 
-  std::array<Term, 2> splitPair(Term first, Term second);
   Terms multiplyKeys();
   /// The state is the largest score of each of a thread's two rows, its parts
   /// of their sums, and then fragments of features.
@@ -68,7 +73,8 @@ private:
 
   Type type, f32;
   TensorCores cores;
-  int64_t depthTiles, featureTiles;
+  int64_t depthTiles, featureTiles, queryTerms, keyTerms, valueTerms,
+      shareTerms;
   Address shared;
   Term lane, warpRow, ownRow;
 };
@@ -84,38 +90,32 @@ Fragment TensorAttention::loadSquare(int64_t offset, int64_t pitch,
       transposes);
 }
 
-/// The nearest pair of 16-bit floats, and the pair nearest to what remains.
-std::array<Term, 2> TensorAttention::splitPair(Term first, Term second) {
-  Type word = b.getI32Type();
-  auto round = [&](Term low, Term high) {
-    return b
-        .emitPtx(Twine("cvt.rn.") + (type.isF16() ? "f16" : "bf16") +
-                     "x2.f32 $0, $1, $2;",
-                 "=r,f,f", word, {high, low}, /*hasEffects=*/false)
-        .front();
-  };
-  Term nearest = round(first, second);
-  auto widen = [&](Term half) {
-    return b.fromBits(half.to(b.getI16Type()), type);
-  };
-  return {nearest,
-          round(first - widen(nearest), second - widen(nearest >> 16))};
-}
-
 TensorAttention::Terms TensorAttention::multiplyKeys() {
   return b.loop(
       0, depthTiles, Terms(keyGroups * 4, b.zeros(f32, 1)),
       [&](Term tile, ArrayRef<Term> sums) {
-        Fragment queries = loadSquare(flagBytes, getPitch(depthTiles), warpRow,
-                                      tile, /*transposes=*/false);
+        // The sums of many features leave no registers for loading ahead.
+        if (featureTiles > 8)
+          b.forbidUnrolling();
+        auto queries =
+            llvm::map_to_vector<3>(llvm::seq(queryTerms), [&](int64_t term) {
+              return loadSquare(flagBytes, getPitch(depthTiles),
+                                warpRow + term * getRows(), tile,
+                                /*transposes=*/false);
+            });
         Terms next;
         for (int64_t first = 0; first < tileKeys; first += side) {
-          Fragment keys =
-              loadSquare(getKeysOffset(), getPitch(depthTiles), b.index(first),
-                         tile, /*transposes=*/false);
-          for (int64_t half : {0, 1})
-            next.append(cores.multiply(queries, {keys[half], keys[half + 2]},
-                                       sums.slice(next.size(), 4)));
+          std::array<SmallVector<Fragment, 3>, 2> keys;
+          for (int64_t term : llvm::seq(keyTerms)) {
+            Fragment both = loadSquare(getKeysOffset(), getPitch(depthTiles),
+                                       b.index(term * tileKeys + first), tile,
+                                       /*transposes=*/false);
+            for (int64_t half : {0, 1})
+              keys[half].push_back({both[half], both[half + 2]});
+          }
+          for (ArrayRef<Fragment> half : keys)
+            next.append(
+                cores.multiplyTerms(queries, half, sums.slice(next.size(), 4)));
         }
         return next;
       });
@@ -144,7 +144,7 @@ TensorAttention::Terms TensorAttention::takeTile(Term firstKey, Term seen,
     sum = sum * decays[index / 2 % 2];
 
   for (int64_t first = 0; first < tileKeys; first += side) {
-    std::array<Fragment, 2> parts;
+    SmallVector<Fragment, 3> shares(shareTerms);
     for (int64_t pair : llvm::seq(4)) {
       auto getShare = [&](int64_t index) {
         Term share = b.approximateExp(scores[first / 2 + pair * 2 + index] -
@@ -154,25 +154,37 @@ TensorAttention::Terms TensorAttention::takeTile(Term firstKey, Term seen,
         return share;
       };
       Term low = getShare(0), high = getShare(1);
-      for (auto [part, registers] : llvm::zip(splitPair(low, high), parts))
+      for (auto [part, registers] :
+           llvm::zip(cores.splitPair(low, high, shareTerms), shares))
         registers.push_back(part);
     }
     for (int64_t tile : llvm::seq(featureTiles)) {
-      Fragment values = loadSquare(getValuesOffset(), getPitch(featureTiles),
-                                   b.index(first), tile, /*transposes=*/true);
+
+      std::array<SmallVector<Fragment, 3>, 2> values;
+      for (int64_t term : llvm::seq(valueTerms)) {
+        Fragment both = loadSquare(getValuesOffset(), getPitch(featureTiles),
+                                   b.index(term * tileKeys + first), tile,
+                                   /*transposes=*/true);
+        for (int64_t half : {0, 1})
+          values[half].push_back({both[half * 2], both[half * 2 + 1]});
+      }
       for (int64_t half : {0, 1}) {
         MutableArrayRef<Term> own = sums.slice((tile * 2 + half) * 4, 4);
-        for (const Fragment &shares : parts)
-          llvm::copy(
-              cores.multiply(shares, ArrayRef(values).slice(half * 2, 2), own),
-              own.begin());
+        // A result of 16 bits cannot tell that tensor cores truncate its sums.
+        if (valueTerms == 1 && !op.getType().getElementType().isF32())
+          for (const Fragment &term : llvm::reverse(shares))
+            llvm::copy(cores.multiply(term, values[half].front(), own),
+                       own.begin());
+        else
+          llvm::copy(cores.multiplyTerms(shares, values[half], own),
+                     own.begin());
       }
     }
   }
   return state;
 }
 
-void TensorAttention::run(Term split, int64_t splits, Address partials) {
+void TensorAttention::run(Term split, Term splits) {
   shared = b.getSharedMemory();
   lane = elements.state.thread % warpSize;
   warpRow = elements.state.thread / warpSize * side;
@@ -187,7 +199,7 @@ void TensorAttention::run(Term split, int64_t splits, Address partials) {
   Terms state(4 + featureTiles * 8, b.zeros(f32, 1));
   state[0] = state[1] = b.constant(f32, -INFINITY);
   state = b.loop(
-      0, (numKeys.divideCeil(tileKeys) - split).divideCeil(splits), state,
+      0, countTurns(split, splits), state,
       [&](Term turn, ArrayRef<Term> running) {
         // A bit for each of this thread's scores, and one for each key of the
         // tile.
@@ -220,7 +232,7 @@ void TensorAttention::run(Term split, int64_t splits, Address partials) {
 
   b.syncThreads();
   auto getPartial = [&](int64_t index) {
-    return partials + getRow(index) * getPartialBytes();
+    return shared + getRow(index) * getPartialBytes();
   };
   for (int64_t row : {0, 1}) {
     Term sum = b.reduceThreads(state[2 + row], 4, [](Term lhs, Term rhs) {
@@ -242,10 +254,14 @@ void TensorAttention::run(Term split, int64_t splits, Address partials) {
 
 std::unique_ptr<AttentionBlock>
 quant_peft::createTensorAttention(GridContext context, exec::AttentionOp op) {
-  Type type = op.getKey().getType().getElementType();
-  if (type.isF32() || op.getQuery().getType().getElementType() != type ||
-      op.getValue().getType().getElementType() != type)
+  if (TensorCores::findNarrowType(op.getKey()).isF32() ||
+      TensorCores::findNarrowType(op.getValue()).isF32())
     return nullptr;
-  auto block = std::make_unique<TensorAttention>(context, op);
-  return estimate(block->numRows) >= side ? std::move(block) : nullptr;
+  Type type =
+      TensorCores::chooseType({op.getQuery(), op.getKey(), op.getValue()});
+  auto block = std::make_unique<TensorAttention>(context, op, type);
+  return estimate(block->numRows) >= side &&
+                 block->getSharedBytes() <= context.b.chip.sharedBytes
+             ? std::move(block)
+             : nullptr;
 }

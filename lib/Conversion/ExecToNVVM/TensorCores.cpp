@@ -6,6 +6,7 @@
 
 #include "TensorCores.h"
 
+#include "quant-peft/Analysis/LinalgMatchers.h"
 #include "quant-peft/Codegen/Builders/Codes.h"
 
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
@@ -16,6 +17,80 @@ using namespace mlir::quant_peft;
 using exec::FragmentsAttr;
 
 static StringRef spell(Type type) { return type.isF16() ? "f16" : "bf16"; }
+
+//===----------------------------------------------------------------------===//
+// Floats as terms
+//===----------------------------------------------------------------------===//
+
+Type TensorCores::findNarrowType(Value tensor) {
+  while (true) {
+    tensor = exec::getViewedTensor(tensor);
+    if (std::optional<MappedOperand> source = matchRearrangement(tensor))
+      tensor = source->tensor;
+    else if (Value narrow = matchUnary<arith::ExtFOp>(tensor))
+      tensor = narrow;
+    else
+      return getElementTypeOrSelf(tensor);
+  }
+}
+
+Type TensorCores::chooseType(ValueRange tensors) {
+  Builder types(tensors.front().getContext());
+  return llvm::all_of(
+             tensors,
+             [](Value tensor) { return findNarrowType(tensor).isF16(); })
+             ? types.getF16Type()
+             : types.getBF16Type();
+}
+
+int64_t TensorCores::countTerms(Value tensor) const {
+  Type narrow = findNarrowType(tensor);
+  return narrow == type ? 1 : narrow.isF16() ? 2 : 3;
+}
+
+Term TensorCores::roundPair(Term first, Term second) {
+  return b
+      .emitPtx("cvt.rn." + spell(type) + "x2.f32 $0, $1, $2;", "=r,f,f", word,
+               {second, first}, /*hasEffects=*/false)
+      .front();
+}
+
+/// A first term of bf16 is cut off, since rounding it up could overflow. The
+/// later terms of an infinity are NaN.
+Fragment TensorCores::splitPair(Term first, Term second, int64_t terms) {
+  Fragment pairs;
+  auto widen = [&](Term half) {
+    return b.fromBits(half.to(b.getI16Type()), type);
+  };
+  while (std::ssize(pairs) < terms) {
+    Term pair = type.isBF16() && pairs.empty() && terms > 1
+                    ? first.bitcast(word).shiftRightLogical(16) |
+                          (second.bitcast(word) & 0xffff0000)
+                    : roundPair(first, second);
+    first = first - widen(pair);
+    second = second - widen(pair >> 16);
+    pairs.push_back(pair);
+  }
+  return pairs;
+}
+
+void TensorCores::storeTerms(Term values, int64_t terms, Address to,
+                             int64_t distance) {
+  auto vector = dyn_cast<VectorType>(values.getType());
+  int64_t lanes = vector ? vector.getNumElements() : 1;
+  if (terms == 1)
+    return b.store(values, type, to, std::min(lanes * 2, vectorBytes));
+  SmallVector<Fragment, 4> pairs;
+  for (int64_t lane = 0; lane < lanes; lane += 2)
+    pairs.push_back(splitPair(b.getLanes(values, lane, 1),
+                              b.getLanes(values, lane + 1, 1), terms));
+  for (int64_t term : llvm::seq(terms))
+    b.store(b.fillLanes(
+                word, std::ssize(pairs),
+                [&](Term pair) { return pairs[*pair.getConstant()][term]; }),
+            lanes == 1 ? b.getI16Type() : word, to + term * distance,
+            std::min(lanes * 2, vectorBytes));
+}
 
 //===----------------------------------------------------------------------===//
 // Codes as floats
@@ -167,6 +242,34 @@ Fragment TensorCores::Record::decode(int64_t tile, int64_t term,
   return operand;
 }
 
+Fragment TensorCores::Record::decodeBytes(int64_t tile, int64_t term,
+                                          std::array<Term, 2> zeroPoints) {
+  constexpr int64_t ones = 0x01010101, signs = 0x80 * ones;
+  CudaBuilder &b = cores.b;
+  SchemeAttr scheme = layout.getScheme();
+  if (term > 0)
+    return Fragment(2, b.constant(cores.word, ones));
+  Fragment operand;
+  for (int64_t column : {0, 8}) {
+    Term bytes = b.constant(cores.word, 0);
+    for (int64_t slot : {0, 8})
+      for (const auto &[plane, codes, bit] :
+           getFields(column, tile * FragmentsAttr::tileSlots + slot))
+        bytes =
+            bytes | (codes.shiftRightLogical(bit) & plane.getMask() * 0x10001)
+                        << (slot + plane.firstBit);
+    Term bias =
+        b.constant(cores.word, scheme.hasMinimum() ? 0 : layout.getCodeBias());
+    if (Term zeroPoint = zeroPoints[column / 8])
+      bias = bias + zeroPoint.to(cores.word);
+    // With its top bit set, no byte borrows from the next.
+    operand.push_back(layout.getBits() == 8
+                          ? bytes ^ signs
+                          : ((bytes | signs) - bias * ones) ^ signs);
+  }
+  return operand;
+}
+
 //===----------------------------------------------------------------------===//
 // Products
 //===----------------------------------------------------------------------===//
@@ -208,6 +311,42 @@ Fragment TensorCores::multiply(ArrayRef<Term> a, ArrayRef<Term> rhs,
                     llvm::to_vector_of<Value>(sums), {16, 8, 16}, std::nullopt,
                     std::nullopt, std::array{kind, kind},
                     std::array{NVVM::MMALayout::row, NVVM::MMALayout::col}));
+}
+
+/// Products below the last bit of an f32 are left out. Tensor cores truncate as
+/// they add, so they get the smallest first, and `sums` never. If the later
+/// terms give no finite sum, then neither does the first, which alone is right.
+Fragment TensorCores::multiplyTerms(ArrayRef<Fragment> a,
+                                    ArrayRef<Fragment> rhs,
+                                    ArrayRef<Term> sums) {
+  constexpr size_t mostTerms = 3;
+  Fragment products(4, b.zeros(b.getF32Type(), 1));
+  for (size_t order : llvm::reverse(llvm::seq<size_t>(1, mostTerms)))
+    for (size_t left : llvm::seq(std::min(order + 1, a.size())))
+      if (order - left < rhs.size())
+        products = multiply(a[left], rhs[order - left], products);
+  if (a.size() + rhs.size() > 2)
+    for (Term &product : products)
+      product = (product.abs() < INFINITY).select(product, 0);
+  products = multiply(a.front(), rhs.front(), products);
+  for (auto [product, sum] : llvm::zip(products, sums))
+    product = sum + product;
+  return products;
+}
+
+Fragment TensorCores::multiplyBytes(ArrayRef<Term> a, ArrayRef<Term> rhs) {
+  // A sum that starts at the bits of this float needs no conversion.
+  Term start = b.constant(b.getF32Type(), 0x1.8p23);
+  auto operands = llvm::to_vector_of<Value>(llvm::concat<const Term>(a, rhs));
+  operands.push_back(start.bitcast(word));
+  Fragment sums = b.emitPtx(
+      "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {$0, $1, $2, $3}, "
+      "{$4, $5, $6, $7}, {$8, $9}, {$10, $10, $10, $10};",
+      "=r,=r,=r,=r,r,r,r,r,r,r,r", SmallVector<Type>(4, word), operands,
+      /*hasEffects=*/false);
+  for (Term &sum : sums)
+    sum = sum.bitcast(b.getF32Type()) - start;
+  return sums;
 }
 
 Term TensorCores::describe(Address rows) {

@@ -25,6 +25,18 @@ public:
   TensorCores(CudaBuilder &builder, Type type)
       : b(builder), type(type), word(b.getI32Type()) {}
 
+  /// The type in which `tensor` has come, before any exact widening.
+  static Type findNarrowType(Value tensor);
+  /// f16 if all `tensors` have come in that, and else bf16, which has the range
+  /// of an f32.
+  static Type chooseType(ValueRange tensors);
+  /// How many 16-bit floats add up to any value of `tensor`.
+  int64_t countTerms(Value tensor) const;
+  /// Those of two `f32` values, as pairs, the largest first.
+  Fragment splitPair(Term first, Term second, int64_t terms);
+  /// Stores each term of the lanes of `values` so many bytes after the last.
+  void storeTerms(Term values, int64_t terms, Address to, int64_t distance);
+
   /// Weights that are not exact in 16 bits are a sum of *terms* that are: the
   /// pieces of a table's level, or a code and the 1 that multiplies a minimum.
   int64_t countTerms(SchemeAttr scheme) const;
@@ -44,6 +56,9 @@ public:
         : cores(cores), layout(layout), lane(lane), record(record) {}
     /// `zeroPoints` are those of the near and the far column, or null.
     Fragment decode(int64_t tile, int64_t term, std::array<Term, 2> zeroPoints);
+    /// The same as two registers of signed bytes.
+    Fragment decodeBytes(int64_t tile, int64_t term,
+                         std::array<Term, 2> zeroPoints);
 
   private:
     /// `word` is one of the first thread's, and stands for this thread's.
@@ -64,6 +79,11 @@ public:
   /// `a * rhs + sums` for 16 by 16 by 8, within a warp.
   Fragment multiply(ArrayRef<Term> a, ArrayRef<Term> rhs, ArrayRef<Term> sums);
 
+  /// The same for operands that are sums of terms, as exact as in f32.
+  Fragment multiplyTerms(ArrayRef<Fragment> a, ArrayRef<Fragment> rhs,
+                         ArrayRef<Term> sums);
+  /// `a * rhs` for 16 by 32 by 8 signed bytes, as `f32`.
+  Fragment multiplyBytes(ArrayRef<Term> a, ArrayRef<Term> rhs);
   /// Describes swizzled rows in shared memory to `wgmma`. Adding to it moves it
   /// by 16 bytes.
   Term describe(Address rows);
@@ -79,6 +99,7 @@ private:
   Term repeatBits(int64_t half) { return b.constant(word, half * 0x10001); }
   Term combineBits(Term bits, int64_t mask, Term flipped);
   Term repeatHalf(double value);
+  Term roundPair(Term first, Term second);
   Term multiplyAddPairs(Term lhs, double factor, Term addend);
   Term subtractPairs(Term pair, Term amount);
   Term decodePair(ArrayRef<Field> fields, int64_t bits, Term zeroPoint);

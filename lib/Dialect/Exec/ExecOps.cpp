@@ -44,6 +44,17 @@ SmallVector<Operation *> exec::findChecks(Operation *op) {
   return checks;
 }
 
+bool exec::isHarmless(Operation *kernel) {
+  return !kernel
+              ->walk([](Operation *op) {
+                return isa<tensor::ExtractOp, ScatterOp, HistogramOp,
+                           LoopLikeOpInterface>(op)
+                           ? WalkResult::interrupt()
+                           : WalkResult::advance();
+              })
+              .wasInterrupted();
+}
+
 int64_t exec::countExtents(TypeRange types) {
   int64_t count = 0;
   for (Type type : types) {
@@ -126,6 +137,31 @@ LogicalResult TileRowsOp::verify() {
                                         getTiles().getDepth().getSize())));
 }
 
+/// For a matmul by fragments.
+static LogicalResult verifyRows(Operation *op, Value rows, DepthAttr depth) {
+  RankedTensorType type = getTensorType(rows);
+  int64_t slots = depth.getFragmentSlotsPerRow(),
+          bytes = llvm::divideCeilSigned(slots, FragmentsAttr::slabSlots) *
+                  FragmentsAttr::rowBytesPerSlab,
+          length = type.getRank() ? type.getShape().back() : 0;
+  Type element = type.getElementType();
+  if (element.isInteger(8) ? length == bytes
+                           : isa<Float16Type, BFloat16Type>(element) &&
+                                 (length == slots || length == 3 * slots))
+    return success();
+  return op->emitOpError("needs rows of ")
+         << slots << " or " << 3 * slots << " 16-bit floats, or of " << bytes
+         << " bytes";
+}
+
+LogicalResult SlabRowsOp::verify() {
+  if (failed(verifyRows(*this, getResult(), getDepth())))
+    return failure();
+  if (getInput().getType().getRank() != getType().getRank())
+    return emitOpError("needs the depth as one axis");
+  return verifyMatrix(*this, getResult(), getInput(), getDepth().getSize());
+}
+
 static LogicalResult verifyRows(MatmulOp op, PanelsAttr panels) {
   TilesAttr tiles = op.getTilesAttr();
   // Any other grouping would leave gaps between the blocks of bytes.
@@ -151,20 +187,29 @@ static LogicalResult verifyRows(MatmulOp op, PanelsAttr panels) {
 }
 
 static LogicalResult verifyRows(MatmulOp op, FragmentsAttr fragments) {
-  RankedTensorType rows = op.getRows().getType();
-  int64_t slots = fragments.getSlotsPerRow();
-  if (op.getTiles() || op.getWindows() ||
-      !isa<Float16Type, BFloat16Type>(rows.getElementType()) ||
-      rows.getRank() == 0 ||
-      !llvm::is_contained({slots, 3 * slots}, rows.getShape().back()))
-    return op.emitOpError("needs no tiles, and rows of ")
-           << slots << " or " << 3 * slots << " floats";
-  return success();
+  if (op.getTiles() || op.getWindows())
+    return op.emitOpError("takes no tiles or windows with fragments");
+  if (op.getRows().getType().getElementType().isInteger(8) &&
+      !fragments.takesBytes())
+    return op.emitOpError("cannot multiply these fragments by bytes");
+  return verifyRows(op, op.getRows(), fragments.getDepth());
 }
 
 PackedLayout MatmulOp::getRightOperand() {
   return getTransposed() ? cast<PanelsAttr>(getPanels()).transpose()
                          : getPanels();
+}
+
+bool MatmulOp::isTwinOf(Operation *op) {
+  auto other = dyn_cast<MatmulOp>(op);
+  return other && other.getRows() == getRows() &&
+         other.getType() == getType() &&
+         other.getTilesAttr() == getTilesAttr() &&
+         other.getTransposed() == getTransposed() &&
+         other.getWindows() == getWindows() &&
+         other.getPanels().getBatches() == getPanels().getBatches() &&
+         other.getRightOperand().getDepth().getSize() ==
+             getRightOperand().getDepth().getSize();
 }
 
 LogicalResult MatmulOp::verify() {
@@ -344,6 +389,20 @@ LogicalResult EntryOp::verifyRegions() {
                    BufferType::get(getContext()));
   if (!llvm::equal(getBody().getArgumentTypes(), arguments))
     return emitOpError("must have a body that takes ") << arguments;
+  return success();
+}
+
+LaunchOp LaunchOp::getEarlier() {
+  Operation *op = getOperation()->getPrevNode();
+  while (op && op->getNumRegions() == 0 && isPure(op))
+    op = op->getPrevNode();
+  return dyn_cast_if_present<LaunchOp>(op);
+}
+
+LogicalResult LaunchOp::verify() {
+  if (getBeside() &&
+      (getPrologue() || !getEarlier() || getEarlier().getPrologue()))
+    return emitOpError("has no launch to be beside");
   return success();
 }
 

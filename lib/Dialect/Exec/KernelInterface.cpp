@@ -49,10 +49,20 @@ OperandRead UnpackOp::getRead(OpOperand &) {
 }
 bool UnpackOp::storesOnce() { return true; }
 
-OperandRead TileRowsOp::getRead(OpOperand &) {
-  return OperandRead::once(OperandRead::All);
+static OperandRead readByRows() {
+  OperandRead read = OperandRead::once(OperandRead::All);
+  read.goesByRows = true;
+  return read;
 }
+
+OperandRead TileRowsOp::getRead(OpOperand &) { return readByRows(); }
 ExtentSource TileRowsOp::getExtentSource(int64_t axis) {
+  return {getInput(), axis};
+}
+
+OperandRead SlabRowsOp::getRead(OpOperand &) { return readByRows(); }
+
+ExtentSource SlabRowsOp::getExtentSource(int64_t axis) {
   return {getInput(), axis};
 }
 

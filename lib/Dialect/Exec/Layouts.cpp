@@ -186,19 +186,27 @@ FragmentsAttr::verify(function_ref<InFlightDiagnostic()> emitError,
   return success();
 }
 
-int64_t FragmentsAttr::getSlotsPerGroup() const {
-  int64_t unit = hasOneGroup() ? slabSlots : tileSlots;
-  return divideCeilSigned(getDepth().getGroup(), unit) * unit;
+int64_t DepthAttr::getFragmentSlotsPerGroup() const {
+  int64_t unit =
+      getNumGroups() == 1 ? FragmentsAttr::slabSlots : FragmentsAttr::tileSlots;
+  return divideCeilSigned(getGroup(), unit) * unit;
+}
+
+int64_t DepthAttr::getFragmentSlotsPerRow() const {
+  return (getNumGroups() - 1) * getFragmentSlotsPerGroup() +
+         divideCeilSigned(getLastGroupSize(), chunk) * chunk;
 }
 
 int64_t FragmentsAttr::getSlotsPerSegment() const {
   return std::gcd(getSlotsPerGroup(), slabSlots);
 }
 
-int64_t FragmentsAttr::getSlotsPerRow() const {
-  constexpr int64_t piece = 8;
-  return (getDepth().getNumGroups() - 1) * getSlotsPerGroup() +
-         divideCeilSigned(getDepth().getLastGroupSize(), piece) * piece;
+bool FragmentsAttr::takesBytes() const {
+  // A byte less its zero point would be no byte, and padding would move the
+  // blocks that share a step.
+  return !getScheme().hasTable() &&
+         (getBits() < 8 || !getScheme().hasOffsets()) &&
+         (hasOneGroup() || getSlotsPerGroup() == getDepth().getGroup());
 }
 
 int64_t FragmentsAttr::getNumSlabs() const {

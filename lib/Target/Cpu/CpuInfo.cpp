@@ -17,12 +17,26 @@ static int64_t getTileHeight(bool int8Activations) {
   return int8Activations ? 4 : 6;
 }
 
+/// Whether whole panels of `matmul` make up whole records of `packing`, which
+/// may be null.
+static bool canEndIn(exec::MatmulOp matmul, exec::TileRowsOp packing) {
+  if (!packing ||
+      matmul.getType().getRank() != matmul.getRows().getType().getRank() ||
+      matmul.getType().getRank() != packing.getType().getRank())
+    return false;
+  exec::DepthAttr depth = packing.getTiles().getDepth();
+  return depth.getNumSlots() == depth.getSize() &&
+         depth.getSize() % exec::DepthAttr::block == 0;
+}
+
 namespace {
 struct CpuInfo : TargetInfo {
   CpuInfo()
       : TargetInfo("cpu", {.windowTileHeights = {{getTileHeight(false),
                                                   getTileHeight(true)}},
-                           .sortsByRows = true}) {}
+                           .sortsByRows = true,
+                           .computesRowValues = true,
+                           .groupsLaunches = true}) {}
 
   exec::PackedLayout chooseLayout(const MatrixShape &shape) const override {
     return PanelsAttr::get(shape.depth.getContext(), shape.batches,
@@ -45,6 +59,17 @@ struct CpuInfo : TargetInfo {
     return exec::TileRowsOp::create(b,
                                     RankedTensorType::get(shape, b.getI8Type()),
                                     b.convert(input, b.getF32Type()), tiles);
+  }
+
+  bool canJoin(Operation *op, ArrayRef<Operation *> anchors) const override {
+    auto matmul = dyn_cast<exec::MatmulOp>(op);
+    if (!matmul)
+      return anchors.empty();
+    if (!anchors.empty() &&
+        canEndIn(matmul, dyn_cast<exec::TileRowsOp>(anchors.front())))
+      anchors = anchors.drop_front();
+    return anchors.empty() ||
+           (anchors.size() == 1 && matmul.isTwinOf(anchors.front()));
   }
 
   bool isOwnOp(Operation *op) const override {

@@ -3,11 +3,6 @@
 // SPDX-License-Identifier: Apache-2.0 WITH LLVM-exception
 //
 //===----------------------------------------------------------------------===//
-//
-// Rows are prepared by ordinary ops, which fuse with whatever produces them.
-// 16-bit rows that need no padding are read where they are.
-//
-//===----------------------------------------------------------------------===//
 
 #include "BuiltInTargets.h"
 #include "quant-peft/Codegen/Builders/Codes.h"
@@ -15,53 +10,11 @@
 #include "quant-peft/Target/TargetInfo.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
 using exec::FragmentsAttr;
-
-static constexpr float largest = std::numeric_limits<float>::max();
-
-static Value padGroups(TensorBuilder &b, Value rows, FragmentsAttr layout) {
-  exec::DepthAttr depth = layout.getDepth();
-  if (layout.getSlotsPerRow() == depth.getSize())
-    return rows;
-  TensorBuilder::Shape shape = b.getShape(rows);
-  shape.back() = b.getIndexAttr(layout.getSlotsPerRow());
-  return b.generate(shape, {}, [&](ArrayRef<Term>) {
-    SmallVector<Value> position = b.loopIndices(shape.size());
-    Term slot = b.term(position.back()),
-         inGroup = slot % layout.getSlotsPerGroup(),
-         source = slot / layout.getSlotsPerGroup() * depth.getGroup() + inGroup;
-    position.back() = source.min(depth.getSize() - 1);
-    return ((inGroup < depth.getGroup()) & (source < depth.getSize()))
-        .select(b.extract(rows, position), 0);
-  });
-}
-
-/// Three bf16 hold the 24 bits of an f32, so their products with codes are
-/// exact.
-static Value splitInThree(TensorBuilder &b, Value rows) {
-  TensorBuilder::Shape shape = b.getShape(rows);
-  int64_t partLoop = std::ssize(shape) - 1;
-  shape.insert(shape.end() - 1, b.getIndexAttr(3));
-  TensorBuilder::Access source = b.whole(rows);
-  source.indices.back() = b.getAffineDimExpr(partLoop + 1);
-  Value parts = b.generate(shape, source, [&](ArrayRef<Term> x) {
-    auto truncate = [&](Term value) {
-      return (value.bitcast(b.getI32Type()) & 0xffff0000)
-          .bitcast(b.getF32Type());
-    };
-    Term isFinite = x[0].abs() <= largest,
-         high = isFinite.select(truncate(x[0]), x[0]),
-         rest = isFinite.select(x[0] - high, 0), middle = truncate(rest),
-         part = b.loopIndex(partLoop);
-    return part.equals(0)
-        .select(high, part.equals(1).select(middle, rest - middle))
-        .to(b.getBF16Type());
-  });
-  return b.mergeAxes(parts, partLoop);
-}
 
 /// Tensor cores get each level of a table as a sum of 16-bit floats.
 static bool suitsTensorCores(SchemeAttr scheme, exec::DepthAttr depth) {
@@ -77,6 +30,10 @@ struct CudaInfo : TargetInfo {
   CudaInfo()
       : TargetInfo("cuda", {.multipliesHalves = true,
                             .packsCodesAtRunTime = true,
+                            .computesRowValues = true,
+                            .groupsLaunches = true,
+                            .takesPrologues = true,
+                            .recomputesIndices = true,
                             .emulatesHalves = false,
                             .histogramPieceSize = 1 << 15}) {}
 
@@ -98,18 +55,40 @@ struct CudaInfo : TargetInfo {
   Value prepareRows(TensorBuilder &b, Value input, int64_t numLeading,
                     exec::PackedLayout layout,
                     ActivationRounding rounding) const override {
+    auto fragments = cast<FragmentsAttr>(layout);
     Value rows = b.mergeAxes(input, numLeading);
+    auto layOut = [&](Type element, int64_t length) -> Value {
+      SmallVector<int64_t> shape(getTensorType(rows).getShape());
+      shape.back() = length;
+      return exec::SlabRowsOp::create(b, RankedTensorType::get(shape, element),
+                                      rows, layout.getDepth());
+    };
+    if (rounding.toInt8 && fragments.takesBytes())
+      return layOut(b.getI8Type(),
+                    fragments.getNumSlabs() * FragmentsAttr::rowBytesPerSlab);
     if (rounding.toInt8)
       rows = roundToInt8(b, rows);
-    rows = padGroups(b, rows, cast<FragmentsAttr>(layout));
-    if (!getTensorType(rows).getElementType().isF32())
-      return rows;
-    return rounding.toFloat ? b.convert(rows, rounding.toFloat)
-                            : splitInThree(b, rows);
+    if (rounding.toFloat && getElementTypeOrSelf(rows).isF32())
+      rows = b.convert(rows, rounding.toFloat);
+    // Three bf16 hold the 24 bits of an f32, so their products with codes are
+    // exact.
+    int64_t slots = fragments.getSlotsPerRow();
+    if (getElementTypeOrSelf(rows).isF32())
+      return layOut(b.getBF16Type(), 3 * slots);
+    return slots == layout.getDepth().getSize()
+               ? rows
+               : layOut(getElementTypeOrSelf(rows), slots);
+  }
+
+  bool canJoin(Operation *op, ArrayRef<Operation *> anchors) const override {
+    auto matmul = dyn_cast<exec::MatmulOp>(op);
+    return anchors.empty() ||
+           (matmul && anchors.size() == 1 && matmul.isTwinOf(anchors.front()));
   }
 
   bool isOwnOp(Operation *op) const override {
-    return op->hasAttrOfType<FragmentsAttr>("panels");
+    return op->hasAttrOfType<FragmentsAttr>("panels") ||
+           isa<exec::SlabRowsOp>(op);
   }
 
   /// A GPU has instructions for these alone.

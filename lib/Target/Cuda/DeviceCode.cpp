@@ -12,12 +12,14 @@
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Target/LLVMIR/Export.h"
+#include "llvm/ADT/StringSwitch.h"
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/InstIterator.h"
 #include "llvm/IRReader/IRReader.h"
 #include "llvm/Linker/Linker.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Support/FileUtilities.h"
+#include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/Process.h"
@@ -128,6 +130,33 @@ static LogicalResult linkLibdevice(llvm::Module &module, Location location) {
   return success();
 }
 
+/// A store of a register's low bits should truncate. If they come straight from
+/// float arithmetic, ptxas 13.0 converts the float's value instead. A move in
+/// between makes it see only bits, and costs nothing.
+static std::string guardNarrowStores(StringRef ptx) {
+  std::string guarded;
+  for (StringRef line : llvm::split(ptx, '\n')) {
+    auto [opcode, operands] = llvm::getToken(line);
+    int stored = 0;
+    if (opcode.starts_with("st.") &&
+        !opcode.rsplit('.').second.drop_front().getAsInteger(10, stored)) {
+      SmallVector<StringRef> values;
+      llvm::SplitString(operands.split(']').second, values, " ,{};");
+      for (StringRef value : values) {
+        int width = llvm::StringSwitch<int>(value.rtrim("0123456789"))
+                        .Case("%rs", 16)
+                        .Case("%r", 32)
+                        .Case("%rd", 64)
+                        .Default(0);
+        if (width > stored)
+          guarded += llvm::formatv("\tmov.b{0} \t{1}, {1};\n", width, value);
+      }
+    }
+    guarded.append(line).push_back('\n');
+  }
+  return guarded;
+}
+
 FailureOr<std::string> quant_peft::buildPtx(ModuleOp generated,
                                             const CudaChip &chip) {
   static const llvm::Triple triple = [] {
@@ -135,13 +164,15 @@ FailureOr<std::string> quant_peft::buildPtx(ModuleOp generated,
     LLVMInitializeNVPTXTarget();
     LLVMInitializeNVPTXTargetMC();
     LLVMInitializeNVPTXAsmPrinter();
+
     return llvm::Triple("nvptx64-nvidia-cuda");
   }();
   std::string unused;
   std::unique_ptr<llvm::TargetMachine> machine(
       llvm::TargetRegistry::lookupTarget(triple, unused)
-          ->createTargetMachine(triple, chip.getName(), chip.ptxVersion,
-                                llvm::TargetOptions(), std::nullopt));
+          ->createTargetMachine(triple, chip.getInstructionSet(),
+                                chip.ptxVersion, llvm::TargetOptions(),
+                                std::nullopt));
 
   OwningOpRef<ModuleOp> device =
       generated.lookupSymbol<ModuleOp>(deviceModuleName);
@@ -157,7 +188,8 @@ FailureOr<std::string> quant_peft::buildPtx(ModuleOp generated,
   if (failed(
           linkLibdevice(*translated, UnknownLoc::get(generated.getContext()))))
     return failure();
-  return runLLVM(*translated, *machine, llvm::CodeGenFileType::AssemblyFile);
+  return guardNarrowStores(
+      runLLVM(*translated, *machine, llvm::CodeGenFileType::AssemblyFile));
 }
 
 /// Returns the cubin, or else what went wrong.

@@ -146,7 +146,9 @@ void BodyBuilder::buildAction(const Action &action) {
       inputs, output,
       llvm::map_to_vector(action.extents,
                           [&](Value extent) { return getIndex(extent); }),
-      action.op->getAttrOfType<ArrayAttr>(exec::checksAttrName));
+      action.op->getAttrOfType<ArrayAttr>(exec::checksAttrName),
+      action.op->getAttrOfType<UnitAttr>(exec::besideAttrName),
+      action.op->getAttrOfType<UnitAttr>(exec::prologueAttrName));
 }
 
 void BodyBuilder::build(ArrayRef<Action> actions) {

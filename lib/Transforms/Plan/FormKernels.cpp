@@ -9,6 +9,7 @@
 #include "quant-peft/Analysis/ControlFlow.h"
 #include "quant-peft/Analysis/Extents.h"
 #include "quant-peft/Analysis/KernelAccess.h"
+#include "quant-peft/Analysis/Names.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
 #include "quant-peft/Transforms/Passes.h"
 #include "quant-peft/Transforms/SliceCloner.h"
@@ -173,9 +174,12 @@ struct FormKernels : quant_peft::impl::FormKernelsPassBase<FormKernels> {
           passStackIndices(kernel, b, operands);
         SmallVector<Attribute> messages = takeMessages(kernel);
         // A kernel is known by its layer, and not by what is added to that.
+        SmallVector<Location> layers;
         for (auto op : kernel.getOps<exec::KernelOpInterface>())
           if (op.namesLayer())
-            b.setLoc(op.getLoc());
+            layers.push_back(op.getLoc());
+        if (!layers.empty())
+          b.setLoc(joinLayers(layers));
         auto call = func::CallOp::create(b, share(kernel), operands);
         if (!messages.empty())
           call->setDiscardableAttr(exec::checksAttrName,

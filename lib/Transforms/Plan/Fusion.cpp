@@ -8,11 +8,14 @@
 // kernels read them. A value that costs something joins its reader only if that
 // computes each element once. An anchor, such as a reduction or a matmul, joins
 // only a reader that is elementwise all the way, which becomes its epilogue.
-// Ops that are not upstream's say what they are through KernelOpInterface.
+// What has one element for each row of its reader joins that too; see
+// RowValues.h. Ops that are not upstream's say what they are through
+// KernelOpInterface.
 //
 //===----------------------------------------------------------------------===//
 
 #include "Fusion.h"
+#include "RowValues.h"
 
 #include "quant-peft/Analysis/ControlFlow.h"
 #include "quant-peft/Analysis/Extents.h"
@@ -28,7 +31,8 @@ using namespace mlir;
 using namespace mlir::quant_peft;
 
 /// Bounds on the code of one kernel, and on the generator's recursion.
-static constexpr size_t maxReadsOfFreeValue = 16;
+static constexpr size_t maxReadsOfFreeValue = 16, maxReadsOfCenteredValue = 3,
+                        maxReadsOfIndex = 6;
 static constexpr unsigned maxDepth = 64;
 
 namespace {
@@ -42,6 +46,9 @@ struct Read {
   bool repeatsElements = false;
   unsigned depth = 0;
   bool skipsElements = false;
+  /// How many of the value's first axes number the row of the kernel's result
+  /// that reads it, if any do.
+  RowAxes rowAxes = std::nullopt;
 
   Read through(llvm::hash_code step, bool repeats, bool skips) const {
     return {kernel, llvm::hash_combine(index, step),
@@ -58,6 +65,8 @@ public:
 private:
   void visit(Block &block);
   StringRef findReasonToStore(Value value);
+  bool joinsRows(Value value);
+  void startKernel(OpResult root);
   void passToOperands(Operation *op, Read read);
   void passToOperands(linalg::LinalgOp op, const Read &read);
   void addRead(Value value, const Read &read);
@@ -79,12 +88,18 @@ static bool isTensor(Value value) {
   return isa<RankedTensorType>(value.getType());
 }
 
+static bool isDecoded(Value tensor) {
+  while (Value source = matchViewOrConversion(tensor))
+    tensor = source;
+  return tensor.getDefiningOp<exec::UnpackOp>();
+}
+
 /// Whether `op` only takes whole rows of a tensor, by indices that are known
 /// to be in range. Those cost little, since all lanes of a load share them.
 static bool looksUpRows(linalg::LinalgOp op) {
   Block &body = *op.getBlock();
   auto read = body.back().getOperand(0).getDefiningOp<tensor::ExtractOp>();
-  if (!read || read.getIndices().empty())
+  if (!read || read.getIndices().empty() || isDecoded(read.getTensor()))
     return false;
   auto column = read.getIndices().back().getDefiningOp<linalg::IndexOp>();
   auto followsColumn = [&](OpOperand *input) {
@@ -97,6 +112,25 @@ static bool looksUpRows(linalg::LinalgOp op) {
            return &inner == read ||
                   isa<CastOpInterface, linalg::IndexOp, arith::ConstantOp,
                       arith::AddIOp, arith::MinSIOp, arith::MaxSIOp>(inner);
+         });
+}
+
+/// Whether `op` has only positions and masks, as far as their types tell.
+static bool worksOnIndices(Operation *op) {
+  auto isIndexLike = [](Type type) {
+    type = getElementTypeOrSelf(type);
+    return type.isIndex() || type.isInteger(1) || type.isInteger(64);
+  };
+  return isa<linalg::LinalgOp>(op) &&
+         llvm::all_of(op->getOperandTypes(), isIndexLike);
+}
+
+static bool isIndexArithmetic(Operation *op) {
+  auto structured = dyn_cast<linalg::LinalgOp>(op);
+  return worksOnIndices(op) && isMapLike(structured) &&
+         llvm::all_of(*structured.getBlock(), [](Operation &inner) {
+           return isa<arith::ArithDialect, linalg::LinalgDialect>(
+               inner.getDialect());
          });
 }
 
@@ -155,6 +189,8 @@ void FusionAnalysis::addRead(Value value, const Read &read) {
       other.depth = std::max(other.depth, read.depth);
       other.repeatsElements |= read.repeatsElements;
       other.skipsElements |= read.skipsElements;
+      if (other.rowAxes != read.rowAxes)
+        other.rowAxes = std::nullopt;
       return;
     }
   }
@@ -178,15 +214,14 @@ void FusionAnalysis::passToOperands(linalg::LinalgOp op, const Read &read) {
     AffineMap map = op.getMatchingIndexingMap(&operand);
     if (!isTensor(operand.get()))
       continue;
-    if (writesInOrder && map.isIdentity())
-      addRead(operand.get(), read);
-    else
-      addRead(operand.get(),
-              read.through(llvm::hash_combine(map, writesInOrder
-                                                       ? nullptr
-                                                       : op.getOperation()),
-                           isLargerThan(operand.get(), !map.isPermutation()),
-                           /*skips=*/!map.isProjectedPermutation()));
+    Read next = read;
+    if (!writesInOrder || !map.isIdentity())
+      next = read.through(
+          llvm::hash_combine(map, writesInOrder ? nullptr : op.getOperation()),
+          isLargerThan(operand.get(), !map.isPermutation()),
+          /*skips=*/!map.isProjectedPermutation());
+    next.rowAxes = findRowAxes(operand, read.rowAxes);
+    addRead(operand.get(), next);
   }
   op->walk([&](tensor::ExtractOp gather) {
     if (gather->getParentOp() != op)
@@ -207,18 +242,55 @@ void FusionAnalysis::passToOperands(Operation *op, Read read) {
   for (OpOperand &operand : op->getOpOperands()) {
     exec::OperandRead way = getRead(operand);
     if (way.isStored || target.needsStoredOperands(op) ||
-        (way.wantsContiguousRows && isTransposed(operand.get())))
+        (way.wantsContiguousRows && isTransposed(operand.get()))) {
       stored.insert(operand.get());
-    else
-      addRead(operand.get(),
-              read.through(llvm::hash_value(&operand), way.repeatsElements,
-                           way.skipsElements));
+      continue;
+    }
+    Read next = read.through(llvm::hash_value(&operand), way.repeatsElements,
+                             way.skipsElements);
+    next.isElementwise = way.goesByRows;
+    next.rowAxes =
+        way.goesByRows ? read.rowAxes : findRowAxes(operand, read.rowAxes);
+    addRead(operand.get(), next);
   }
 }
 
 bool FusionAnalysis::claimPartition(Operation *op, Value kernel) {
   std::optional<int> own = target.getPartition(op);
   return !own || partitions.try_emplace(kernel, *own).first->second == *own;
+}
+
+/// Whether one kernel reads `value`, as a row value or between those.
+bool FusionAnalysis::joinsRows(Value value) {
+  ArrayRef<Read> ways = reads[value];
+  Operation *op = value.getDefiningOp();
+  Value kernel = ways.empty() ? Value() : ways.front().kernel;
+  if (!kernel || kernel.getParentBlock() != op->getBlock() ||
+      !llvm::all_of(ways, [&](const Read &read) {
+        return read.kernel == kernel && read.rowAxes;
+      }))
+    return false;
+  if (isCentered(value))
+    return ways.size() <= maxReadsOfCenteredValue &&
+           llvm::none_of(ways, std::mem_fn(&Read::repeatsElements));
+  auto goesByRows = [&](Operation *anchor) {
+    return anchor->hasAttr(exec::perRowAttrName) ||
+           getPlacement(anchor) != exec::Placement::Anchor;
+  };
+  if (!llvm::all_of(anchors[kernel], goesByRows) ||
+      !llvm::all_of(ways, [&](const Read &read) {
+        return isRowValue(value, read.rowAxes);
+      }))
+    return false;
+  op->setAttr(exec::perRowAttrName, UnitAttr::get(op->getContext()));
+  anchors[kernel].push_back(op);
+  Read once{kernel, llvm::hash_value(op), /*isElementwise=*/false};
+  once.depth = llvm::max_element(ways, [](const Read &lhs, const Read &rhs) {
+                 return lhs.depth < rhs.depth;
+               })->depth;
+  once.rowAxes = ways.front().rowAxes;
+  reads[value] = {once};
+  return true;
 }
 
 /// Empty if the kernels that read `value` can compute it.
@@ -251,6 +323,15 @@ StringRef FusionAnalysis::findReasonToStore(Value value) {
     });
     return isReadOften ? "one kernel reads it in many ways" : "";
   }
+  if (joinsRows(value))
+    return "";
+  if (target.traits.recomputesIndices && isIndexArithmetic(op) &&
+      ways.size() <= maxReadsOfIndex &&
+      llvm::all_of(ways, [&](const Read &read) {
+        Operation *reader = read.kernel.getDefiningOp();
+        return reader->getBlock() == op->getBlock() && worksOnIndices(reader);
+      }))
+    return "";
   if (ways.size() != 1 || ways.front().repeatsElements)
     return "its elements would be computed more than once";
   // A loop would compute it at each step, and a branch might skip its checks.
@@ -267,6 +348,21 @@ StringRef FusionAnalysis::findReasonToStore(Value value) {
     return "its reader is the epilogue of another op";
   anchors[read.kernel].push_back(op);
   return "";
+}
+
+void FusionAnalysis::startKernel(OpResult root) {
+  Operation *op = root.getOwner();
+  roots.push_back(root);
+  claimPartition(op, root);
+  bool goesByRows = llvm::any_of(op->getOpOperands(), [](OpOperand &operand) {
+    return getRead(operand).goesByRows;
+  });
+  if (goesByRows || getPlacement(op) == exec::Placement::Anchor)
+    anchors[root].push_back(op);
+  Read read{root};
+  if (target.traits.computesRowValues && (goesByRows || hasLongRows(root)))
+    read.rowAxes = getTensorType(root).getRank() - 1;
+  passToOperands(op, read);
 }
 
 void FusionAnalysis::visit(Block &block) {
@@ -293,13 +389,9 @@ void FusionAnalysis::visit(Block &block) {
       } else if (exec::isBufferView(&op)) {
         stored.insert(op.getOperand(0));
       } else {
-        roots.push_back(result);
         explain(op.getLoc(), Choice::Fuse, "'{0}' ends a kernel: {1}",
                 op.getName().getStringRef(), reason);
-        claimPartition(&op, result);
-        if (getPlacement(&op) == exec::Placement::Anchor)
-          anchors[result].push_back(&op);
-        passToOperands(&op, Read{result});
+        startKernel(cast<OpResult>(result));
       }
     }
   }

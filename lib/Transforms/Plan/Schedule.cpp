@@ -45,7 +45,10 @@ bool Schedule::isFree(Value operand, Operation *user,
                       ArrayRef<Buffer *> inputs) const {
   return getBuffer(operand)->isWritable &&
          lastUse.lookup(exec::getViewedTensor(operand)) == steps.lookup(user) &&
-         llvm::count(inputs, getBuffer(operand)) == 1;
+         llvm::count(inputs, getBuffer(operand)) == 1 &&
+         llvm::none_of(readBeside.lookup(user), [&](Value other) {
+           return getBuffer(other) == getBuffer(operand);
+         });
 }
 
 void Schedule::findLastUses(ArrayRef<Operation *> ops) {
@@ -53,8 +56,21 @@ void Schedule::findLastUses(ArrayRef<Operation *> ops) {
     return isa<func::CallOp>(op) || op->hasTrait<OpTrait::IsTerminator>() ||
            isPlanControl(op);
   });
-  for (auto [index, user] : llvm::enumerate(users))
-    steps[user] = static_cast<int64_t>(index) + 1;
+  // Calls that are one launch are one step.
+  SmallVector<SmallVector<Operation *, 1>> byStep;
+  for (Operation *user : users) {
+    if (byStep.empty() ||
+        !(user->hasAttr(exec::besideAttrName) ||
+          byStep.back().back()->hasAttr(exec::prologueAttrName)))
+      byStep.emplace_back();
+    byStep.back().push_back(user);
+    steps[user] = std::ssize(byStep);
+  }
+  for (ArrayRef<Operation *> together : byStep)
+    for (Operation *user : together)
+      for (Operation *other : together)
+        if (other != user)
+          llvm::append_range(readBeside[user], other->getOperands());
 
   auto noteUse = [&](Value operand, Operation *user) {
     operand = exec::getViewedTensor(operand);
@@ -117,7 +133,12 @@ Buffer *Schedule::chooseOutput(func::CallOp call, ArrayRef<Buffer *> inputs) {
     if (isFree(old, call, inputs))
       return getBuffer(old);
     Buffer *output = createBuffer(result, steps.lookup(call));
-    copy(getBuffer(old), output);
+    // Nothing may come between the calls of one launch.
+    auto sharesStep = [&](const Action &action) {
+      return action.op && steps.lookup(action.op) == steps.lookup(call);
+    };
+    actions.insert(llvm::find_if_not(llvm::reverse(actions), sharesStep).base(),
+                   {nullptr, {getBuffer(old)}, output});
     return output;
   }
 

@@ -83,6 +83,8 @@ private:
   ExtentResolver extents;
 
   DenseMap<Operation *, int64_t> steps;
+  /// For a call, the operands of the others in its launch.
+  DenseMap<Operation *, SmallVector<Value>> readBeside;
   DenseMap<Value, int64_t> lastUse;
   DenseMap<Value, Buffer *> bufferOf;
   /// The donated argument's buffer for each result that has one.

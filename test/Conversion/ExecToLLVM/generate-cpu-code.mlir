@@ -1,10 +1,10 @@
 // RUN: quant-peft-opt %s --quant-peft-plan-pipeline --quant-peft-generate-cpu-code \
 // RUN:   | FileCheck %s --implicit-check-not=exec. --implicit-check-not=tensor --implicit-check-not=@expf
 
-// CHECK: llvm.func internal @qpf.kernel.0.body({{.*}}llvm.noalias
-// CHECK: arith.addf {{.*}} : vector<
 // CHECK: llvm.func internal @qpf.kernel.0(
 // CHECK: llvm.call @qpf.kernel.0.body
+// CHECK: llvm.func internal @qpf.kernel.0.body({{.*}}llvm.noalias
+// CHECK: arith.addf {{.*}} : vector<
 // CHECK: llvm.func internal @qpf.kernel.0.launch
 // CHECK: llvm.mlir.addressof @qpf.kernel.0
 // CHECK: llvm.func @qpf.sizes.0

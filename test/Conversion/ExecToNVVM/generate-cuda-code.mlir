@@ -30,8 +30,7 @@ func.func @elements(%x: tensor<512x512xf32>) -> tensor<512x512xf32> {
 // CHECK-LABEL: llvm.func @reduce_1_0
 // CHECK-COUNT-5: nvvm.shfl.sync bfly
 // CHECK: nvvm.barrier0
-// CHECK: nvvm.memory.barrier <gpu>
-// CHECK: llvm.atomicrmw add
+// CHECK: atom.acq_rel.gpu.global.add.u32
 // CHECK: llvm.load volatile
 func.func @sum(%x: tensor<1048576xf32>) -> tensor<f32> {
   %zero = arith.constant dense<0.0> : tensor<f32>
@@ -39,9 +38,10 @@ func.func @sum(%x: tensor<1048576xf32>) -> tensor<f32> {
   return %y : tensor<f32>
 }
 
+// Each f32 is three bf16, and the six products that matter are taken.
 // CHECK-LABEL: llvm.func @contract_2_0
 // CHECK: llvm.mlir.addressof @shared
-// CHECK: vector.fma
+// CHECK-COUNT-6: nvvm.mma.sync {{.*}}bf16
 func.func @product(%x: tensor<64x64xf32>) -> tensor<64x64xf32> {
   %y = quant_peft.dense %x, %x : (tensor<64x64xf32>, tensor<64x64xf32>) -> tensor<64x64xf32>
   return %y : tensor<64x64xf32>

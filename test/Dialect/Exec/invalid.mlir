@@ -234,6 +234,16 @@ func.func @group_element(%x: tensor<4xf32>) {
 
 func.func private @kernel() -> tensor<f32>
 
+func.func @first_beside(%buffer: !exec.buffer) {
+  // expected-error @+1 {{has no launch to be beside}}
+  exec.launch beside @kernel() -> %buffer
+  return
+}
+
+// -----
+
+func.func private @kernel() -> tensor<f32>
+
 func.func @surplus_message(%buffer: !exec.buffer) {
   // expected-error @+1 {{must have messages for 0 checks}}
   exec.launch @kernel() -> %buffer checks ["unused"]

@@ -67,7 +67,7 @@ func.func @branch(%flag: tensor<i1>, %a: tensor<?xf32>, %b: tensor<?xf32>) -> te
 
 // CHECK-LABEL: exec.entry @stack
 // CHECK: exec.launch @[[KERNEL:[a-z_0-9]+]]({{.*}} extents
-// CHECK: exec.launch @[[KERNEL]]({{.*}} extents
+// CHECK: exec.launch beside @[[KERNEL]]({{.*}} extents
 func.func @stack(%stack: tensor<8x4xf32>) -> (tensor<4xf32>, tensor<4xf32>) {
   %0 = tensor.extract_slice %stack[2, 0] [1, 4] [1, 1] : tensor<8x4xf32> to tensor<4xf32>
   %1 = tensor.extract_slice %stack[3, 0] [1, 4] [1, 1] : tensor<8x4xf32> to tensor<4xf32>

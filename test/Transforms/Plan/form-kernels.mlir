@@ -113,3 +113,20 @@ func.func @differ_in_a_constant(%x: tensor<8xf32>) -> (tensor<8xf32>, tensor<8xf
   %1 = stablehlo.multiply %x, %three : tensor<8xf32>
   return %0, %1 : tensor<8xf32>, tensor<8xf32>
 }
+
+// -----
+
+// A reduction of each row joins the kernel that spreads it over the row.
+// CHECK-LABEL: func.func @norm
+// CHECK: call @
+// CHECK: func.func private
+// CHECK: "reduction"{{.*}}exec.per_row
+// CHECK: arith.divf
+func.func @norm(%x: tensor<4x64xf32>) -> tensor<4x64xf32> {
+  %zero = stablehlo.constant dense<0.0> : tensor<f32>
+  %sum = stablehlo.reduce(%x init: %zero) applies stablehlo.add across dimensions = [1]
+      : (tensor<4x64xf32>, tensor<f32>) -> tensor<4xf32>
+  %spread = stablehlo.broadcast_in_dim %sum, dims = [0] : (tensor<4xf32>) -> tensor<4x64xf32>
+  %y = stablehlo.divide %x, %spread : tensor<4x64xf32>
+  return %y : tensor<4x64xf32>
+}

@@ -55,6 +55,10 @@ public:
   /// Ends the kernel with the failure of its check `op` unless all lanes hold.
   void emitCheck(Operation *op, Term condition);
 
+  bool hasChecks() const { return !checks.empty(); }
+  /// The checks of the kernels that come before this one in its launch.
+  int64_t numEarlierChecks = 0;
+
   /// Runs a loop of insertions on the kernel's result.
   void emitUpdates(scf::ForOp loop);
 
@@ -69,6 +73,17 @@ public:
 
   /// Makes `value` stand for `tensor`, wherever that is read next.
   void bind(Value tensor, Term value) { bound[tensor] = value; }
+
+  /// The ops with `exec.per_row`, in order.
+  ArrayRef<linalg::LinalgOp> getRowValues() const { return rowValues; }
+  /// Computes and binds those for a row. If `reduce` is given, it stands in for
+  /// emit() on the reductions.
+  using Reducer = function_ref<Term(linalg::LinalgOp, const Position &)>;
+  void bindRowValues(Term row, Reducer reduce = nullptr);
+
+  /// Starts now the loads that `body` needs, so that their time passes during
+  /// other work. The `unknown` tensors are not at hand yet.
+  void preload(ValueRange unknown, function_ref<void()> body);
 
   /// Runs `body` with another number of lanes.
   template <typename Body>
@@ -120,6 +135,8 @@ protected:
   virtual void recordFailure(int64_t number) = 0;
   /// The lanes, widest first and ending in 1, in which one thread reduces.
   virtual SmallVector<int64_t> getReductionWidths() const = 0;
+  /// Whether neighbours that took different branches would wait for each other.
+  virtual bool runsInLockstep() const { return false; }
   /// Comes before each load of consecutive lanes of an input.
   virtual void prepareLoad(Value argument, Address first) {}
   virtual void storeLanes(Term lanes, Type element, Address to,
@@ -180,13 +197,15 @@ private:
   Address output;
   bool isInPlace = false;
   SmallVector<Operation *> checks;
+  SmallVector<linalg::LinalgOp> rowValues;
   DenseSet<Value> flatTensors;
   DenseMap<Value, Address> addresses;
   DenseMap<Value, SmallVector<Term>> argumentExtents;
   /// The scalars outside any body.
   Scope outer;
   DenseMap<Value, Term> bound;
-  std::map<SmallVector<intptr_t>, Term> emitted;
+  /// A tensor and its lanes, by that tensor and a position.
+  std::map<SmallVector<intptr_t>, std::pair<Value, Term>> emitted;
 };
 
 /// The rows of a matmul's left operand, which are all of its axes but the last.

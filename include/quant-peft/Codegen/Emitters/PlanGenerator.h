@@ -7,6 +7,7 @@
 #ifndef QUANT_PEFT_CODEGEN_EMITTERS_PLANGENERATOR_H
 #define QUANT_PEFT_CODEGEN_EMITTERS_PLANGENERATOR_H
 
+#include "quant-peft/Analysis/Launches.h"
 #include "quant-peft/Codegen/Emitters/KernelBuilder.h"
 
 #include "quant-peft/Dialect/Exec/Exec.h"
@@ -39,10 +40,11 @@ public:
   void run();
 
 protected:
-  /// A function of the frame and the kernel's arguments that runs `kernel`.
-  virtual LLVM::LLVMFuncOp generateLauncher(func::FuncOp kernel,
+  /// A function of the frame and the group's arguments that runs its kernels.
+  /// There is only one of those, unless the target's traits allow more.
+  virtual LLVM::LLVMFuncOp generateLauncher(const KernelGroup &group,
                                             size_t number) = 0;
-  /// Follows a launch that has checks. A kernel counts them from its own first,
+  /// Follows a launch that has checks. A group counts them from its own first,
   /// and the runtime from the entry's, which is `numEarlier` before.
   virtual void handleChecks(Address frame, int64_t numEarlier) = 0;
   /// Comes before each launch of an entry whose launches do not run in order.
@@ -52,8 +54,9 @@ protected:
   LLVM::LLVMFuncOp
   startFunction(const Twine &name, Type result, ArrayRef<Type> arguments,
                 LLVM::Linkage linkage = LLVM::Linkage::Internal);
-  /// The types of a kernel's buffers, which are `buffer`, and of its extents.
-  SmallVector<Type> getArgumentTypes(func::FuncOp kernel, Type buffer) const;
+  /// The types of a group's buffers, which are `buffer`, and of its extents.
+  SmallVector<Type> getArgumentTypes(const KernelGroup &group,
+                                     Type buffer) const;
   /// Stores `values`, a word each, on the stack.
   Address storeWords(ValueRange values);
   /// Calls the function at `offset` in the frame with the frame and `operands`.
@@ -66,12 +69,15 @@ protected:
 
 private:
   void generateSizes(exec::EntryOp entry, size_t number);
-  void generateRun(exec::EntryOp entry, size_t number);
+  void generateRun(exec::EntryOp entry, size_t number,
+                   ArrayRef<Launch> launches);
+  void lowerLaunch(const Launch &launch, Address frame);
   void lowerPlanOp(Operation *op, Address frame);
   Block *inlineRegion(Region &region, Address extents, Address bindings);
 
   KernelBuilder &b;
-  DenseMap<StringAttr, LLVM::LLVMFuncOp> launchers;
+  /// By the number of their group.
+  DenseMap<size_t, LLVM::LLVMFuncOp> launchers;
   DenseMap<StringAttr, int64_t> globalOffsets;
   /// The requirements of the current entry that have been generated.
   int64_t numRequirements = 0;

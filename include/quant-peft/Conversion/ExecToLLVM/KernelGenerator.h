@@ -66,6 +66,8 @@ Generated generateSort(const GeneratorContext &, exec::SortOp op);
 Generated generateTileRows(const GeneratorContext &, exec::TileRowsOp op);
 /// For a loop of insertions, which one thread runs as it is written.
 Generated generateUpdates(const GeneratorContext &, scf::ForOp loop);
+/// For an elementwise kernel with row values.
+Generated generateRows(const GeneratorContext &);
 /// For any other kernel.
 Generated generateLoops(const GeneratorContext &);
 

@@ -33,6 +33,12 @@ public:
   /// What `body` gives if `condition` holds, and otherwise `state`.
   Terms onlyIf(Term condition, ArrayRef<Term> state,
                function_ref<Terms()> body);
+  /// What one of two bodies gives, in the types of `models`.
+  Terms chooseAll(Term condition, ArrayRef<Term> models,
+                  function_ref<Terms()> thenBody,
+                  function_ref<Terms()> elseBody);
+  /// For the loop whose body this is.
+  void forbidUnrolling();
   /// `body` gives whether to run again, and then the next state.
   Terms repeat(ArrayRef<Term> state, function_ref<Terms(ArrayRef<Term>)> body);
 
@@ -68,14 +74,19 @@ public:
   enum class Atomic : uint8_t { Add, Exchange, Min, Max };
   /// On unsigned integers. Returns the old value.
   Term atomic(Atomic kind, Address address, Term value);
-  /// Orders this thread's accesses to memory as other blocks see them.
-  void fenceDevice();
+  /// Adds 1 to a word, and returns its old value. Whoever sees the new one also
+  /// sees all that this thread has seen.
+  Term countInOrder(Address counter);
+  void prefetchToL2(Address address);
   /// A load() of what another block wrote during this launch.
   Term loadFresh(Type element, int64_t lanes, Address from);
 
   /// Starts copying 16 bytes to shared memory, or zeros unless `isReal`, which
   /// may be null.
   void copyAsync(Address to, Address from, Term isReal = {});
+  /// How soon what a bulk copy reads leaves the L2 cache. Given to copyAsync(),
+  /// ptxas 13.0 makes an illegal instruction of it.
+  Term getCachePolicy(bool isReadOnce);
   /// Makes one group of the copies that this thread has started.
   void commitCopies();
   void waitForCopies(int64_t groupsLeft);
@@ -101,6 +112,8 @@ public:
   /// Inline PTX, for what NVVM has no op for. `$0` is the first result.
   Terms emitPtx(const Twine &text, const Twine &constraints, TypeRange results,
                 ValueRange operands, bool hasEffects = true);
+  /// The nearest `i32` to an `f32`, and 0 for NaN.
+  Term roundToInteger(Term value);
   Term approximateReciprocal(Term value);
   Term approximateExp(Term value);
 

@@ -17,6 +17,8 @@ struct ThreadState {
   /// A `DeviceStatus`, and the scratch memory that the launch asked for.
   Address status, workspace;
   Term launchNumber, block, thread;
+  /// The first of the status's counters that are this kernel's.
+  int64_t firstCounter = 0;
   /// Describes the grid's mapped tensor, if it has one.
   Address tensorMap = {};
 };
@@ -48,12 +50,15 @@ public:
   /// Counts this block as done with `counter`. Tells all its threads whether it
   /// is the last of `blocks`, and so can loadFresh() what the others stored.
   Term isLastToArrive(Term counter, Term blocks);
-  /// How many counters there are.
-  static const int64_t maxCounters;
+  /// The same for one thread, after a barrier with those that stored.
+  Term arrive(Term counter, Term blocks);
+  /// How many counters it has.
+  int64_t maxCounters = 0;
 
 private:
   Term emitUnpack(exec::UnpackOp op, ArrayRef<LaneIndex> position) override;
   void recordFailure(int64_t number) override;
+  bool runsInLockstep() const override { return true; }
   SmallVector<int64_t> getReductionWidths() const override { return {4, 1}; }
 
   CudaBuilder &b;

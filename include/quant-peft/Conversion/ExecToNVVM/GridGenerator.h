@@ -11,6 +11,8 @@
 
 namespace mlir::quant_peft {
 
+class TileChooser;
+
 /// A `format::DeviceTensor`, from which bulk copies take boxes.
 struct MappedTensor {
   Address data;
@@ -31,16 +33,27 @@ struct Grid {
   /// May be null.
   Term workspaceBytes = {};
 
-  // The rest is for chips with bulk copies.
+  /// What it takes beyond `sharedBytes` in this launch, or null.
+  Term moreSharedBytes = {};
+  /// If not 0, so many blocks are meant to share a processor, which limits
+  /// their registers.
+  int64_t blocksPerProcessor = 0;
+  /// Whether it lasts as long as its chain of loads, however many blocks fit.
+  bool waitsForLoads = false;
+  /// If set, it runs in place of the launch's prologue whenever it has blocks.
+  bool computesRows = false;
 
-  /// Neighbouring blocks that run together, and see each other's shared memory.
+  /// With bulk copies: neighbouring blocks that run together, and see each
+  /// other's shared memory.
   int64_t clusterSize = 1;
   std::optional<MappedTensor> mapped = {};
-  /// Runs while the launch before may still be at work, so it may read only
+  /// Comes first. The launch before may still be at work, so it may read only
   /// constants. A grid that has one admits the next launch itself.
   std::function<void()> start = {};
   /// Follows `start` in place of `emit` if an earlier check has failed.
   std::function<void()> cancel = {};
+
+  void onlyIf(Term condition) { blocks = condition.select(blocks, 0); }
 };
 using Grids = SmallVector<Grid, 1>;
 
@@ -52,6 +65,11 @@ struct GridContext {
   /// What the kernel returns, and where that goes.
   Value result;
   Address output;
+  TileChooser *tiles = nullptr;
+  /// The kernels of this launch that multiply the same rows, this one included.
+  ArrayRef<func::FuncOp> siblings = {};
+  /// The kernel that gives those rows, if a matmul may compute them itself.
+  const GridContext *prologue = nullptr;
 };
 
 } // namespace mlir::quant_peft
@@ -76,6 +94,11 @@ Grids planAttention(GridContext context, exec::AttentionOp op);
 Grids planGroups(GridContext context, exec::MapGroupsOp op);
 Grids planScatter(GridContext context, exec::ScatterOp op);
 Grids planHistogram(GridContext context, exec::HistogramOp op);
+/// For `exec.slab_rows`, and for an elementwise kernel with row values.
+Grids planRows(GridContext context);
+inline Grids planSlabRows(GridContext context, exec::SlabRowsOp) {
+  return planRows(context);
+}
 /// These two return nothing if `op` does not suit them.
 Grids planContraction(GridContext context, linalg::LinalgOp op);
 Grids planReduction(GridContext context, linalg::LinalgOp op);

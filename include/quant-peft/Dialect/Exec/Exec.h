@@ -71,8 +71,18 @@ inline constexpr StringLiteral inPlaceAttrName = "exec.in_place";
 /// On a call of a kernel: what will be the `checks` of its launch.
 inline constexpr StringLiteral checksAttrName = "exec.checks";
 
+/// On a call of a kernel: its launch will be `beside`, or a `prologue`.
+inline constexpr StringLiteral besideAttrName = "exec.beside",
+                               prologueAttrName = "exec.prologue";
+/// On an op in a kernel: it has one element for each row of the kernel's
+/// result, which is computed before the rest of that row.
+inline constexpr StringLiteral perRowAttrName = "exec.per_row";
+
 /// The assertions in `op`, in the order in which messages are listed.
 SmallVector<Operation *> findChecks(Operation *op);
+
+/// Whether wrong data can do no more than make the result of `kernel` wrong.
+bool isHarmless(Operation *kernel);
 
 /// The bytes that an element takes in a buffer. Integers narrower than a byte
 /// take a whole one: 0 or 1 for `i1`, sign-extended otherwise.

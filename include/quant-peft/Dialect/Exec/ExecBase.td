@@ -56,6 +56,9 @@ def Exec_DepthAttr : AttrDef<Exec_Dialect, "Depth"> {
     int64_t pad(int64_t count) const;
     int64_t getSlotsPerGroup() const { return pad(getGroup()); }
     int64_t getNumSlots() const;
+    /// The padding of `#exec.fragments`. A row is made of 16-byte pieces there.
+    int64_t getFragmentSlotsPerGroup() const;
+    int64_t getFragmentSlotsPerRow() const;
   }];
 }
 
@@ -192,6 +195,8 @@ def Exec_FragmentsAttr : AttrDef<Exec_Dialect, "Fragments", [Exec_PackedLayout]>
   let extraClassDeclaration = [{
     static constexpr int64_t width = 16, tileSlots = 16, halfSlots = 64, slabSlots = 128;
     static constexpr int64_t threads = 32, strings = 8;
+    /// What a slab takes of a row of activations, or of each of its three parts.
+    static constexpr int64_t rowBytesPerSlab = 2 * slabSlots;
 
     static bool canHold(SchemeAttr scheme, DepthAttr depth);
 
@@ -200,11 +205,12 @@ def Exec_FragmentsAttr : AttrDef<Exec_Dialect, "Fragments", [Exec_PackedLayout]>
     int64_t getCodeBias() const { return -getScheme().getMinCode(); }
     bool hasOneGroup() const { return getDepth().getNumGroups() == 1; }
     bool hasScalesAtEnd() const { return hasOneGroup() && !getScheme().hasOffsets(); }
-    int64_t getSlotsPerGroup() const;
+    int64_t getSlotsPerGroup() const { return getDepth().getFragmentSlotsPerGroup(); }
     int64_t getSlotsPerSegment() const;
-    /// The slots in a row of activations, which is made of 16-byte pieces.
-    int64_t getSlotsPerRow() const;
+    int64_t getSlotsPerRow() const { return getDepth().getFragmentSlotsPerRow(); }
     int64_t getNumSlabs() const;
+    /// Whether the integer tensor cores can multiply these codes by int8 rows.
+    bool takesBytes() const;
     int64_t getPanelsPerBatch() const;
 
     /// The bytes of a record's codes, of 16 scales with their offsets, of those

@@ -54,6 +54,18 @@ def Exec_TileRowsOp : Exec_PackedOp<"tile_rows",
   let arguments = (ins RankedTensorOf<[F32]>:$input, Exec_TilesAttr:$tiles);
 }
 
+def Exec_SlabRowsOp : Exec_PackedOp<"slab_rows",
+    [Exec_KernelOp<["getRead", "getExtentSource"]>]> {
+  let summary = "Lays out activations for tensor cores";
+  let description = [{
+    The last axis of the input is the depth. It becomes a row of a matmul by
+    fragments, with zeros in the slots that pad its groups. The result's type
+    says which of the forms of `exec.matmul` that row has. Values are rounded to
+    it, except that three `bf16` hold an `f32` exactly.
+  }];
+  let arguments = (ins RankedTensorOf<[F16, BF16, F32]>:$input, Exec_DepthAttr:$depth);
+}
+
 def Exec_MatmulOp : Exec_PackedOp<"matmul",
     [Exec_KernelOp<["getPlacement", "getRead", "getExtentSource", "getCost", "namesLayer"]>]> {
   let summary = "Multiplies activations by packed weights";
@@ -62,7 +74,9 @@ def Exec_MatmulOp : Exec_PackedOp<"matmul",
     columns.
 
     With `#exec.panels` the rows are `tiles`. With `#exec.fragments` each is a
-    16-bit float per slot, or three such rows on end whose sum is meant.
+    16-bit float per slot, or three such rows on end whose sum is meant, or 256
+    bytes per slab. Those start with 128 int8 codes, and the `f32` step of each
+    32 follows. In each tile, byte `4 * t + i` has slot `2 * t + i / 2 + i % 2 * 8`.
 
     If `transposed`, the rows run along the panels' columns and the result along
     their depth, as for the gradient of a layer's input.
@@ -76,6 +90,9 @@ def Exec_MatmulOp : Exec_PackedOp<"matmul",
   let extraClassDeclaration = [{
     /// `panels`, or if they are transposed, floats of the shape that they stand for.
     PackedLayout getRightOperand();
+    /// Whether `op` multiplies the same rows to a result of the same shape, so
+    /// that one kernel can take both block by block.
+    bool isTwinOf(Operation *op);
   }];
 }
 
@@ -297,14 +314,23 @@ def Exec_LaunchOp : Exec_Op<"launch",
 
     `checks` has a message for each `cf.assert` in the kernel. If one fails, the
     entry ends there and reports it.
+
+    A launch that is `beside` the one before does not depend on it, and the two
+    may run as one. A `prologue` gives the rows of the matmuls that follow in
+    this way, and nothing else reads those, so they need not be stored.
   }];
   let arguments = (ins FlatSymbolRefAttr:$kernel, Variadic<Exec_BufferType>:$inputs,
                        Exec_BufferType:$output, Variadic<Index>:$extents,
-                       OptionalAttr<StrArrayAttr>:$checks);
+                       OptionalAttr<StrArrayAttr>:$checks, UnitAttr:$beside, UnitAttr:$prologue);
   let assemblyFormat = [{
-    $kernel `(` $inputs `)` `->` $output (`extents` `[` $extents^ `]`)?
+    (`beside` $beside^)? (`prologue` $prologue^)? $kernel `(` $inputs `)` `->` $output (`extents` `[` $extents^ `]`)?
     (`checks` $checks^)? attr-dict
   }];
+  let extraClassDeclaration = [{
+    /// The launch before this one in its block, or null.
+    LaunchOp getEarlier();
+  }];
+  let hasVerifier = 1;
 }
 
 #endif // QUANT_PEFT_DIALECT_EXEC_EXECOPS_TD

@@ -32,6 +32,9 @@ struct OperandRead {
   /// of the result, which may then replace the operand.
   bool precedesWrites = false;
 
+  /// Whether the kernel takes the operand row by row, and so can first compute
+  /// what a row shares. The rows are all axes of the result but the last.
+  bool goesByRows = false;
   /// How much of the operand a profile counts.
   enum Demand : uint8_t { All, LikeResult, None } demand = All;
 

@@ -11,9 +11,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from quant_peft.errors import CompileError
+from quant_peft.errors import CompileError, Error
 from quant_peft.support.paths import find_built
 from quant_peft.support.progress import OnProgress
+from quant_peft.support.tiles import find_chip, locate_tiles
 from quant_peft.tensors.dlpack import to_numpy
 from quant_peft.tensors.saving import save_weights
 from quant_peft.tensors.trees import flatten
@@ -131,6 +132,9 @@ def compile_files(
     lists = {"weights": weights, "rule": rules, "candidate": candidates}
     switches = {"damage": damage, "logits": logits}
     command = [str(find_built("bin/quant-peft-compile")), *flags]
+    tiles = locate_tiles(chip) if (chip := find_chip(flags)) else None
+    if tiles and tiles.is_file():
+        command.append(f"--tiles={tiles}")
     for name, value in values.items():
         if value is not None:
             text = os.fspath(value) if isinstance(value, os.PathLike) else value
@@ -147,7 +151,12 @@ def compile_files(
         command += [f"--calibration={path}" for path in _as_list(calibration)]
         report = Path(scratch) / "report.json"
         command += [f"--report={report}", *map(os.path.abspath, _as_list(models))]
-        printed, diagnostics = _run(command, on_progress)
+        try:
+            printed, diagnostics = _run(command, on_progress)
+        except CompileError as error:
+            if tiles and str(tiles) in str(error):
+                raise Error(f"the tuned tiles in {tiles} are damaged; delete that file") from error
+            raise
         if diagnostics:
             warnings.warn(diagnostics, stacklevel=2)
         if verbose:

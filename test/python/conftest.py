@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import quant_peft
-from helpers.environment import EMULATOR
+from helpers.environment import EMULATOR, emulate
 from helpers.handwritten import as_list, assert_same_bits
 from helpers.tracing import load_ops_once
 
@@ -52,7 +52,10 @@ def build(tmp_path, request):
             flags = [flag for flag in options.get("flags", []) if not flag.startswith("--cpu")]
             options["flags"] = [*flags, "--target=cuda", f"--gpu={chip}"]
         report = quant_peft.compile_files(model, output, weights=stored, **options)
-        loaded = quant_peft.load(output, threads)
+        with pytest.MonkeyPatch.context() as patch:
+            if chip:
+                emulate(patch, chip)
+            loaded = quant_peft.load(output, threads)
         loaded.report, loaded.path = report, output
         return loaded
 

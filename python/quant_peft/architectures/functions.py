@@ -105,7 +105,8 @@ class Architecture:
 
     def export_step(self, cache_type: str = "f32", metadata: str = "") -> str:
         """The MLIR of a function for any number of sequences, tokens and pages."""
-        model, dtype = self._model, torch.float16 if cache_type == "f16" else torch.float32
+        model = self._model
+        dtype = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[cache_type]
         with _naming_the_architecture(*self._identity):
             step, found = _survey(model)
             layers = [

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import NoReturn
 
 from quant_peft.language.default_scheme import RULE
-from quant_peft.language.options import METHODS, TABLE, CompileOptions
+from quant_peft.language.options import CACHE_TYPES, METHODS, TABLE, CompileOptions
 
-DEFAULT_ACTIVATIONS = "int8 on a CPU, float on a GPU"
+DEFAULT_ACTIVATIONS = "int8 on a CPU, and on a GPU the checkpoint's type"
 
 
 class Parser(argparse.ArgumentParser):
@@ -141,9 +141,9 @@ def add_compile_options(
     add_target(group, default_activations)
     group.add_argument(
         "--cache-type",
-        choices=["f32", "f16"],
-        default=CompileOptions().cache_type,
-        help="of the keys and values that generating stores (default: %(default)s)",
+        choices=CACHE_TYPES,
+        help="of the keys and values that generating stores "
+        "(default: f32 on a CPU, and on a GPU the checkpoint's type)",
     )
     group.add_argument("--context", type=int, metavar="N", help=context)
 

@@ -19,6 +19,7 @@ from quant_peft.cli import (
     import_command,
     inspect_command,
     merge_command,
+    tune_command,
 )
 from quant_peft.cli.arguments import Parser
 from quant_peft.cli.interruption import interruptible
@@ -35,6 +36,7 @@ _COMMANDS = {
     "import": import_command,
     "inspect": inspect_command,
     "merge": merge_command,
+    "tune": tune_command,
 }
 
 

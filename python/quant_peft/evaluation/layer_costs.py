@@ -61,18 +61,28 @@ def measure_damage(
     return {(row["layer"], row["weight"]): row.get("damage") for row in report["layers"]}
 
 
+def _list_layers(name: str) -> list[str]:
+    """Of a launch such as `attention/q+k+v`."""
+    first, *others = name.split("+")
+    folder = first[: first.rfind("/") + 1]
+    return [first, *others, *(folder + other for other in others if folder)]
+
+
 def list_costs(
     report: Mapping[str, Any], launches: Sequence[Launch], damage: Damage
 ) -> list[LayerCost]:
     """A row for each matrix in the compiler's `report`, and one for each other kind of kernel."""
     rows = [row for row in report["layers"] if row["kind"] != "other" or len(row["shape"]) > 1]
     uses = Counter(row["layer"] for row in rows)
+    sizes = {row["layer"]: max(math.prod(row["shape"]), 1) for row in rows}
     seconds: defaultdict[str, float] = defaultdict(float)
     others: defaultdict[str, float] = defaultdict(float)
     for launch in launches:
-        if launch.layer in uses:
-            seconds[launch.layer] += launch.seconds / uses[launch.layer]
-        else:
+        names = [launch.layer] if launch.layer in uses else _list_layers(launch.layer)
+        shares = {name: sizes[name] for name in names if name in uses}
+        for name, size in shares.items():
+            seconds[name] += launch.seconds * size / sum(shares.values()) / uses[name]
+        if not shares:
             others[launch.kind] += launch.seconds
 
     costs = []

@@ -23,6 +23,15 @@ from quant_peft.support import cache
 from quant_peft.support.progress import announcing
 
 
+def describe_compilation(checkpoint: Checkpoint, options: CompileOptions) -> dict[str, Any]:
+    """The arguments of `compile_files` for the layers of a `Decoder`, rounded to the nearest."""
+    options = settle_options(checkpoint, options)
+    options.check()
+    graph = export_step(checkpoint, options.cache_type)
+    arguments = options.to_arguments(graph.details["table_layers"], checkpoint.is_quantized)
+    return {"models": graph.path, "weights": checkpoint.weight_files, **arguments}
+
+
 def _compile(
     checkpoint: Checkpoint, options: CompileOptions, adapter: Adapter | None, output: Path
 ) -> dict[str, Any]:

@@ -1,10 +1,11 @@
-"""The scheme of a language model for which none is named."""
+"""The scheme and the types of a language model for which none are named."""
 
 import dataclasses
 import math
+from collections import Counter
 
 from quant_peft.checkpoints.checkpoint import Checkpoint
-from quant_peft.language.options import CompileOptions
+from quant_peft.language.options import CACHE_TYPES, CompileOptions
 from quant_peft.support.progress import LOG
 
 FOUR_BITS, SIX_BITS, EIGHT_BITS = "q4_0", "q6_k", "q8_0"
@@ -32,3 +33,16 @@ def choose_scheme(
     note = "Scheme: %s, because %s has %s weights, and %s (--quantize %s)"
     LOG.info(note, scheme, checkpoint.name, f"{weights:,}", reason, other)
     return dataclasses.replace(options, quantize=scheme)
+
+
+def choose_types(checkpoint: Checkpoint, options: CompileOptions) -> CompileOptions:
+    """On a GPU, a model in 16 bits computes in the type that it was made for."""
+    counts: Counter[str] = Counter(f32=0)
+    for tensor in checkpoint.list_tensors().values() if options.gpu else ():
+        if (name := tensor.dtype.lower()) in CACHE_TYPES:
+            counts[name] += math.prod(tensor.shape)
+    if (own := max(counts, key=counts.__getitem__)) == "f32":
+        return options
+    return dataclasses.replace(
+        options, activations=options.activations or own, cache_type=options.cache_type or own
+    )

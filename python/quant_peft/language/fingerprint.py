@@ -14,6 +14,7 @@ from quant_peft.language.options import CompileOptions
 from quant_peft.query.schemes import PLUGINS_VARIABLE, list_plugins
 from quant_peft.support.files import stamp_file
 from quant_peft.support.paths import PACKAGE, find_built
+from quant_peft.support.tiles import locate_tiles
 
 _CPU_FIELDS = {"vendor_id", "cpu family", "model", "flags", "CPU part", "Features"}
 
@@ -39,11 +40,12 @@ def _describe_host() -> list[str]:
     return [line for line in first_cpu.splitlines() if line.split(":")[0].strip() in _CPU_FIELDS]
 
 
-def _describe_cuda() -> list[object]:
+def _describe_cuda(chip: str) -> list[object]:
     """The compiler takes libdevice and ptxas from the CUDA Toolkit."""
     home = os.environ.get("CUDA_HOME")
     found = shutil.which("ptxas", path=f"{home}/bin" if home else None)
-    return [home, found and stamp_file(Path(found))]
+    tiles = locate_tiles(chip)
+    return [home, found and stamp_file(Path(found)), tiles.is_file() and digest_file(tiles)]
 
 
 def _describe_plugins() -> list[object]:
@@ -90,5 +92,5 @@ def fingerprint(checkpoint: Checkpoint, options: CompileOptions, *more: object) 
         more,
         _describe_tracer(),
         platform.machine(),
-        _describe_cuda() if options.gpu else _describe_host(),
+        _describe_cuda(options.gpu) if options.gpu else _describe_host(),
     )

@@ -42,10 +42,10 @@ def _find_or_trace(checkpoint: Checkpoint, *request: Any) -> cache.CacheEntry:
     return cache.find_or_fill(fingerprint_graph(*model, *request), write, ".mlir")
 
 
-def export_step(checkpoint: Checkpoint, cache_type: str = "f32") -> cache.CacheEntry:
+def export_step(checkpoint: Checkpoint, cache_type: str | None = None) -> cache.CacheEntry:
     """The MLIR of the function that a `Decoder` calls."""
     metadata = Limits.of_checkpoint(checkpoint).to_metadata()
-    return _find_or_trace(checkpoint, "export_step", cache_type, metadata)
+    return _find_or_trace(checkpoint, "export_step", cache_type or "f32", metadata)
 
 
 def export_pass(checkpoint: Checkpoint, context: int, in_f32: bool = False) -> cache.CacheEntry:

@@ -16,6 +16,7 @@ METHODS = "rtn", "mse", "gptq", "best"
 MIXES = {"q4_k_m": "q4_k", "q5_k_m": "q5_k"}
 """llama.cpp's choices of a type for each layer, with the type that most of them get."""
 TABLE = "int8"
+CACHE_TYPES = "f32", "f16", "bf16"
 
 
 @dataclass(frozen=True)
@@ -28,12 +29,13 @@ class CompileOptions:
     rules: Sequence[str] = ()
     """Each is PATTERN=SCHEME. They come before `table` and `quantize`."""
     activations: str | None = None
-    """By default int8 on a CPU and float on a GPU."""
+    """By default int8 on a CPU, and on a GPU the type of the checkpoint."""
     gpu: str | None = None
     cpu: str | None = None
     """By default the host's."""
-    cache_type: str = "f32"
-    """Of stored keys and values. With f16, a long context is read in half the time."""
+    cache_type: str | None = None
+    """Of stored keys and values: by default f32 on a CPU, and on a GPU the type of the checkpoint.
+    In 16 bits, a long context is read in half the time."""
     sequences: int = 1
     """How many are decoded at once, for one reading of the weights."""
     method: str = "rtn"
@@ -92,6 +94,7 @@ class CompileOptions:
             else self.table or (None if chooses_table else TABLE),
             rules=rules,
             activations="float" if self.is_float else activations,
+            cache_type=self.cache_type or "f32",
             cpu=self.cpu or (None if self.gpu else "host"),
             calibration=None if self.calibration is None else os.fspath(self.calibration),
             budget=self._resolve_budget(),
@@ -158,8 +161,8 @@ class CompileOptions:
     def check(self) -> None:
         """Lets the compiler refuse a misspelt option now, and not after a slow export."""
         options = self.resolve()
-        if options.cache_type not in ("f32", "f16"):
-            raise ValueError(f"the cache holds f32 or f16, not '{options.cache_type}'")
+        if options.cache_type not in CACHE_TYPES:
+            raise ValueError(f"the cache holds f32, f16 or bf16, not '{options.cache_type}'")
         options._check_method()
         flags = tuple(options.to_arguments()["flags"])
         for scheme in options.list_schemes() or ["none"]:

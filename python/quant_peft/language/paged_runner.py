@@ -10,17 +10,18 @@ from quant_peft.language.pages import PagePool, PageTable
 from quant_peft.runtime.device import DeviceArray
 from quant_peft.runtime.model import BoundCall, Model
 
+_CPU_WINDOW, _GPU_WINDOW = 256, 2048
+"""The tokens of a call. More would leave a CPU's caches, and fewer would leave a GPU idle."""
 _KEPT_CALLS = 4
 _TABLE_STEP = 8
 """Tables are padded to a multiple of so many pages, so that a call's shapes seldom change."""
 
 
 class PagedRunner:
-    window = 256
-
     def __init__(self, model: Model, adapters: Mapping[str, DeviceArray], limits: Limits) -> None:
         self._function, self._adapters = model["main"], adapters
         self.context, self.sequences = limits.context, limits.sequences
+        self.window = _GPU_WINDOW if model.target == "cuda" else _CPU_WINDOW
         inputs = {each.name: each for each in self._function.inputs}
         self.vocabulary = self._function.results[0].shape[1]
         self._is_batched = inputs["tokens"].shape[0] != 1

@@ -9,7 +9,8 @@ import numpy as np
 from quant_peft.runtime.device import DeviceArray
 from quant_peft.runtime.model import Model, Parameter
 
-_FEWEST_PAGES = 4
+_FEWEST_PAGES = {"cpu": 4, "cuda": 32}
+"""That a pool grows by. On a GPU, growing takes as long as some tokens do."""
 
 
 @dataclass
@@ -43,10 +44,13 @@ class PagePool:
     def _grow(self, capacity: int) -> None:
         for layer in self._layers:
             heads, _, *page = layer.shape
-            values = np.zeros((heads, capacity, *page), layer.dtype)
-            if self.capacity:
-                values[:, : self.capacity] = self.arrays[layer.name].read()[:, : self.capacity]
-            self.arrays[layer.name] = self._model.upload(values)
+            grown = DeviceArray(self._model, (heads, capacity, *page), layer.dtype)
+            # A masked value is multiplied by zero, so it must be a number.
+            fresh = self._model.upload(np.zeros((capacity - self.capacity, *page), layer.dtype))
+            for head in range(heads):
+                kept = [self.arrays[layer.name].get_part(head)] if self.capacity else []
+                grown.get_part(head).fill_from([*kept, fresh])
+            self.arrays[layer.name] = grown
         self._free += range(self.capacity, capacity)
         self.capacity = capacity
 
@@ -65,7 +69,8 @@ class PagePool:
         table.dropped += unseen
         if (lacking := missing - len(self._free)) > 0:
             # Small steps waste little memory, and a copy costs no more than a token's attention.
-            self._grow(self.capacity + max(lacking, self.capacity // 4, _FEWEST_PAGES))
+            fewest = _FEWEST_PAGES.get(self._model.target, 1)
+            self._grow(self.capacity + max(lacking, self.capacity // 4, fewest))
         table.pages += [heapq.heappop(self._free) for _ in range(missing)]
         return True
 

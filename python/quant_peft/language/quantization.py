@@ -15,7 +15,7 @@ from quant_peft.checkpoints.calibration import (
 )
 from quant_peft.checkpoints.checkpoint import Checkpoint
 from quant_peft.compiler import compile_files
-from quant_peft.language.default_scheme import FOUR_BITS, choose_scheme
+from quant_peft.language.default_scheme import FOUR_BITS, choose_scheme, choose_types
 from quant_peft.language.fingerprint import digest_file, fingerprint_weights
 from quant_peft.language.ggml_types import expand_mix
 from quant_peft.language.graphs import export_pass, export_step, list_layers
@@ -139,7 +139,7 @@ def settle_options(
     if options.calibration is not None and not options.needs_calibration:
         cause = "only a method and a budget use it"
         warnings.warn(f"the calibration text is not read: {cause}", stacklevel=2)
-    options = choose_scheme(checkpoint, options)
+    options = choose_types(checkpoint, choose_scheme(checkpoint, options))
     if options.budget is not None:
         options = _spend_budget(checkpoint, options, whole_blocks)
     if checkpoint.is_quantized:

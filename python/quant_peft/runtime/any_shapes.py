@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from quant_peft.runtime import capi
+from quant_peft.runtime.calls import find_gpu, get_stream
 from quant_peft.runtime.model import Function, declare_tensors
 
 
@@ -19,8 +20,9 @@ class ShapeCaller:
 
     def try_call(self, inputs: Sequence[Any]) -> list[Any] | None:
         """None if the function does not take these shapes. Types and ranks must be right."""
-        inputs = [each.cpu().resolve_neg().contiguous() for each in inputs]
         library, model, native = capi.library(), self._function._model, self._function._native
+        gpu = find_gpu(inputs) if model.target == "cuda" else None
+        inputs = [(each if gpu else each.cpu()).resolve_neg().contiguous() for each in inputs]
         with model._lock:
             for (slot, extents), tensor in zip(self._inputs, inputs, strict=True):
                 slot.data = tensor.data_ptr()
@@ -30,8 +32,14 @@ class ShapeCaller:
                 return None
             results = []
             for (slot, extents), dtype in zip(self._results, self._dtypes, strict=True):
-                results.append(self._torch.empty(extents[: slot.rank], dtype=dtype, device="cpu"))
+                shape = extents[: slot.rank]
+                results.append(self._torch.empty(shape, dtype=dtype, device=gpu or "cpu"))
                 slot.data = results[-1].data_ptr()
-            if library.qpf_call(model._context, native, *self._tensors):
+            call = model._context, native, *self._tensors
+            if (
+                library.qpf_call_on_stream(*call, get_stream(gpu))
+                if gpu
+                else library.qpf_call(*call)
+            ):
                 raise capi.last_error()
         return results

@@ -23,6 +23,15 @@ def spell_type(dtype: Any, shape: Sequence[int]) -> str:
     return f"{str(dtype).removeprefix('torch.')}[{extents}]"
 
 
+def find_gpu(inputs: Sequence[Any]) -> Any:
+    """The device of the first of PyTorch's CUDA tensors, or None."""
+    return next((value.device for value in inputs if getattr(value, "is_cuda", False)), None)
+
+
+def get_stream(device: Any) -> int:
+    return sys.modules["torch"].cuda.current_stream(device).cuda_stream
+
+
 class Caller:
     def __init__(self, function: Function, signature: Signature, key: int) -> None:
         """`key` stands for the function in the programs of XLA and PyTorch."""
@@ -36,9 +45,10 @@ class Caller:
         self._native = function._model._context, ctypes.pointer(function._native), *self._tensors
         self._lock = capi.make_lock()
         self._call_native = capi.library().qpf_call
+        self._is_on_gpu = function._model.target == "cuda"
         self._xla: XlaCall | None = None
-        self._host_sharding: object = None
-        """Of the last JAX array seen on one CPU device: to ask for the device is slow."""
+        self._usable_sharding: object = None
+        """Of the last JAX array that XLA could pass as it is: to ask for the device is slow."""
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """The results belong to the framework of the first input that is not NumPy's."""
@@ -62,11 +72,15 @@ class Caller:
             f"but the model was compiled for {spell_type(wanted.dtype, wanted.shape)}"
         )
 
-    def _run(self, addresses: Sequence[int]) -> None:
+    def _run(self, addresses: Sequence[int], stream: int | None = None) -> None:
         with self._lock:
             for slot, address in zip(self._slots, addresses, strict=True):
                 slot.data = address
-            if self._call_native(*self._native):
+            if (
+                self._call_native(*self._native)
+                if stream is None
+                else capi.library().qpf_call_on_stream(*self._native, stream)
+            ):
                 raise capi.last_error()
 
     def _narrow(self, number: int, value: Any) -> Any:
@@ -105,7 +119,7 @@ class Caller:
         return [[(p.shape, getattr(sys.modules["torch"], p.dtype.name)) for p in s] for s in sides]
 
     @cached_property
-    def _torch_allocators(self) -> list[Callable[[], Any]]:
+    def _torch_allocators(self) -> list[Callable[..., Any]]:
         torch = sys.modules["torch"]
         empty = partial(torch.empty, device=torch.device("cpu"))
         # PyTorch parses separate extents twice as fast as a tuple.
@@ -134,8 +148,25 @@ class Caller:
         ]
         return [make_readable(result) for result in call_as_op(self, tensors)]
 
+    def _call_torch_on_gpu(self, inputs: Sequence[Any], gpu: Any, device: Any) -> list[Any]:
+        """PyTorch reuses the memory of a copy only for later work on the same stream."""
+        kept, addresses = [], []
+        for number, value in enumerate(inputs):
+            wanted = self.torch_types[0][number]
+            if getattr(value, "is_cuda", False) and (value.shape, value.dtype) == wanted:
+                kept.append(value.resolve_neg().contiguous())
+                addresses.append(kept[-1].data_ptr())
+            else:
+                kept.append(self._take_array(number, value))
+                addresses.append(kept[-1].ctypes.data)
+        results = [allocate(device=device) for allocate in self._torch_allocators]
+        self._run(addresses + [result.data_ptr() for result in results], get_stream(gpu))
+        return results
+
     def call_torch(self, inputs: Sequence[Any], device: Any) -> list[Any]:
         """Autograd does not see this call."""
+        if self._is_on_gpu and (gpu := find_gpu(inputs)):
+            return self._call_torch_on_gpu(inputs, gpu, device)
         torch = sys.modules["torch"]
         kept, addresses = [], []
         for number, value in enumerate(inputs):
@@ -161,6 +192,14 @@ class Caller:
             self._xla = self._xla or XlaCall(self.function, self.key)
             return self._xla
 
+    def _share_a_platform(self, inputs: Sequence[Any], jax: Any) -> bool:
+        platforms = {
+            getattr(value.device, "platform", None)
+            for value in inputs
+            if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer)
+        }
+        return platforms == {"cpu"} or (platforms == {"gpu"} and self._is_on_gpu)
+
     def _call_jax(self, inputs: Sequence[Any], jax: Any) -> Sequence[Any]:
         arrays, is_traced, is_local = [], False, True
         for number, (value, wanted) in enumerate(zip(inputs, self.function.inputs, strict=True)):
@@ -171,11 +210,9 @@ class Caller:
                 raise self._refuse(number, value)
             elif isinstance(value, jax.core.Tracer):
                 is_traced = True
-            elif value.sharding is not self._host_sharding:
-                if getattr(value.device, "platform", None) == "cpu":
-                    self._host_sharding = value.sharding
-                else:
-                    is_local = False
+            elif value.sharding is not self._usable_sharding:
+                is_local = self._share_a_platform(inputs, jax)
+                self._usable_sharding = value.sharding if is_local else None
             arrays.append(value)
         if is_traced or is_local:
             xla = self._xla or self._register_with_xla()

@@ -53,6 +53,7 @@ class Launch(ctypes.Structure):
         ("cycles", c_uint64),
         ("start_seconds", c_double),
         ("end_seconds", c_double),
+        ("is_parallel", c_uint64),
     )
 
 
@@ -79,6 +80,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "qpf_device_copy": (c_int, c_void_p, c_void_p, c_void_p, c_size_t),
     "qpf_infer_results": (c_int, POINTER(Function), POINTER(Tensor), POINTER(Tensor)),
     "qpf_call": (c_int, c_void_p, POINTER(Function), POINTER(Tensor), POINTER(Tensor)),
+    "qpf_call_on_stream": (c_int, c_void_p, POINTER(Function), *[POINTER(Tensor)] * 2, c_void_p),
     "qpf_default_threads": (c_int,),
     "qpf_set_interrupt_check": (None, _InterruptCheck),
     "qpf_context_profile": (c_int, c_void_p, LaunchReport, c_void_p),

@@ -3,6 +3,7 @@
 import copy
 import math
 import weakref
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -58,6 +59,16 @@ class DeviceArray:
         array = np.empty(self.shape, self.dtype)
         self._copy(array.ctypes.data, self.address)
         return array
+
+    def fill_from(self, parts: "Sequence[DeviceArray]") -> None:
+        """Takes the bytes of these arrays of the same model, one after another."""
+        is_foreign = any(part._handles is not self._handles for part in parts)
+        if is_foreign or sum(part.nbytes for part in parts) != self.nbytes:
+            raise Error(f"cannot fill {self!r} from {parts!r}")
+        address = self.address
+        for part in parts:
+            part._copy(address, part.address)
+            address += part.nbytes
 
     def get_part(self, index: int) -> "DeviceArray":
         """A view of the elements with this index on the first axis."""

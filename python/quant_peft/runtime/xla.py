@@ -14,6 +14,7 @@ from quant_peft.runtime.model import Function
 _TARGET = "quant_peft"
 
 jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(capi.library().qpf_xla_handler), "cpu")
+jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(capi.library().qpf_xla_cuda_handler), "CUDA")
 
 
 def _withdraw(key: int, handles: capi.Handles) -> None:

@@ -12,6 +12,8 @@ MODELS = ROOT / "test/models"
 WIKITEXT = ROOT.parent / "shared/data"
 
 CHIPS = ["sm_80", "sm_90a"]
+"""One for each way of feeding a matmul."""
+ALL_CHIPS = [*CHIPS, "sm_86", "sm_89", "sm_120"]
 CPU_FLAGS = set(Path("/proc/cpuinfo").read_text().split())
 OTHER_CPUS = [
     name
@@ -20,6 +22,11 @@ OTHER_CPUS = [
 ] or ["generic"]
 """One for each further kind of kernel that this machine can run."""
 EMULATOR = BUILD / "test/libQuantPeftEmulator.so"
+
+
+def emulate(patch, chip):
+    """`patch` is a MonkeyPatch."""
+    patch.setenv("QUANT_PEFT_EMULATED_CHIP", chip.strip("sm_a"))
 
 
 def run_tool(name, *arguments):

@@ -3,7 +3,7 @@
 import pytest
 from safetensors.numpy import load_file
 
-from helpers.environment import CHIPS, MODELS, run_tool
+from helpers.environment import ALL_CHIPS, MODELS, emulate, run_tool
 from helpers.reference import assert_close
 
 NAMES = sorted(path.name for path in MODELS.iterdir() if path.is_dir())
@@ -43,9 +43,10 @@ def test_float(tmp_path, name, file):
     check(run_model(tmp_path, name, file=file), name)
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+@pytest.mark.parametrize("chip", ALL_CHIPS)
 @pytest.mark.parametrize("name", NAMES)
-def test_float_on_a_gpu(tmp_path, name, chip):
+def test_float_on_a_gpu(tmp_path, monkeypatch, name, chip):
+    emulate(monkeypatch, chip)
     check(run_model(tmp_path, name, "--target=cuda", f"--gpu={chip}"), name)
 
 

@@ -27,9 +27,11 @@ __attribute__((constructor)) static void load(void) {
     sleep(3);
 }
 
-int cuGraphLaunch(void *graph, void *stream) {
+/// Stands in for what starts a call's work.
+static int launch(const char *name, int counts, void *first, void *second,
+                  void *third) {
   static int launches, isSpoiled;
-  if (++launches == atoi(getenv("TROUBLE_LAUNCH")) &&
+  if (counts && ++launches == atoi(getenv("TROUBLE_LAUNCH")) &&
       fopen(getenv("TROUBLE_MARK"), "wx")) {
     if (isTrouble("skip"))
       return 0;
@@ -39,7 +41,18 @@ int cuGraphLaunch(void *graph, void *stream) {
       pause();
     isSpoiled = 1;
   }
-  int (*launch)(void *, void *) =
-      dlsym(dlopen(EMULATOR, RTLD_NOW), "cuGraphLaunch");
-  return isSpoiled ? LaunchFailed : launch(graph, stream);
+  int (*real)(void *, void *, void *, void *) =
+      dlsym(dlopen(EMULATOR, RTLD_NOW), name);
+  return isSpoiled ? LaunchFailed : real(first, second, third, NULL);
+}
+
+int cuGraphLaunch(void *graph, void *stream) {
+  return launch("cuGraphLaunch", 1, graph, stream, NULL);
+}
+
+/// A skip is meant for a whole call that repeats.
+int cuLaunchKernelEx(void *config, void *kernel, void **arguments,
+                     void **extra) {
+  return launch("cuLaunchKernelEx", !isTrouble("skip"), config, kernel,
+                (void *)arguments);
 }

@@ -10,26 +10,48 @@ import pytest
 
 import quant_peft
 from helpers.attention import write as write_attention
-from helpers.environment import CHIPS, MODELS
+from helpers.environment import ALL_CHIPS, CHIPS, MODELS
 from helpers.handwritten import BF16, F16, F32, main, tensor
 
+each_chip = pytest.mark.parametrize(
+    "chip",
+    [pytest.param(chip, marks=[pytest.mark.full] * (chip not in CHIPS)) for chip in ALL_CHIPS],
+)
+PROCESSORS = {
+    "sm_80": (108, 164, 2048),
+    "sm_86": (82, 100, 1536),
+    "sm_89": (128, 100, 1536),
+    "sm_90a": (132, 228, 2048),
+    "sm_120": (170, 100, 1536),
+}
+"""From NVIDIA's data sheets: how many, and the KiB of shared memory and the threads of each."""
+H100_CLUSTERS = {
+    1: [132, 132, 117, 120, 110, 102, 105, 120],
+    2: [264, 264, 237, 248, 235, 234, 224, 240],
+    3: [396, 396, 372, 368, 345, 372, 329, 360],
+    4: [528, 528, 489, 496, 470, 474, 483, 496],
+}
+"""From cuOccupancyMaxActiveClusters: resident blocks, by blocks per processor and cluster size."""
 
-def assemble(tmp_path, text, chip, *flags):
+
+def assemble(tmp_path, text, chip, *flags, **options):
     """The names of the kernels, none of which may spill or draw a warning."""
     source, ptx = tmp_path / "m.mlir", tmp_path / "m.ptx"
     source.write_text(text)
-    quant_peft.compile_files(source, ptx, flags=["-S", "--target=cuda", f"--gpu={chip}", *flags])
+    flags = ["-S", "--target=cuda", f"--gpu={chip}", *flags]
+    quant_peft.compile_files(source, ptx, flags=flags, **options)
     command = [Path(os.environ["CUDA_HOME"]) / "bin/ptxas", "-v", "-arch", chip, ptx]
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0 and not re.search("warning|Performance Loss", done.stderr), (
         done.stderr
     )
+    (tmp_path / "ptxas.log").write_text(done.stderr)
     reports = re.findall(r"for (\w+?)_\d+_\d+\n.* (\d+) bytes spill stores", done.stderr)
     assert [report for report in reports if report[1] != "0"] == []
     return {name for name, _ in reports}
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+@each_chip
 @pytest.mark.parametrize(
     ("scheme", "dtype"),
     [
@@ -38,6 +60,7 @@ def assemble(tmp_path, text, chip, *flags):
         ("int8", BF16),
         ("int4", F32),
         ("q4_k", F16),
+        ("q4_0", "int8"),
         *(
             pytest.param(scheme, dtype, marks=pytest.mark.full)
             for scheme, dtype in [
@@ -55,14 +78,49 @@ def assemble(tmp_path, text, chip, *flags):
 )
 @pytest.mark.parametrize("rows", ["?", 2048])
 def test_matmuls(tmp_path, chip, scheme, dtype, rows):
-    x, w, y = (tensor(shape, dtype) for shape in [(rows, 4096), (4096, 14336), (rows, 14336)])
+    activations, dtype = (dtype, F32) if isinstance(dtype, str) else ("float", dtype)
+    text = write_layer(rows, 4096, 14336, dtype)
+    kernels = assemble(tmp_path, text, chip, quantize=scheme, activations=activations)
+    assert f"matmul_{'wg' * ((chip, activations) == ('sm_90a', 'float'))}mma" in kernels
+
+
+@each_chip
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"),
+    [(1, 2048, 3072), (1, 14336, 4096), (16, 14336, 4096), (16, 4096, 4096), (64, 8192, 2048)],
+)
+def test_few_rows_take_one_wave(tmp_path, chip, rows, depth, columns):
+    """Blocks that had to wait for others would double the time."""
+    flags = "--quantize=int4:group=128", "--explain=generate"
+    with pytest.warns(UserWarning) as remarks:
+        assemble(tmp_path, write_layer(rows, depth, columns, F16), chip, *flags)
+    text, log = str(remarks[0].message), (tmp_path / "ptxas.log").read_text()
+    height, width, splits = read_numbers(r"has (\d+) rows and (\d+) col.* depth (\d+) ways", text)
+    threads, shared = read_numbers(r"matmul\w+ has blocks of (\d+) threads, with (\d+) bytes", text)
+    (registers,) = read_numbers(r"for matmul.*\n.*\n.*Used (\d+) registers", log)
+    shared += rows * (depth * 2 + threads * width // 8) * ("uses direct" in text)
+
+    processors, kibibytes, most_threads = PROCESSORS[chip]
+    warps = 4 * (512 // (-(-registers // 8) * 8))
+    each = min(warps * 32 // threads, most_threads // threads, kibibytes * 1024 // (shared + 1024))
+    is_cluster = chip == "sm_90a" and splits > 1
+    resident = H100_CLUSTERS[min(each, 4)][splits - 1] if is_cluster else processors * each
+    assert -(-rows // height) * -(-columns // width) * splits <= resident
+
+
+def read_numbers(pattern, text):
+    return map(int, re.search(pattern, text).groups())
+
+
+def write_layer(rows, depth, columns, dtype):
+    shapes = (rows, depth), (depth, columns), (rows, columns)
+    x, w, y = (tensor(shape, dtype) for shape in shapes)
     body = f"""%w = quant_peft.weight "w" : {w}
         %r0 = quant_peft.dense %x, %w : ({x}, {w}) -> {y}"""
-    kernels = assemble(tmp_path, main({"x": x}, [y], body), chip, f"--quantize={scheme}")
-    assert ("matmul_wgmma" if chip == "sm_90a" else "matmul_mma") in kernels
+    return main({"x": x}, [y], body)
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+@each_chip
 @pytest.mark.parametrize(
     ("tokens", "size", "dtype"), [(1, 64, BF16), (512, 128, BF16), (512, 256, F16), (512, 128, F32)]
 )
@@ -74,7 +132,7 @@ def test_attention(tmp_path, chip, tokens, size, dtype):
     assert assemble(tmp_path, text, chip) == {"attention"}
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+@each_chip
 def test_other_ops(tmp_path, chip):
     x, ids, key = (
         tensor((4096, 4096), F32),
@@ -91,20 +149,28 @@ def test_other_ops(tmp_path, chip):
     assert kernels >= {"groups", "elements", "scatter_claims", "histogram", "reduce", "contract"}
 
 
-@pytest.mark.parametrize("chip", CHIPS)
+@each_chip
 def test_a_whole_model(tmp_path, chip):
     folder = MODELS / "gemma_decode"
     flags = [f"--weights={folder / 'weights.safetensors'}", "--quantize=q4_0"]
     kernels = assemble(tmp_path, (folder / "model.mlir").read_text(), chip, *flags)
-    assert kernels >= {"attention", "matmul_mma"}
+    assert kernels >= {"attention", "matmul_direct"}
+
+
+def test_low_bits_are_never_stored_straight_from_float_arithmetic(tmp_path):
+    """ptxas would convert the value. The emulator does as PTX says, and so cannot show that."""
+    x, words, y = (tensor([1], dtype) for dtype in ("f32", "i32", "i8"))
+    body = f"""%sum = arith.addf %x, %x : {x}
+        %bits = arith.bitcast %sum : {x} to {words}
+        %r0 = arith.trunci %bits : {words} to {y}"""
+    assemble(tmp_path, main({"x": x}, [y], body), "sm_90a")
+    ptx = (tmp_path / "m.ptx").read_text()
+    assert re.search(r"mov\.b32\s+(%r\d+), \1;\s+st\.global\.b8\s+\[.*\], \1;", ptx)
 
 
 def test_hopper_fences_its_loads_of_shared_memory(tmp_path):
     """The emulator cannot show a missing fence, so this reads the PTX."""
-    x, w, y = (tensor(shape, F16) for shape in [(1, 14336), (14336, 1024), (1, 1024)])
-    body = f"""%w = quant_peft.weight "w" : {w}
-        %r0 = quant_peft.dense %x, %w : ({x}, {w}) -> {y}"""
-    assemble(tmp_path, main({"x": x}, [y], body), "sm_90a", "--quantize=int4:group=128")
+    assemble(tmp_path, write_layer(16, 14336, 1024, F16), "sm_90a", "--quantize=int4:group=128")
     ptx = (tmp_path / "m.ptx").read_text()
     steps = (
         r"ld\.shared\S*|fence\.proxy\.async|mbarrier\.arrive\.shared|barrier\.cluster\.arrive\S*"

@@ -1,10 +1,10 @@
-"""Tensor-core matmuls against NumPy, for both chips."""
+"""Tensor-core matmuls against NumPy."""
 
 import numpy as np
 import pytest
 
 import quant_peft
-from helpers.environment import CHIPS, list_kernels
+from helpers.environment import ALL_CHIPS, CHIPS, list_kernels
 from helpers.handwritten import BF16, F16, F32, element, seeds
 from helpers.int_dense import Layer
 from helpers.reference import in_groups, round_q8
@@ -32,7 +32,11 @@ def test_random_matmuls(build, seed):
     layer = Layer(rng, SCHEMES[seed % len(SCHEMES)], depth, columns)
     x = rng.standard_normal((rows, depth)).astype(rng.choice([F16, BF16, F32]))
     stored = layer.weights if seed % 7 else {}
-    model = build(layer.write(rows, x.dtype), stored, chip=CHIPS[seed // len(SCHEMES) % 2])
+    model = build(
+        layer.write(rows, x.dtype),
+        stored,
+        chip=[*ALL_CHIPS, "sm_90a", "sm_90a"][seed % 7 - seed // 7 % 2],
+    )
     layer.check(model({"x": x} | ({} if stored else layer.weights)), x)
 
 
@@ -42,8 +46,8 @@ def test_one_file_serves_any_rows(build, chip):
     layer = Layer(rng, "int4:group=128", 1024, 80)
     model = build(layer.write("?", F16), layer.weights, chip=chip)
     kernels = list_kernels(model.path)
-    assert "matmul_mma" in kernels and ("matmul_wgmma" in kernels) == (chip == "sm_90a")
-    for rows in 0, 1, 8, 9, 17, 64, 65, 140:
+    assert "matmul_direct" in kernels and ("matmul_wgmma" in kernels) == (chip == "sm_90a")
+    for rows in 0, 1, 3, 8, 9, 17, 64, 65, 140:
         x = rng.standard_normal((rows, 1024)).astype(F16)
         first = model(x=x)
         layer.check(first, x)
@@ -104,17 +108,38 @@ def test_activations_are_rounded_on_request(build, dtype):
     layer.check(model(x=x), x.astype(dtype))
 
 
-def test_int8_activations(build):
+@pytest.mark.parametrize(
+    ("rows", "scheme", "chip"),
+    [
+        (5, "q4_0", "sm_80"),
+        (1, "q4_1", "sm_90a"),
+        (20, "int4:group=64:asym", "sm_89"),
+        (70, "int8", "sm_90a"),
+        (9, "int8:asym", "sm_80"),
+    ],
+)
+def test_int8_activations(build, rows, scheme, chip):
     rng = np.random.default_rng(0)
-    layer, x = Layer(rng, "q4_0", 300, 20), rng.standard_normal((5, 300), F32)
-    model = build(layer.write(5, F32, "int8_activations"), layer.weights, chip="sm_80")
+    layer, x = Layer(rng, scheme, 320, 20), rng.standard_normal((rows, 320), F32)
+    model = build(layer.write(rows, F32, "int8_activations"), layer.weights, chip=chip)
+    assert (b"s32.s8.s8.s32" in model.path.read_bytes()) == (scheme != "int8:asym")
     layer.check(model(x=x), in_groups(x, [1], 32, round_q8))
+
+
+@pytest.mark.full
+def test_the_last_wave_is_split_and_other_warps_finish_tiles(build, tmp_path):
+    rng, table = np.random.default_rng(0), tmp_path / "tiles"
+    table.write_text("sm_90a wgmma 1 1 1 128 8 1 3 1")
+    layer, x = Layer(rng, "int4", 12 * 128, 134 * 128), rng.standard_normal((1, 1536)).astype(F16)
+    model = build(layer.write("?", F16), layer.weights, chip="sm_90a", flags=[f"--tiles={table}"])
+    layer.check(model(x=(rows := x.repeat(65, 0) * np.arange(65, dtype=F16)[:, None])), rows)
 
 
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ("sm_80 mma 1 2 3", "tiles:1:1: error: expected sm_80 or sm_90a, mma or wgmma, and 8"),
+        ("sm_80 mma 1 2 3", "tiles:1:1: error: expected sm_80, .* mma or wgmma, and 8"),
+        ("sm_80 direct 1 1 1 8 32 1 2 1", "a direct tile has at most"),
         ("\nsm_80 mma 1 1 1 8 4 1 0 1", "tiles:2:1: error: '0' is no positive"),
         ("sm_80 mma 1 1 1 24 4 1 2 1", "needs 8, 16, 32, 64 or 128 rows"),
         ("sm_80 mma 1 1 1 8 3 1 2 1", "needs 1, 2, 4 or 8 warps"),

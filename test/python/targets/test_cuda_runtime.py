@@ -1,5 +1,6 @@
 """The CUDA runtime, on the emulated driver."""
 
+import ctypes
 import os
 import re
 import subprocess
@@ -14,8 +15,11 @@ import quant_peft
 from helpers.environment import EMULATOR, ROOT, run_tool
 from helpers.handwritten import F32, main, tensor
 from helpers.reference import assert_close
+from quant_peft.runtime import capi
 
 X = np.random.default_rng(0).standard_normal((4, 64), F32)
+FAILURE = "QUANT_PEFT_EMULATED_FAILURE"
+STREAM_CALLS = {"cuEventRecord", "cuEventSynchronize", "cuStreamWaitEvent", "cuStreamIsCapturing"}
 CALLS = re.findall(r"CALL\(\w+, (cu\w+)", (ROOT / "runtime/Cuda/Driver.h").read_text())
 
 
@@ -46,7 +50,29 @@ def folder(tmp_path_factory):
 
 
 def run(folder, output):
-    return run_tool("run", folder / "m.qpf", "--inputs", folder / "in", "-o", output)
+    """Only a call that repeats becomes a graph."""
+    flags = ["--benchmark"] * (
+        "Graph" in (failure := os.environ.get(FAILURE, "")) or "Capture" in failure
+    )
+    return run_tool("run", folder / "m.qpf", "--inputs", folder / "in", *flags or ["-o", output])
+
+
+class Stream:
+    """On the emulator, it does nothing until something waits for it."""
+
+    def __init__(self):
+        self.driver, self.handle = ctypes.CDLL(EMULATOR), ctypes.c_void_p()
+        self.ask("cuStreamCreate", ctypes.byref(self.handle), 1)
+
+    def ask(self, name, *arguments):
+        self.driver.cuCtxPushCurrent_v2(None)
+        assert getattr(self.driver, name)(*arguments) == 0
+        self.driver.cuCtxPopCurrent_v2(None)
+
+    def enqueue(self, call):
+        native = call._model._context, call._native, call._inputs, call._results
+        if capi.library().qpf_call_on_stream(*native, self.handle):
+            raise capi.last_error()
 
 
 @pytest.mark.parametrize(
@@ -56,7 +82,8 @@ def run(folder, output):
         ("CUDA_DRIVER", "libm.so.6", "'libm.so.6' lacks cu.*install an NVIDIA driver"),
         ("EMULATED_FAILURE", "cuInit=100", "cuInit failed.*whether nvidia-smi lists a GPU"),
         ("EMULATED_CHIP", "75", "is sm_75, older than sm_80; .*--target cpu"),
-        ("EMULATED_CHIP", "89", "is for sm_90a, but .* is sm_89; compile with --gpu sm_80"),
+        ("EMULATED_CHIP", "89", "is for sm_90a, but .* is sm_89; compile with --gpu sm_89"),
+        ("EMULATED_CHIP", "121", "is sm_121; compile with --gpu sm_120"),
         ("EMULATED_MEMORY", "1000", "2112 bytes are needed for the weights, and 1000 of 1000"),
         ("EMULATED_MEMORY", "8000", "needed for inputs and results.*use smaller inputs"),
         ("EMULATED_FAILURE", "cuLaunchKernelEx=701", "refused the kernel 'elements_0_0'"),
@@ -70,7 +97,9 @@ def test_errors_say_what_to_do(folder, tmp_path, monkeypatch, variable, value, m
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("call", sorted(set(CALLS) - {"cuGetErrorName", "cuMemGetInfo_v2"}))
+@pytest.mark.parametrize(
+    "call", sorted(set(CALLS) - STREAM_CALLS - {"cuGetErrorName", "cuMemGetInfo_v2"})
+)
 def test_no_failure_of_the_driver_goes_unreported(folder, tmp_path, monkeypatch, call):
     monkeypatch.setenv("QUANT_PEFT_EMULATED_FAILURE", f"{call}=999")
     done = run(folder, tmp_path / "out")
@@ -91,7 +120,7 @@ def test_the_emulator_says_what_it_is(folder):
 
 def test_a_call_on_the_device_only_replays_its_graph(folder, monkeypatch, capfd):
     call = quant_peft.load(folder / "m.qpf")["main"].bind_on_device(x=X, state=X)
-    call()
+    call(), call()
     monkeypatch.setenv("QUANT_PEFT_EMULATED_TRACE", "1")
     capfd.readouterr()
     call()
@@ -100,7 +129,104 @@ def test_a_call_on_the_device_only_replays_its_graph(folder, monkeypatch, capfd)
         "cuGraphLaunch",
         "cuStreamSynchronize",
     }
-    np.testing.assert_array_equal(call.inputs["state"], X + X * X + X * X)
+    np.testing.assert_array_equal(call.inputs["state"], X + X * X + X * X + X * X)
+
+
+def test_the_hosts_tensors_cost_one_copy_each_way_and_one_wait(folder, monkeypatch, capfd):
+    call = quant_peft.load(folder / "m.qpf")["main"].bind(x=X, state=X.copy())
+    monkeypatch.setenv("QUANT_PEFT_EMULATED_TRACE", "1")
+    capfd.readouterr()
+    results = call()
+    calls = re.findall(r"cuMemcpy|cuStreamSynchronize|cuMemAllocHost", capfd.readouterr().err)
+    assert calls == ["cuMemAllocHost", "cuMemcpy", "cuMemcpy", "cuStreamSynchronize"]
+    np.testing.assert_array_equal(results["0"], X + X * X)
+    np.testing.assert_array_equal(results["1"], X)
+
+
+def test_calls_on_streams_keep_their_order_without_waiting(folder, monkeypatch, capfd):
+    call = quant_peft.load(folder / "m.qpf")["main"].bind_on_device(x=X, state=X)
+    streams = Stream(), Stream()
+    monkeypatch.setenv("QUANT_PEFT_EMULATED_TRACE", "1")
+    capfd.readouterr()
+    for stream in *streams, streams[0]:
+        stream.enqueue(call)
+    assert not re.search("runs|Synchronize", capfd.readouterr().err)
+    np.testing.assert_array_equal(call.inputs["state"], X + X * X + X * X + X * X)
+
+
+@pytest.mark.parametrize("name", sorted(STREAM_CALLS))
+def test_no_failure_on_a_stream_goes_unreported(folder, monkeypatch, name):
+    call = quant_peft.load(folder / "m.qpf")["main"].bind_on_device(x=X, state=X)
+    stream = Stream()
+    with monkeypatch.context() as patch, pytest.raises(quant_peft.Error, match=f"{name} failed"):
+        patch.setenv(FAILURE, f"{name}=999")
+        stream.enqueue(call), stream.enqueue(call), call.inputs["state"].read()
+
+
+def test_a_caller_may_capture_what_needs_no_wait(folder):
+    function, stream = quant_peft.load(folder / "m.qpf")["main"], Stream()
+    call, graph = function.bind_on_device(x=X, state=X), ctypes.c_void_p()
+    call()
+    stream.ask("cuStreamBeginCapture_v2", stream.handle, 0)
+    stream.enqueue(call)
+    stream.ask("cuStreamEndCapture", stream.handle, ctypes.byref(graph))
+    for _ in range(2):
+        stream.ask("cuGraphLaunch", graph, None)
+    np.testing.assert_array_equal(call.inputs["state"], X + X * X + X * X + X * X)
+    stream.ask("cuStreamBeginCapture_v2", stream.handle, 0)
+    with pytest.raises(quant_peft.Error, match="outside the capture"):
+        stream.enqueue(function.bind(x=X, state=X.copy()))
+
+
+@pytest.mark.parametrize(
+    ("element", "dtype", "message"),
+    [("i8", np.int8, "once before the capture"), ("i4", np.int8, "outside the capture")],
+)
+def test_a_capture_neither_allocates_nor_waits(build, element, dtype, message):
+    x, y = tensor((64, 64), element), tensor((64, 64), F32)
+    body = f"""%f = arith.sitofp %x : {x} to {y}
+        %g = quant_peft.dense %f, %f : ({y}, {y}) -> {y}
+        %r0 = quant_peft.dense %g, %f : ({y}, {y}) -> {y}"""
+    function, stream = build(main({"x": x}, [y], body), chip="sm_80")["main"], Stream()
+    call = function.bind_on_device(x=np.ones((64, 64), dtype))
+    stream.ask("cuStreamBeginCapture_v2", stream.handle, 0)
+    with pytest.raises(quant_peft.Error, match=message):
+        stream.enqueue(call)
+
+
+def test_captured_weights_keep_their_place(build):
+    x = tensor(X.shape, F32)
+    body = f'%w = quant_peft.weight "w" : {x}\n%r0 = arith.mulf %x, %w : {x}'
+    model = build(main({"x": x}, [x], body), chip="sm_80", flags=["--external-weights"])
+    first, second = (model["pack_weights"].bind_on_device(w=X)() for _ in range(2))
+    model.bind_weights(first)
+    call, stream = model["main"].bind_on_device(x=X), Stream()
+    stream.ask("cuStreamBeginCapture_v2", stream.handle, 0)
+    stream.enqueue(call)
+    model.bind_weights(first)
+    with pytest.raises(quant_peft.Error, match="has the address of the present weights"):
+        model.bind_weights(second)
+
+
+def test_pinned_inputs_are_read_in_the_order_of_the_stream(folder):
+    model, stream, address = quant_peft.load(folder / "m.qpf"), Stream(), ctypes.c_void_p()
+    size, source = ctypes.c_size_t(X.nbytes), model.upload(X)
+    stream.ask("cuMemAllocHost_v2", ctypes.byref(address), size)
+    pinned = np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_float)), X.shape)
+    pinned[:] = 0
+    call = model["main"].bind(x=pinned, state=X.copy())
+    stream.ask("cuMemcpyAsync", address, ctypes.c_void_p(source.address), size, stream.handle)
+    stream.enqueue(call)
+    np.testing.assert_array_equal(call.inputs["state"], X + X * X)
+
+
+def test_a_tensor_on_another_device_is_refused(folder, build, monkeypatch):
+    model = quant_peft.load(folder / "m.qpf")
+    monkeypatch.setenv("QUANT_PEFT_EMULATED_OWNER", "1")
+    with pytest.raises(quant_peft.Error, match=r"'x' is on GPU 1, .* on GPU 0; move it there"):
+        model(x=model.upload(X), state=X.copy())
+    with pytest.raises(quant_peft.Error, match="move them to the host, or compile with --target"):
+        Stream().enqueue(build(quant_peft.export(lambda x: -x, X), chip="")["main"].bind(x=X))
 
 
 @pytest.mark.parametrize("chip", ["", "sm_80"])

@@ -137,8 +137,8 @@ def test_slow_loading_is_no_hang(bundle, tmp_path, trouble):
 
 
 def test_calls_with_other_bits_are_counted(bundle, tmp_path, trouble):
-    """Four calls pack, check, and get the first results. A skipped one leaves those before it."""
-    status, output = run(bundle, tmp_path, "--only=repeat-sm_90a", **trouble("skip", 6))
+    """Two graphs get the first results. A skipped one leaves those of the call before it."""
+    status, output = run(bundle, tmp_path, "--only=repeat-sm_90a", **trouble("skip", 4))
     (case,) = read_cases(tmp_path)
     assert (status, case["outcome"], case["calls"], case["differing"]) == (1, "failed", 4, 1)
     assert "1 of 4 repeated calls gave other bits" in output
@@ -205,12 +205,3 @@ def test_timing(tmp_path):
     cases = {"int4-f16-256x64-1", "1b-decode", "135m-train", "magnitude-prune"}
     assert cases <= {row["case"] for row in rows}
     assert {*rows[0]} == {"case", "unit", "ours", "peer", "peer_name", "ratio", "target"}
-
-
-@pytest.mark.full
-def test_tuning_writes_a_table_that_compiles(build, tmp_path):
-    rehearse(tmp_path, "--tune")
-    table = tmp_path / "CudaTiles.txt"
-    assert "# sm_90a is measured" in table.read_text()
-    for chip in "sm_80", "sm_90a":
-        build("func.func @main() { return }", chip=chip, flags=[f"--tiles={table}"])

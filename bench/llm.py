@@ -8,6 +8,8 @@ import importlib.metadata
 import itertools
 import re
 import statistics
+import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,10 +18,12 @@ from typing import Any
 
 import numpy as np
 
+import quant_peft
 from llm_engines import Engine, Turn, load_ours, load_peer
 from llm_models import CONFIGS, find_model
 from quant_peft.language import CompileOptions, compile_checkpoint, open_checkpoint
-from timing import SETTLE_SECONDS, Row
+from quant_peft.support.paths import find_built
+from timing import SETTLE_SECONDS, THREADS, Row
 
 PEER = f"llama.cpp (llama-cpp-python {importlib.metadata.version('llama_cpp_python')})"
 OPTIONS = CompileOptions(activations="int8", cache_type="f16")
@@ -46,6 +50,10 @@ WORKLOADS = (
     Workload("q4_k_m", (1.9, 1.4)),
     Workload("iq4_xs", (1.5, 1.5)),
 )
+SMALL_TARGETS = {"135m-prefill": 2.6, "135m-decode": 2.5}
+"""Where the kernels around the matmuls count most."""
+RATE_TARGET = 0.75
+"""Decoding at this share of the memory's rate is fast enough, whatever the peer does."""
 TOLERANCE = 0.05
 """Of the logits' norm. Each side rounds activations and attention in its own way."""
 FIGURES = "prefill", "decode", "memory"
@@ -69,16 +77,42 @@ def take_turns(compiled: Path, model: Path, tokens: list[int], rounds: int) -> l
     return turns
 
 
+def measure_memory_rate() -> float:
+    """In bytes per second, as the profile gives it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        source, model, inputs = (Path(scratch, name) for name in ("m.mlir", "m.qpf", "inputs"))
+        source.write_text("func.func @main() { return }")
+        quant_peft.compile_files(source, model)
+        quant_peft.save_weights({}, inputs)
+        flags = ["--inputs", str(inputs), "--profile", f"--threads={THREADS}"]
+        profile = subprocess.check_output([find_built("bin/quant-peft-run"), model, *flags])
+    return float(re.findall(rb"Memory reads at (\S+) GB/s", profile)[0]) * 1e9
+
+
+def count_step_bytes(size: str, weight_bytes: int, positions: int) -> int:
+    config = CONFIGS[size]
+    head = config["hidden_size"] // config["num_attention_heads"]
+    cached = config["num_hidden_layers"] * 2 * config["num_key_value_heads"] * head
+    return weight_bytes + positions * cached * 2
+
+
 def measure(size: str, workload: Workload) -> Iterator[Row]:
     model = find_model(size, workload.kind)
-    compiled = compile_checkpoint(open_checkpoint(model), OPTIONS).path
+    compiled = compile_checkpoint(open_checkpoint(model), OPTIONS)
     length = workload.prompt + GENERATED
     tokens = np.random.default_rng(0).integers(0, CONFIGS[size]["vocab_size"], length)
-    turns = take_turns(compiled, model, tokens.tolist(), workload.rounds)
+    turns = take_turns(compiled.path, model, tokens.tolist(), workload.rounds)
     for figure, target in zip(FIGURES, workload.targets, strict=False):
         ours, *peers = (statistics.median(getattr(t, figure) for t in side) for side in turns)
-        peer = max(peers)
-        yield Row(workload.name_case(size, figure), "tok/s", ours, peer, PEER, ours / peer, target)
+        peer, case = max(peers), workload.name_case(size, figure)
+        target = SMALL_TARGETS.get(case, target)
+        if figure == "decode":
+            weights = compiled.details["report"]["packed_bytes"]
+            limit = measure_memory_rate() / count_step_bytes(size, weights, length - GENERATED // 2)
+            yield Row(f"{case}-rate", "tok/s", ours, limit, "memory", ours / limit, None)
+            if case in SMALL_TARGETS:
+                target = min(target, round(RATE_TARGET * limit / peer, 2))
+        yield Row(case, "tok/s", ours, peer, PEER, ours / peer, target)
     ours, *peers = (side[-1].megabytes for side in turns)
     yield Row(
         workload.name_case(size, "memory"), "MB", ours, min(peers), PEER, min(peers) / ours, 1.0

@@ -30,7 +30,7 @@ class Row:
 
 
 def print_heading() -> None:
-    print(f"{'Case':<30}{'Unit':<6}{'Ours':>10}{'Peer':>10}{'Ratio':>8}{'Target':>8}  Peer")
+    print(f"{'Case':<34}{'Unit':<6}{'Ours':>10}{'Peer':>10}{'Ratio':>8}{'Target':>8}  Peer")
 
 
 def print_row(row: Row) -> None:
@@ -38,7 +38,7 @@ def print_row(row: Row) -> None:
     verdict = "  MISSED" if row.target is not None and row.ratio < row.target else ""
     figures = f"{row.ours:>10.4g}{row.peer:>10.4g}{row.ratio:>8.2f}{target:>8}"
     peer = f"{row.peer_name}; {row.note}" if row.note else row.peer_name
-    print(f"{row.case:<30}{row.unit:<6}{figures}  {peer}{verdict}", flush=True)
+    print(f"{row.case:<34}{row.unit:<6}{figures}  {peer}{verdict}", flush=True)
 
 
 def write_json(rows: Iterable[Row], path: Path) -> None:

@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 import quant_peft
-from gpu.bundle import PARTS, REHEARSAL_SIDE, Bundle
+from gpu.bundle import CHIPS, PARTS, REHEARSAL_SIDE, Bundle
 from quant_peft.support.paths import find_built
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -69,14 +69,11 @@ def write_bundle(target: Path, parts: list[str], chip: str, is_rehearsal: bool) 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench/gpu-bundle", description=__doc__)
     parser.add_argument("folder", type=Path, metavar="DIR", help="new, empty, or an older bundle")
-    parser.add_argument("--gpu", choices=["sm_90a", "sm_80"], default="sm_90a")
-    choice = parser.add_mutually_exclusive_group()
-    choice.add_argument(
+    parser.add_argument("--gpu", choices=CHIPS, default="sm_90a")
+    parser.add_argument(
         "--only", choices=PARTS, nargs="+", default=PARTS, metavar="PART", help=" ".join(PARTS)
     )
-    choice.add_argument(
-        "--tune", action="store_true", help="make `run` search for matmul tiles instead"
-    )
+
     parser.add_argument("--rehearsal", action="store_true", help="sizes that the emulator can run")
     args = parser.parse_args()
     folder = args.folder.resolve()
@@ -93,7 +90,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         draft = Path(scratch) / "bundle"
         draft.mkdir()
-        write_bundle(draft, ["tuning"] if args.tune else args.only, args.gpu, args.rehearsal)
+        write_bundle(draft, args.only, args.gpu, args.rehearsal)
         size = sum(file.stat().st_size for file in draft.rglob("*"))
         if size > MAX_BYTES:
             raise quant_peft.Error(f"the bundle would have {size} bytes, over {MAX_BYTES}")

@@ -9,11 +9,10 @@ from typing import Any
 import quant_peft
 from timing import Row
 
-PARTS = ["checks", "pipelines", "repeats", "matmul", "decode", "train", "ops"]
+PARTS = ["checks", "pipelines", "repeats", "frameworks", "matmul", "decode", "train", "ops"]
 """In the order in which they run, the most important first."""
 REHEARSAL_SIDE = "512"
-TILE_TABLE = Path(__file__).resolve().parents[2] / "lib/Target/Cuda/CudaTiles.txt"
-"""It is there only where the bundle is built."""
+CHIPS = ["sm_80", "sm_86", "sm_89", "sm_90a", "sm_120"]
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Bundle:
     """The cases that have not returned."""
 
     def list_chips(self) -> list[str]:
-        """Those to check. Code for sm_80 runs on Hopper too."""
+        """Those to check. Code for sm_80 runs on all."""
         return sorted({"sm_80", self.chip}, reverse=True)
 
     def compile(

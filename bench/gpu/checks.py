@@ -37,6 +37,9 @@ MATMULS = [
     (17, 260, 80, "q4_1", np.float16),
     (66, 500, 72, "nf4", ml_dtypes.bfloat16),
 ]
+BYTE_MATMULS = [(1, 1056, 100, "q4_0"), (5, 300, 40, "q4_1"), (70, 1100, 132, "int8:group=64")]
+"""With int8 activations."""
+CONTRACTIONS = [(130, 300, 70, np.float32), (16, 5000, 40, np.float32), (64, 200, 96, np.float16)]
 ATTENTION = [(4, 700, 64, ml_dtypes.bfloat16), (70, 150, 128, np.float16), (35, 90, 40, np.float32)]
 CALLS = 50
 
@@ -134,7 +137,9 @@ def prepare_models(bundle: Bundle) -> None:
 
 def prepare_shapes(bundle: Bundle) -> None:
     from helpers.attention import attend, write
+    from helpers.handwritten import main, tensor
     from helpers.int_dense import Layer
+    from helpers.reference import in_groups, round_q8
 
     rng, count = np.random.default_rng(0), 1 if bundle.is_rehearsal else None
     for (rows, depth, columns, scheme, dtype), chip in itertools.product(
@@ -144,6 +149,18 @@ def prepare_shapes(bundle: Bundle) -> None:
         x = rng.standard_normal((rows, depth)).astype(dtype)
         bundle.compile(name, layer.write(rows, x.dtype), weights=layer.weights, chip=chip)
         store_data(bundle, name, {"x": x}, {"output": layer.apply(x)})
+    for rows, depth, columns, scheme in BYTE_MATMULS[:count]:
+        name, layer = f"shape-bytes-{rows}-{bundle.chip}", Layer(rng, scheme, depth, columns)
+        x = rng.standard_normal((rows, depth), np.float32)
+        bundle.compile(name, layer.write(rows, x.dtype, "int8_activations"), weights=layer.weights)
+        store_data(bundle, name, {"x": x}, {"output": layer.apply(in_groups(x, [1], 32, round_q8))})
+    for rows, depth, columns, dtype in CONTRACTIONS[:count]:
+        name, shapes = f"shape-floats-{rows}-{bundle.chip}", [(depth, rows), (depth, columns)]
+        x, w = (rng.standard_normal(shape).astype(dtype) for shape in shapes)
+        types, y = [tensor(shape, dtype) for shape in shapes], tensor((rows, columns), "f32")
+        body = f'%r0 = quant_peft.einsum "km,kn->mn" %x, %w : ({", ".join(types)}) -> {y}'
+        bundle.compile(name, main(dict(zip("xw", types, strict=True)), [y], body))
+        store_data(bundle, name, {"x": x, "w": w}, {"output": x.T.astype(float) @ w.astype(float)})
     for rows, keys, size, dtype in ATTENTION[:count]:
         name = f"shape-attention-{rows}x{keys}"
         inputs = {

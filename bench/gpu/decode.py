@@ -21,7 +21,7 @@ from gpu.layers import GROUP
 from quant_peft.tensors.files import write_hollow
 from timing import Row
 
-NAME, TARGET, EPSILON, TOKEN = "1b-decode", 1.5, 1e-5, 7
+NAME, TARGET, RATE_TARGET, EPSILON, TOKEN = "1b-decode", 1.5, 0.55, 1e-5, 7
 
 
 @dataclass(frozen=True)
@@ -193,7 +193,8 @@ def measure(bundle: Bundle) -> list[Row]:
         ]
 
     uploaded = {shape: compiled.upload(x) for shape, x in on_host.items()}
-    compiled.pack_weights(spread(uploaded.__getitem__)[0])
+    packed = compiled["pack_weights"].bind_on_device(spread(uploaded.__getitem__)[0])()
+    compiled.bind_weights(packed)
     token = np.array([TOKEN], np.int32)
     ours = compiled["main"].bind_on_device(
         token=token, position=position, cache=spread(on_host.__getitem__)[1]
@@ -225,7 +226,12 @@ def measure(bundle: Bundle) -> list[Row]:
 
     own, *others = peers.measure([ours], [in_jax], [in_torch])
     best, peer = min(zip(others, ["JAX bf16", "PyTorch bf16, eager in a graph"], strict=True))
-    return [Row(NAME, "tok/s", 1 / own, 1 / best, peer, best / own, TARGET)]
+    read = packed.nbytes + sum(on_host[shape].nbytes for shape in model.list_caches().values())
+    rate, limit = read / own, peers.memory_rate()
+    return [
+        Row(NAME, "tok/s", 1 / own, 1 / best, peer, best / own, TARGET),
+        Row(f"{NAME}-rate", "GB/s", rate / 1e9, limit / 1e9, "memory", rate / limit, RATE_TARGET),
+    ]
 
 
 def list_jobs(bundle: Bundle) -> Iterator[Job]:

@@ -1,4 +1,4 @@
-"""A program of many equal int4 layers on one input, whose weights are made where it runs."""
+"""A program of many equal int4 layers, whose weights are made where it runs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,19 +27,19 @@ def count_layers(bundle: Bundle, rows: int) -> int:
 def compile_layers(
     bundle: Bundle, name: str, rows: int, depth: int, columns: int, flags: Sequence[str] = ()
 ) -> None:
+    """Layers that shared an input would be merged, which the peers' are not."""
     x, w, y = (
         f"tensor<{a}x{b}xf16>" for a, b in ((rows, depth), (columns, depth), (rows, columns))
     )
     layers = range(count_layers(bundle, rows))
     body = "\n".join(
         f'%w{i} = quant_peft.weight "w{i}" : {w}\n'
-        f'%y{i} = quant_peft.einsum "mk,nk->mn" %x, %w{i} : ({x}, {w}) -> {y}'
+        f'%y{i} = quant_peft.einsum "mk,nk->mn" %x{i}, %w{i} : ({x}, {w}) -> {y}'
         for i in layers
     )
     results, types = ", ".join(f"%y{i}" for i in layers), ", ".join(y for _ in layers)
-    text = (
-        f'func.func @main(%x: {x} loc("x")) -> ({types}) {{\n{body}\nreturn {results} : {types}\n}}'
-    )
+    inputs = ", ".join(f"%x{i}: {x}" for i in layers)
+    text = f"func.func @main({inputs}) -> ({types}) {{\n{body}\nreturn {results} : {types}\n}}"
     bundle.compile(name, text, [*flags, f"--quantize=int4:group={GROUP}", "--external-weights"])
 
 
@@ -77,7 +77,8 @@ class Layers:
         """Calls of a program, whose result is checked, and the bytes of one layer's weights."""
         model = bundle.load(name)
         copies = self._pack(model, bundle.is_rehearsal)
-        call = model["main"].bind_on_device(x=x.cpu().numpy())
+        function, rows = model["main"], model.upload(x.cpu().numpy())
+        call = function.bind_on_device({each.name: rows for each in function.inputs})
 
         def call_with(packed: quant_peft.DeviceArray) -> None:
             model.bind_weights(packed)

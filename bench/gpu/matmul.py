@@ -1,11 +1,11 @@
-"""int4 layers with f16 activations, against cuBLAS in f16 and PyTorch's tinygemm."""
+"""int4 layers with f16 activations, against cuBLAS in f16 and other int4 kernels."""
 
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpu.bundle import Bundle, Job
-from gpu.layers import GROUP, LARGE_SHAPES, Layers, compile_layers, count_layers, list_shapes
+from gpu.layers import LARGE_SHAPES, Layers, compile_layers, count_layers, list_shapes
 from timing import Row
 
 ROWS = [1, 16, 64, 256, 2048]
@@ -29,33 +29,18 @@ def find_target(rows: int, is_large: bool) -> float | None:
     return 0.85
 
 
-def bind_peer(bundle: Bundle, rows: int, weight: Any, multiply: Callable[[Any], Any]) -> list[Any]:
-    """Graphs of as many layers as ours, each with a copy of `weight`."""
+def bind_peer(bundle: Bundle, rows: int, layer_bytes: int, make: Callable[[], Any]) -> list[Any]:
+    """Graphs of as many layers as ours. `make` gives a layer with weights of its own."""
     from gpu import peers
 
-    layers = count_layers(bundle, rows)
+    count = count_layers(bundle, rows)
 
     def bind() -> Any:
-        copies = [weight.clone() for _ in range(layers)]
-        return peers.as_graph(lambda: [multiply(copy) for copy in copies])
+        layers = [make() for _ in range(count)]
+        return peers.as_graph(lambda: [layer() for layer in layers])
 
-    return [
-        bind()
-        for _ in range(
-            1 if bundle.is_rehearsal else -(-peers.COLD_BYTES // (layers * weight.nbytes))
-        )
-    ]
-
-
-def bind_tinygemm(bundle: Bundle, x: Any, columns: int) -> list[Any]:
-    """Its time does not depend on the codes, so they are random. It takes only bf16."""
-    import torch
-
-    rows, depth = x.shape
-    codes = torch.randint(256, (columns, depth // 2), dtype=torch.uint8, device=x.device)
-    scales = torch.rand(depth // GROUP, columns, 2, dtype=torch.bfloat16, device=x.device)
-    packed, x = torch._convert_weight_to_int4pack(codes, 8), x.bfloat16()
-    return bind_peer(bundle, rows, packed, lambda w: torch._weight_int4pack_mm(x, w, GROUP, scales))
+    graphs = 1 if bundle.is_rehearsal else -(-peers.COLD_BYTES // (count * layer_bytes))
+    return [bind() for _ in range(graphs)]
 
 
 @functools.lru_cache(maxsize=1)
@@ -66,25 +51,31 @@ def get_layers(depth: int, columns: int) -> Layers:
 def measure(bundle: Bundle, rows: int, depth: int, columns: int) -> list[Row]:
     import torch
 
-    from gpu import peers
+    from gpu import int4_peers, peers
 
     name, layers = name_case(rows, depth, columns), get_layers(depth, columns)
     x = torch.randn(rows, depth, device=peers.DEVICE).half()
     ours, weight_bytes = layers.bind(bundle, name, x)
-    sides = {"cuBLAS f16": bind_peer(bundle, rows, layers.weight, lambda w: x @ w.T)}
-    if rows <= 16 and depth % GROUP == 0 and peers.DEVICE == "cuda":
-        sides["tinygemm"] = bind_tinygemm(bundle, x, columns)
+    weight = layers.weight
+    sides = {
+        "cuBLAS f16": bind_peer(
+            bundle, rows, weight.nbytes, lambda: functools.partial(torch.mm, x, weight.clone().T)
+        )
+    }
+    for peer, make in int4_peers.list_peers(x, columns):
+        sides[peer] = bind_peer(bundle, rows, weight.nbytes // 4, make)
     own, *others = (
         seconds / count_layers(bundle, rows) for seconds in peers.measure(ours, *sides.values())
     )
 
     is_large = (depth, columns) in LARGE_SHAPES
-    results = [
-        Row(name + suffix, "us", own * 1e6, other * 1e6, peer, other / own, target)
-        for peer, other, suffix, target in zip(
-            sides, others, ["", "-tinygemm"], [find_target(rows, is_large), 1.0], strict=False
+    targets = {"cuBLAS f16": find_target(rows, is_large), "tinygemm": 1.0}
+    results: list[Row] = []
+    for peer, other in zip(sides, others, strict=True):
+        case = f"{name}-{peer.lower()}" if results else name
+        results.append(
+            Row(case, "us", own * 1e6, other * 1e6, peer, other / own, targets.get(peer))
         )
-    ]
     if rows <= 16:
         rate, limit = weight_bytes / own, peers.memory_rate()
         results.append(

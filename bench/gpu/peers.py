@@ -61,9 +61,9 @@ def as_graph(call: Call) -> Call:
 
 
 def measure(*sides: Sequence[Call]) -> list[float]:
-    """Seconds per call. Every call has run once before, which builds our graphs."""
+    """Seconds per call. Every call has run twice before, which builds our graphs."""
     for calls in sides:
-        for call in calls:
+        for call in [*calls, *calls]:
             call()
     return time_interleaved(*sides, turn_seconds=0.02, settle_seconds=0)
 

@@ -1,9 +1,9 @@
-"""Matmuls that go round their kernel's ring of buffers several times, for each tile of the table.
+"""Matmuls that go round their kernel's ring of buffers several times, for each kind of tile.
 
 A tile is checked in each way that blocks share a matmul: alone, with the depth split between them
 (on Hopper, over a cluster), and on Hopper as persistent blocks that take one tile after another.
-The shapes follow `MatmulShape.cpp`. The table's count of blocks is replaced, so that they are small
-enough for compute-sanitizer; `repeats.py` runs large shapes with the table as it is.
+The shapes follow `TileChoice.cpp`, and are small enough for compute-sanitizer. `repeats.py` runs
+large shapes, with the tiles that the compiler chooses.
 """
 
 import dataclasses
@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import quant_peft
 from gpu import sanitizer
-from gpu.bundle import TILE_TABLE, Bundle, Job, Result
+from gpu.bundle import Bundle, Job, Result
 from gpu.products import SLAB, Loaded, Product, count_tiles
 from gpu.repeats import repeat
 from quant_peft.support.paths import find_built
@@ -47,7 +47,9 @@ class Tile(NamedTuple):
 
     def list_formats(self) -> list[tuple[str, str]]:
         """Those for which the generator keeps the tile's rows and columns."""
-        return FORMATS if self.rows < 64 else FORMATS[:4] if self.panels == 1 else FORMATS[:2]
+        if self.rows * self.panels < 64:
+            return FORMATS
+        return FORMATS[:4] if self.panels == 1 else FORMATS[:2]
 
 
 class Launch(NamedTuple):
@@ -63,15 +65,22 @@ class Case(NamedTuple):
     """What the generator must make of them for the case to serve its purpose."""
 
 
-def list_tiles(chip: str) -> Iterator[tuple[Tile, int]]:
-    """Each with a number of rows that selects it and leaves it partly empty."""
-    for line in TILE_TABLE.read_text().splitlines():
-        if line.startswith(f"{chip} "):
-            _, engine, limit, _, _, *numbers, _ = line.split()
-            tile = Tile(engine, *map(int, numbers))
-            if int(limit) <= 8:
-                yield tile, 1
-            yield tile, int(limit) - 1 if int(limit) <= tile.rows else tile.rows + 2
+def list_tiles(chip: str) -> list[tuple[Tile, int]]:
+    """Each with a number of rows that leaves it partly empty."""
+    tiles = [
+        (Tile("mma", 8, 4, 1, 6), 7),
+        (Tile("mma", 16, 2, 2, 5), 15),
+        (Tile("mma", 32, 4, 2, 3), 31),
+        (Tile("mma", 64, 8, 1, 3), 66),
+    ]
+    if chip == "sm_90a":
+        tiles += [
+            (Tile("wgmma", 16, 8, 1, 6), 15),
+            (Tile("wgmma", 64, 4, 1, 4), 63),
+            (Tile("wgmma", 64, 8, 1, 5), 63),
+            (Tile("wgmma", 128, 8, 1, 4), 130),
+        ]
+    return tiles
 
 
 def derive_case(chip: str, tile: Tile, rows: int, sharing: str, number: int) -> Case:
@@ -80,7 +89,8 @@ def derive_case(chip: str, tile: Tile, rows: int, sharing: str, number: int) -> 
     row_tiles = count_tiles(rows, tile.rows)
     if sharing == "persistent":
         # Each block takes two tiles, and a few take three. A tile starts in the middle of a lap.
-        blocks, slabs = HOPPER_PROCESSORS, LAPS * tile.buffers // 2 + 1
+        # With 12 slabs, the largest tiles are finished by other warps.
+        blocks, slabs = HOPPER_PROCESSORS, max(LAPS * tile.buffers // 2, tile.rows // 128 * 12) + 1
         column_tiles = count_tiles(2 * blocks + 4, row_tiles)
     else:
         # The splits are of unequal depth.
@@ -100,16 +110,28 @@ def derive_case(chip: str, tile: Tile, rows: int, sharing: str, number: int) -> 
     )
 
 
+def derive_direct_case(chip: str, number: int) -> Case:
+    """Each of 4 warps takes 3 slabs or fewer, of 3 panels."""
+    rows, depth, columns = 1 + number % 2, 10 * SLAB - 40, 5 * 3 * PANEL_COLUMNS - 20
+    name = f"alone-{chip}-direct-{number}"
+    return Case(
+        Product(name, chip, *FORMATS[number], depth, columns, rows),
+        f"{chip} direct {rows} {depth} {columns} 8 4 3 {2 + number % 2} 1",
+        Launch("direct", 5, 1),
+    )
+
+
 def derive_cases(bundle: Bundle) -> list[Case]:
     cases: dict[str, Case] = {}
     for chip in bundle.list_chips():
         sharings = ["alone", "split", *["persistent"] * (chip == "sm_90a")]
         for (i, sharing), (j, (tile, rows)) in itertools.product(
-            enumerate(sharings), enumerate(dict.fromkeys(list_tiles(chip)))
+            enumerate(sharings), enumerate(list_tiles(chip))
         ):
             case = derive_case(chip, tile, rows, sharing, 2 * i + j)
             cases[case.product.name] = case
-    return list(cases.values())
+    numbers = itertools.product(bundle.list_chips(), range(len(FORMATS)))
+    return [*cases.values(), *itertools.starmap(derive_direct_case, numbers)]
 
 
 def write_table(bundle: Bundle, case: Case) -> str:

@@ -32,7 +32,10 @@ def count_tiles(extent: int, size: int) -> int:
 
 @dataclass(frozen=True)
 class Product:
-    """A program of `layers` matmuls on one input, each with weights of its own."""
+    """A program of `layers` matmuls on one input, each with weights of its own.
+
+    They share a launch, unless each takes the input under a name of its own.
+    """
 
     name: str
     chip: str
@@ -44,6 +47,10 @@ class Product:
     rows: int | None = None
     """None leaves them to each call."""
     layers: int = 1
+    is_merged: bool = False
+
+    def name_input(self, layer: int) -> str:
+        return "x" if self.is_merged else f"x{layer}"
 
     def locate_sample(self, bundle: Bundle) -> Path:
         return bundle.folder / f"{self.scheme}.sample"
@@ -68,11 +75,13 @@ class Product:
         body = "\n".join(
             f'%q{i} = quant_peft.weight "q{i}" : {q}\n'
             f'%s{i} = quant_peft.weight "s{i}" : {s}\n'
-            f"%r{i} = quant_peft.int_dense <{self.scheme}> %x, %q{i} scale %s{i}"
+            f"%r{i} = quant_peft.int_dense <{self.scheme}> %{self.name_input(i)}, %q{i} scale %s{i}"
             f" : ({x}, {q}, {s}) -> {y}"
             for i in range(self.layers)
         )
-        return main({"x": x}, [y] * self.layers, body)
+        return main(
+            dict.fromkeys(map(self.name_input, range(self.layers)), x), [y] * self.layers, body
+        )
 
     def compile(self, bundle: Bundle, flags: Sequence[str] = ()) -> None:
         flags = [*flags, "--external-weights"]
@@ -106,8 +115,9 @@ class Loaded:
         """Returns the inputs for which it gave the right results. By default, of its own rows."""
         shape = rows or self._product.rows or 1, self._product.depth
         x = self._random.standard_normal(shape).astype(FLOATS[self._product.element])
-        expected, call = x.astype(np.float64) @ self._values, self.function.bind(x=x)
+        inputs = {each.name: x for each in self.function.inputs}
+        expected, call = x.astype(np.float64) @ self._values, self.function.bind(inputs)
         call()
         for (name, got), chosen in zip(call.results.items(), self._choices, strict=True):
             require_close(name, got, expected.take(chosen, 1), TOLERANCE)
-        return {"x": x}
+        return inputs

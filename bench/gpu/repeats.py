@@ -18,8 +18,8 @@ from gpu.products import Loaded, Product
 CALLS = 250
 ROWS = [1, 16, 64, 130]
 """One for each of the kernels of a matmul that takes any number."""
-SHAPES = [(14336, 4096, 6), (4096, 28672, 3)]
-"""The depth, the columns and the number of layers."""
+SHAPES = [(14336, 4096, 6, False), (4096, 28672, 3, False), (4096, 2048, 3, True)]
+"""The depth, the columns, the number of layers, and whether they share a launch."""
 
 
 def repeat(function: quant_peft.Function, inputs: Mapping[str, Any], calls: int) -> Repeats:
@@ -38,7 +38,7 @@ def repeat(function: quant_peft.Function, inputs: Mapping[str, Any], calls: int)
 
 
 def list_products(bundle: Bundle) -> list[Product]:
-    shapes = [(512, 40, 2)] if bundle.is_rehearsal else SHAPES
+    shapes = [(512, 40, 2, False)] if bundle.is_rehearsal else SHAPES
     return [
         Product(
             f"repeat-{chip}-{depth}x{columns}",
@@ -48,9 +48,10 @@ def list_products(bundle: Bundle) -> list[Product]:
             depth,
             columns,
             layers=layers,
+            is_merged=is_merged,
         )
         for chip in bundle.list_chips()
-        for depth, columns, layers in shapes
+        for depth, columns, layers, is_merged in shapes
     ]
 
 

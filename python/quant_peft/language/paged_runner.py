@@ -10,7 +10,7 @@ from quant_peft.language.pages import PagePool, PageTable
 from quant_peft.runtime.device import DeviceArray
 from quant_peft.runtime.model import BoundCall, Model
 
-_CPU_WINDOW, _GPU_WINDOW = 256, 2048
+_CPU_WINDOW, _GPU_WINDOW = 256, 4096
 """The tokens of a call. More would leave a CPU's caches, and fewer would leave a GPU idle."""
 _KEPT_CALLS = 4
 _TABLE_STEP = 8

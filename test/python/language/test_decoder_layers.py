@@ -110,8 +110,8 @@ def test_tuned_tiles_are_used_from_then_on(llama, tmp_path, monkeypatch, run, re
     )
     flags = source, "--weights", tmp_path / "w", "--quantize=q4_0"
     refuse("needs --gpu", "tune", *flags)
-    refuse("compile with --gpu sm_90a", "tune", *flags, "--gpu=sm_120")
     (tuned,) = run("tune", *flags, "--gpu=sm_89", "--json")["matmuls"]
+    refuse("compile with --gpu sm_90a", "tune", *flags, "--gpu=sm_120")
     first, *_, last = tuned["matmul"]["tiles"]
     assert tuned["tile"] == last != first
 

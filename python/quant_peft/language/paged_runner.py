@@ -34,14 +34,14 @@ class PagedRunner:
         self._texts: list[list[int]] = [[] for _ in range(self.sequences)]
         self._calls: dict[Hashable, BoundCall] = {}
         """By their shapes. Binding takes longer than a small model's step."""
-        self._capacities: list[int] = []
         self._last: tuple[object, BoundCall] | None = None
         """Serves again while no table changes."""
 
+    def _forget_calls(self) -> None:
+        """They would keep a whole cache alive while it is copied into a larger one."""
+        self._calls, self._last = {}, None
+
     def _bind(self, shapes: Mapping[str, tuple[int, ...]]) -> BoundCall:
-        capacities = [pool.capacity for pool in self._pools.values()]
-        if capacities != self._capacities:
-            self._capacities, self._calls = capacities, {}
         key = tuple(shapes.values())
         if (call := self._calls.pop(key, None)) is None:
             inputs = {name: np.zeros(shape, np.int32) for name, shape in shapes.items()}
@@ -67,13 +67,12 @@ class PagedRunner:
 
     def _append(self, pieces: Mapping[int, Sequence[int]], count: int) -> NDArray[np.float32]:
         """`pieces` has `count` tokens for each of some sequences."""
-        earlier, self._last = self._last, None
         for sequence in pieces:
             start = len(self._texts[sequence])
             for name, table in self._tables[sequence].items():
-                if self._pools[name].cover(table, start, start + count):
-                    earlier = None
-        key = [*pieces], count
+                if self._pools[name].cover(table, start, start + count, self._forget_calls):
+                    self._last = None
+        key, earlier = ([*pieces], count), self._last
         call = earlier[1] if earlier and earlier[0] == key else self._prepare(*key)
         self._last = key, call
         for row, (sequence, piece) in enumerate(pieces.items()):

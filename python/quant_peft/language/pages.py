@@ -1,7 +1,7 @@
 """Hands out the pages of a key-value cache, which grows as they run out."""
 
 import heapq
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -59,7 +59,9 @@ class PagePool:
         for page in pages:
             heapq.heappush(self._free, page)
 
-    def cover(self, table: PageTable, start: int, end: int) -> bool:
+    def cover(
+        self, table: PageTable, start: int, end: int, before_growing: Callable[[], None]
+    ) -> bool:
         """Gives `table` just the pages that these tokens see or fill. Says if that is a change."""
         unseen = self._count_dropped(start) - table.dropped
         missing = self._count_pages(end) - table.dropped - len(table.pages)
@@ -68,6 +70,7 @@ class PagePool:
         self._release(table, slice(unseen))
         table.dropped += unseen
         if (lacking := missing - len(self._free)) > 0:
+            before_growing()
             # Small steps waste little memory, and a copy costs no more than a token's attention.
             fewest = _FEWEST_PAGES.get(self._model.target, 1)
             self._grow(self.capacity + max(lacking, self.capacity // 4, fewest))

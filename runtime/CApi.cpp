@@ -128,6 +128,15 @@ int qpf_infer_results(const qpf_function *function, const qpf_tensor *inputs,
   return 0;
 }
 
+int qpf_infer_arena_size(const qpf_function *function, const qpf_tensor *inputs,
+                         size_t *size) {
+  Result<CallSizes> sizes = unwrap(function)->computeSizes(inputs);
+  if (noteFailure(sizes))
+    return 1;
+  *size = sizes->arenaSize;
+  return 0;
+}
+
 int qpf_call(qpf_context *context, const qpf_function *function,
              const qpf_tensor *inputs, const qpf_tensor *results) {
   return noteFailure(

@@ -65,6 +65,8 @@ quant_peft_library(QuantPeftGeneratedToLLVM
   LINK QuantPeftTargetInfo)
 
 quant_peft_library(QuantPeftExecToLLVM
+  ExecToLLVM/AttentionGradient.cpp
+  ExecToLLVM/AttentionReader.cpp
   ExecToLLVM/AttentionRows.cpp
   ExecToLLVM/BlockDot.cpp
   ExecToLLVM/BlockProduct.cpp
@@ -76,10 +78,13 @@ quant_peft_library(QuantPeftExecToLLVM
   ExecToLLVM/GroupGenerator.cpp
   ExecToLLVM/HistogramGenerator.cpp
   ExecToLLVM/IntegerDot.cpp
+  ExecToLLVM/Lines.cpp
   ExecToLLVM/LoopGenerator.cpp
   ExecToLLVM/ManyRows.cpp
   ExecToLLVM/MatmulGenerator.cpp
   ExecToLLVM/PanelReader.cpp
+  ExecToLLVM/ProductGenerator.cpp
+  ExecToLLVM/RoundedStrip.cpp
   ExecToLLVM/RowGenerator.cpp
   ExecToLLVM/ScatterGenerator.cpp
   ExecToLLVM/SortGenerator.cpp
@@ -90,6 +95,7 @@ quant_peft_library(QuantPeftExecToLLVM
 
 quant_peft_library(QuantPeftExecToNVVM
   ExecToNVVM/AttentionBlock.cpp
+  ExecToNVVM/AttentionGradientGrid.cpp
   ExecToNVVM/AttentionGrid.cpp
   ExecToNVVM/ContractionGrid.cpp
   ExecToNVVM/CopyingMatmul.cpp

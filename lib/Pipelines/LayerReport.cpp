@@ -118,6 +118,17 @@ LayerReport::Row LayerReport::describeLayer(Operation *op,
   return row;
 }
 
+/// What is derived from a layer, such as its gradient, has the layer's
+/// location.
+static bool belongsToLayer(OpOperand &use) {
+  Operation *user = use.getOwner();
+  return !isa<UnknownLoc>(user->getLoc()) &&
+         llvm::any_of(use.get().getUsers(), [&](Operation *other) {
+           return other != user && isa<LayerOpInterface>(other) &&
+                  other->getLoc() == user->getLoc();
+         });
+}
+
 /// Whether something other than a layer or a quantizer reads the weight's data.
 static bool hasOtherUse(Value value) {
   return llvm::any_of(value.getUses(), [](OpOperand &use) {
@@ -129,7 +140,7 @@ static bool hasOtherUse(Value value) {
     bool isKernel = isa<LayerOpInterface>(user) && use.getOperandNumber() == 1,
          isScale =
              isa<IntLayerOpInterface>(user) && use.getOperandNumber() == 2;
-    return !isKernel && !isScale &&
+    return !isKernel && !isScale && !belongsToLayer(use) &&
            !isa<EmbedOp, QuantizeOp, DequantizeOp, SimulateQuantOp>(user);
   });
 }
@@ -302,6 +313,8 @@ static llvm::json::Value text(StringRef string) {
 static llvm::json::Value toJson(Attribute attribute) {
   if (auto string = dyn_cast<StringAttr>(attribute))
     return text(string);
+  if (auto truth = dyn_cast<BoolAttr>(attribute))
+    return truth.getValue();
   if (auto integer = dyn_cast<IntegerAttr>(attribute))
     return integer.getValue().trySExtValue();
   if (auto real = dyn_cast<FloatAttr>(attribute))

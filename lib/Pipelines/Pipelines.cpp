@@ -83,6 +83,8 @@ void quant_peft::buildImportPipeline(OpPassManager &passes,
 
 void quant_peft::buildRaisePipeline(OpPassManager &passes,
                                     const CompileOptions &options) {
+  if (!options.trainable.empty() && !options.simulate)
+    passes.addPass(createExposeWeightsPass({toList(options.trainable)}));
   if (options.keepsControlFlow() &&
       (options.scheme != "none" || !options.rules.empty()))
     passes.addPass(createBranchOnStacksPass());
@@ -112,8 +114,11 @@ addTrainingPasses(OpPassManager &passes, const CompileOptions &options,
     passes.addPass(std::move(pass));
     return true;
   };
-  return success(add(createLoraPass(), options.lora) &&
-                 add(createGradPass(), options.grad) &&
+  if (!add(createLoraPass(), options.lora))
+    return failure();
+  if (!options.trainable.empty() && options.simulate)
+    passes.addPass(createExposeWeightsPass({toList(options.trainable)}));
+  return success(add(createGradPass(), options.grad) &&
                  add(createTrainPass(), options.train));
 }
 

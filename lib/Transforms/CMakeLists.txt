@@ -38,7 +38,9 @@ quant_peft_library(QuantPeftTransforms
   Rewrite/Outliers.cpp
   Rewrite/Quantize.cpp
   Rewrite/Tables.cpp
+  Training/AdapterSites.cpp
   Training/CrossEntropy.cpp
+  Training/ExposeWeights.cpp
   Training/Grad.cpp
   Training/Idioms.cpp
   Training/LinalgGradients.cpp

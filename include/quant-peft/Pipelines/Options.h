@@ -28,6 +28,8 @@ struct CompileOptions : TargetOptions {
   bool externalWeights = false;
   /// Each of these passes runs if it has options, even empty ones.
   std::optional<std::string> lora, grad, train;
+  /// Patterns for the weights that become inputs.
+  std::vector<std::string> trainable;
   bool forTraining = false;
   std::optional<bool> preferControlFlow;
 
@@ -72,6 +74,9 @@ void forEachOption(CompileOptions &o, Visitor visit) {
         Info{"grad", "options", "Add functions for gradients, as in 'wrt=x'"});
   visit(o.train, Info{"train", "options",
                       "Compile a training step, as in 'learning-rate=1e-4'"});
+  visit(o.trainable, Info{"trainable", "pattern",
+                          "Take the matching weights as inputs, in float "
+                          "unless they are simulated"});
   visit(o.forTraining,
         Info{"for-training", "",
              "Leave IR that can be trained or calibrated later"});

@@ -134,6 +134,11 @@ QPF_API int qpf_device_copy(qpf_context *context, void *target,
 QPF_API int qpf_infer_results(const qpf_function *function,
                               const qpf_tensor *inputs, qpf_tensor *results);
 
+/// Checks the same, and sets `size` to the bytes of arena that the call needs.
+/// It reads no data.
+QPF_API int qpf_infer_arena_size(const qpf_function *function,
+                                 const qpf_tensor *inputs, size_t *size);
+
 /// Runs a function. Give a result the same `data` as its donor to update that
 /// in place; with other `data` the donor is copied and left unchanged. No other
 /// result may overlap an input or a result. If bad data, such as an index out

@@ -45,6 +45,8 @@ struct TargetTraits {
   /// If matmuls can read a convolution's patches in place, their tiles' height
   /// for floats and for bytes.
   std::optional<std::array<int64_t, 2>> windowTileHeights = std::nullopt;
+  /// A matrix that is known only at run time is not packed if it is narrower.
+  int64_t minColumnsToPack = 8;
   /// Whether it pays to pack codes that are known only at run time.
   bool packsCodesAtRunTime = false;
   /// Whether one thread is the fastest way to sort a row.

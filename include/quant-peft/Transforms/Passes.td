@@ -210,7 +210,7 @@ def SimulatePass : RewritePass<"quant-peft-simulate"> {
 
 defvar trainingDialects = !listconcat(builderDialects, [
   "::mlir::affine::AffineDialect", "::mlir::cf::ControlFlowDialect", "::mlir::func::FuncDialect",
-  "::mlir::math::MathDialect"]);
+  "::mlir::math::MathDialect", "::mlir::scf::SCFDialect"]);
 
 def LoraPass : Pass<"quant-peft-lora", "ModuleOp"> {
   let summary = "Add low-rank adapters to layers";
@@ -218,6 +218,10 @@ def LoraPass : Pass<"quant-peft-lora", "ModuleOp"> {
     Adds `scale * (x · a) · b` to each chosen layer, in float or quantized. The
     factors are new arguments, `adapters/PATH/lora/a` and `b`, in gemma.peft's
     shapes. A new function, `init_adapters`, draws their initial values from a key.
+
+    With `dora`, each output is also multiplied by its *gain*: a third argument,
+    `magnitude`, over the norm of its weights and their update. No gradient flows
+    through that norm.
   }];
   let dependentDialects = trainingDialects;
   let options = [
@@ -228,10 +232,26 @@ def LoraPass : Pass<"quant-peft-lora", "ModuleOp"> {
     Option<"rslora", "rslora", "bool", "false", "Divide alpha by the root of the rank instead">,
     Option<"dropout", "dropout", "double", "0",
            "Of each adapter's input, drawn from a new argument dropout_key">,
+    Option<"switchDropout", "switch-dropout", "bool", "false",
+           "Apply dropout only where a new argument is_training holds">,
+    Option<"dora", "dora", "bool", "false", "Give each output a magnitude of its own">,
+    Option<"storedGains", "stored-gains", "bool", "false",
+           "For DoRA, take each gain as an argument, and add a function find_gains">,
     Option<"init", "init", "std::string", [{"gemma"}], "Whose initial values: gemma or peft">,
     Option<"batched", "batched", "std::string", [{"DenseGeneral(_[0-9]+)?"}],
            "The layers whose second factor has the kernel's batch axes too">
   ];
+}
+
+def ExposeWeightsPass : Pass<"quant-peft-expose-weights", "ModuleOp"> {
+  let summary = "Turn weights into arguments, so that they can be trained";
+  let description = [{
+    Each chosen float weight becomes a last argument `weights/NAME`, in `f32` or
+    wider. Before layers are raised, that keeps its layer in float and without an
+    adapter. After quantization is simulated, it is rounded in each call.
+  }];
+  let dependentDialects = trainingDialects;
+  let options = [ListOption<"weights", "weights", "std::string", "Patterns for their names">];
 }
 
 def GradPass : Pass<"quant-peft-grad", "ModuleOp"> {
@@ -246,6 +266,8 @@ def GradPass : Pass<"quant-peft-grad", "ModuleOp"> {
   let options = [
     ListOption<"wrt", "wrt", "std::string",
                "Patterns for arguments and weights. By default, the adapters.">,
+    Option<"pullback", "pullback", "bool", "false",
+           "Always take cotangents, and return only the gradients of arguments">,
     Option<"recompute", "recompute", "bool", "false",
            "Keep only the activations between layers, and compute the others again">
   ];
@@ -274,7 +296,9 @@ def TrainPass : Pass<"quant-peft-train", "ModuleOp"> {
     Option<"restartAnneal", "restart-anneal", "int64_t", "1", "The steps of falling before one">,
     Option<"restartFloor", "restart-floor", "double", "0.001", "The share of the rate at one">,
     Option<"pruneRatio", "prune-ratio", "double", "0.9", "The share of the moments that one zeroes">,
-    Option<"recompute", "recompute", "bool", "false", "As for quant-peft-grad">
+    Option<"recompute", "recompute", "bool", "false", "As for quant-peft-grad">,
+    Option<"onlyEvaluate", "only-evaluate", "bool", "false",
+           "Make no function but evaluate, which needs no parameter">
   ];
 }
 

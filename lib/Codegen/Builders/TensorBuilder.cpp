@@ -13,6 +13,7 @@
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/TypeUtilities.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
@@ -65,35 +66,63 @@ TensorBuilder::Access TensorBuilder::selecting(Value tensor,
   return access;
 }
 
-/// The value that the producer of `tensor` was given for a dynamic extent, or
-/// null.
-static Value findGivenExtent(Value tensor, unsigned axis) {
-  if (auto op = tensor.getDefiningOp<linalg::LinalgOp>())
-    return findGivenExtent(op.getTiedOpOperand(cast<OpResult>(tensor))->get(),
-                           axis);
-  unsigned number = getTensorType(tensor).getDynamicDimIndex(axis);
-  if (auto empty = tensor.getDefiningOp<tensor::EmptyOp>())
-    return empty.getDynamicSizes()[number];
-  if (auto slice = tensor.getDefiningOp<tensor::ExtractSliceOp>())
-    return slice.getSizes()[number];
-  if (auto expand = tensor.getDefiningOp<tensor::ExpandShapeOp>())
-    return dyn_cast<Value>(expand.getMixedOutputShape()[axis]);
-  return {};
+/// An extent, from as near its origin as the producers of `tensor` show at a
+/// glance. So extents that are equal mostly look alike.
+static Term findExtent(TensorBuilder &b, Value tensor, int64_t axis) {
+  RankedTensorType type = getTensorType(tensor);
+  if (!type.isDynamicDim(axis))
+    return b.index(type.getDimSize(axis));
+  auto measure = [&] {
+    return b.term(tensor::DimOp::create(b, tensor, axis).getResult());
+  };
+  if (!tensor.getDefiningOp())
+    return measure();
+  unsigned number = type.getDynamicDimIndex(axis);
+  return TypeSwitch<Operation *, Term>(tensor.getDefiningOp())
+      .Case([&](linalg::LinalgOp op) {
+        return findExtent(b, op.getTiedOpOperand(cast<OpResult>(tensor))->get(),
+                          axis);
+      })
+      .Case([&](tensor::EmptyOp op) {
+        return b.term(op.getDynamicSizes()[number]);
+      })
+      .Case([&](tensor::ExtractSliceOp op) {
+        return b.term(op.getSizes()[number]);
+      })
+      .Case([&](tensor::ExpandShapeOp op) {
+        return b.term(op.getMixedOutputShape()[axis]);
+      })
+      .Case([&](tensor::CollapseShapeOp op) {
+        Term product = b.index(1);
+        SmallVector<ReassociationIndices> groups = op.getReassociationIndices();
+        for (int64_t merged : groups[axis])
+          product = product * findExtent(b, op.getSrc(), merged);
+        return product;
+      })
+      .Case([&](tensor::ConcatOp op) {
+        return std::cmp_equal(axis, op.getDim())
+                   ? measure()
+                   : findExtent(b, op.getOperand(0), axis);
+      })
+      .Case([&](LayerOpInterface op) {
+        Contraction labels = op.getContraction();
+        int64_t own =
+            Contraction::findAxes(labels.output[axis], labels.input).front();
+        return own < std::ssize(labels.input)
+                   ? findExtent(b, op.getInput(), own)
+                   : measure();
+      })
+      .Case<AttentionOp, DropoutOp>(
+          [&](Operation *op) { return findExtent(b, op->getOperand(0), axis); })
+      .Default([&](Operation *) { return measure(); });
 }
 
 TensorBuilder::Shape TensorBuilder::getShape(Value tensor) {
   Shape shape;
-  for (auto [axis, extent] :
-       llvm::enumerate(getTensorType(tensor).getShape())) {
-    if (ShapedType::isStatic(extent))
-      shape.push_back(getIndexAttr(extent));
-    else if (Value given = findGivenExtent(tensor, axis))
-      shape.push_back(given);
-    else
-      shape.push_back(
-          tensor::DimOp::create(*this, tensor, static_cast<int64_t>(axis))
-              .getResult());
-  }
+  for (int64_t extent : getTensorType(tensor).getShape())
+    shape.push_back(ShapedType::isStatic(extent)
+                        ? OpFoldResult(getIndexAttr(extent))
+                        : Value(findExtent(*this, tensor, std::ssize(shape))));
   return shape;
 }
 
@@ -347,6 +376,16 @@ Value TensorBuilder::splitLastAxis(Value tensor,
       tensor, groups, shape);
 }
 
+Value TensorBuilder::slice(Value tensor, int64_t axis, Term first,
+                           OpFoldResult count) {
+  Shape sizes = getShape(tensor), offsets(sizes.size(), getIndexAttr(0)),
+        strides(sizes.size(), getIndexAttr(1));
+  axis += axis < 0 ? std::ssize(sizes) : 0;
+  offsets[axis] = getAsOpFoldResult(first);
+  sizes[axis] = count;
+  return tensor::ExtractSliceOp::create(*this, tensor, offsets, sizes, strides);
+}
+
 Value TensorBuilder::pad(Value tensor, Value scalar, ArrayRef<int64_t> low,
                          ArrayRef<int64_t> high) {
   for (int64_t axis : llvm::seq(getTensorType(tensor).getRank())) {
@@ -378,13 +417,14 @@ Value TensorBuilder::scatter(ScatterKind kind, Value data, Value positions,
   positions = flatten(positions);
   return reshape(ScatterOp::create(*this, line, positions, flatten(updates),
                                    kind, /*axis=*/0),
-                 getTensorType(data).getShape());
+                 getShape(data));
 }
 
-Term TensorBuilder::linearize(ValueRange indices, ArrayRef<int64_t> shape) {
+Term TensorBuilder::linearize(ValueRange indices,
+                              ArrayRef<OpFoldResult> shape) {
   Term number = index(0);
   for (auto [position, extent] : llvm::zip(indices, shape))
-    number = number * extent + position;
+    number = number * term(extent) + position;
   return number.to(getI64Type());
 }
 

@@ -13,19 +13,17 @@
 #ifndef QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_ATTENTIONROWS_H
 #define QUANT_PEFT_LIB_CONVERSION_EXECTOLLVM_ATTENTIONROWS_H
 
-#include "quant-peft/Conversion/ExecToLLVM/KernelGenerator.h"
+#include "AttentionReader.h"
 
 namespace mlir::quant_peft {
 
 /// What the forms for few and for many rows have in common.
-class AttentionRows : public KernelGenerator {
+class AttentionRows : public KernelGenerator, public AttentionReader {
 public:
-  using Terms = CpuBuilder::Terms;
-  /// One for each bit of a word of the mask.
-  static constexpr int64_t tileKeys = 32;
-
-  AttentionRows(CpuBuilder &builder, CpuEmitter &elements, exec::AttentionOp op,
-                Value result);
+  AttentionRows(CpuBuilder &builder, CpuEmitter &elements,
+                AttentionOpInterface op, Value result)
+      : AttentionReader(builder, elements, op), begin(b.index(0)), end(numRows),
+        result(result) {}
 
   Term countItems() override {
     return b.multiply(batchExtents) * countBlocks();
@@ -34,7 +32,7 @@ public:
   void emitItem(Term item) override;
 
   /// It takes the rows from `begin` to `end`, of `numRows`.
-  Term numRows, begin, end;
+  Term begin, end;
   /// The rows of a block.
   int64_t height = 1;
 
@@ -57,39 +55,19 @@ protected:
   /// Passes each row's result to storeFeatures().
   virtual void finish() = 0;
 
-  /// Rows and keys past the end stand for the last one.
-  Position locateRow(Term row);
-  Position locateKey(Term key);
-  /// `lanes` consecutive elements of the last axis, from `first` on.
-  Term read(Value tensor, Position position, const LaneIndex &first,
-            int64_t lanes);
-  /// Elements [first, first + lanes) of the last axis, with zeros past its end.
-  Term readPadded(Value tensor, const Position &position, int64_t first,
-                  int64_t lanes);
-  /// A register of a key or of its value. It fetches those of the next tile.
-  Term readOfKey(Value tensor, Term key, int64_t first);
-  /// A row's mask or bias for a tile. Lanes past the last key are arbitrary.
-  Term readAlongKeys(Value tensor, Term row, Term firstKey);
   void storeFeatures(Term row, int64_t first, Term values);
 
-  /// From products of queries and keys. `bias` is null if the op has none.
-  Term computeScores(const Tile &tile, Term products, Term bias, Term counts);
-  /// `exp(earlier - largest)`, and 0 where both are minus infinity.
-  Term computeDecay(Term earlier, Term largest);
-  /// The same for scores, but smaller; see countHeadroomBits().
-  Term computeShares(Term scores, Term largest);
+  /// Minus infinity unless a key `counts`.
+  Term computeScores(const Tile &tile, Term products, Term bias, Term counts) {
+    return counts.select(
+        tile.isHidden.select(getHiddenScore(op),
+                             AttentionReader::computeScores(products, bias)),
+        -INFINITY);
+  }
   /// For a row's sum of shares. With no keys at all, the result is 0.
   Term getDivisor(Term sum) {
     return numKeys.equals(0).select(sum.like(1), sum);
   }
-
-  CpuBuilder &b;
-  CpuEmitter &elements;
-  exec::AttentionOp op;
-  Type f32;
-  int64_t depth, features, registerLanes;
-  Term firstRow, numKeys;
-  SmallVector<Term> rowExtents;
 
 private:
   Term countBlocks() { return (end - begin).divideCeil(height); }
@@ -97,8 +75,6 @@ private:
   void addKeys(Term isHidden);
 
   Value result;
-  SmallVector<Term> batchExtents;
-  Position batch;
 };
 
 /// With lanes along the depth and the features.
@@ -106,11 +82,6 @@ std::unique_ptr<AttentionRows> createFewRows(CpuBuilder &builder,
                                              CpuEmitter &elements,
                                              exec::AttentionOp op,
                                              Value result);
-/// With a lane for each row, in blocks that suit `rows` of them.
-std::unique_ptr<AttentionRows> createManyRows(CpuBuilder &builder,
-                                              CpuEmitter &elements,
-                                              exec::AttentionOp op,
-                                              Value result, int64_t rows);
 
 } // namespace mlir::quant_peft
 

@@ -18,26 +18,34 @@ using Terms = CpuBuilder::Terms;
 /// The slots in the four bytes of a lane.
 static constexpr int64_t quadSlots = 4;
 
-BlockDot::BlockDot(CpuBuilder &builder, exec::TilesAttr tiles,
-                   PanelsAttr panels, ArrayRef<Term> others)
-    : b(builder), tiles(tiles), panels(panels),
-      scheme(panels.getScheme().getValue()), others(others),
-      kind(chooseDotKind(builder.chip)),
-      lanes((1 + std::ssize(others)) * PanelsAttr::width) {
-  auto shift = static_cast<int64_t>(
-      llvm::bit_ceil(static_cast<uint64_t>(-scheme.getLowestLevel())));
-  largestByte = shift + static_cast<int64_t>(scheme.getHighestLevel());
-  isWide = largestByte > INT8_MAX;
+BlockDot::BlockDot(CpuBuilder &builder, exec::TilesAttr tiles, int64_t lanes,
+                   int64_t lowest, int64_t highest)
+    : b(builder), tiles(tiles), kind(chooseDotKind(builder.chip)), lanes(lanes),
+      bias(
+          static_cast<int64_t>(llvm::bit_ceil(static_cast<uint64_t>(-lowest)))),
+      largestByte(bias + highest), isWide(largestByte > INT8_MAX) {
   if (isWide)
     bias = kind == DotKind::UnsignedQuads ? -INT8_MIN : 0;
-  else
-    bias = scheme.hasMinimum() ? 0 : shift;
+}
+
+BlockDot::BlockDot(CpuBuilder &builder, exec::TilesAttr tiles,
+                   PanelsAttr stored, ArrayRef<Term> distances)
+    : BlockDot(
+          builder, tiles, (1 + std::ssize(distances)) * PanelsAttr::width,
+          static_cast<int64_t>(stored.getScheme().getValue().getLowestLevel()),
+          static_cast<int64_t>(
+              stored.getScheme().getValue().getHighestLevel())) {
+  panels = stored;
+  others.assign(distances);
+  if (!isWide && stored.getScheme().hasMinimum())
+    bias = 0;
 }
 
 // Weights
 
 /// The first or second four slots of a chunk of one panel, a column to a lane.
 Term BlockDot::decodeQuad(Address chunk, int64_t half) {
+  const qpf::Scheme &scheme = panels.getScheme().getValue();
   PanelDecoder decoder(b, panels, b.index(0), PanelsAttr::width);
   Term slot = b.index(half * quadSlots), bytes;
   for (const BitPlane &plane : BitPlane::split(scheme.getBits())) {
@@ -162,6 +170,8 @@ Terms BlockDot::multiplyInPairs(const Piece &piece) {
       sum = pin(b, add(sum, multiplyBytePairs(b, weights, activations)));
       if (done % run == 0 || done == piece.numSlots)
         total = add(total, addPairs(b, std::exchange(sum, {})));
+      if (run == quadSlots)
+        total = pin(b, total);
     }
   }
   return totals;

@@ -33,6 +33,9 @@ public:
   /// `others` are the distances in bytes to any further panels.
   BlockDot(CpuBuilder &builder, exec::TilesAttr tiles, exec::PanelsAttr panels,
            ArrayRef<Term> others);
+  /// For pieces that are decoded already, with levels in this range.
+  BlockDot(CpuBuilder &builder, exec::TilesAttr tiles, int64_t lanes,
+           int64_t lowest, int64_t highest);
 
   /// For each row, an i32 for each column. With a minimum, levels count from 0.
   Terms multiply(const Piece &piece);
@@ -61,7 +64,6 @@ private:
   CpuBuilder &b;
   exec::TilesAttr tiles;
   exec::PanelsAttr panels;
-  const qpf::Scheme &scheme;
   Terms others;
   DotKind kind;
   int64_t lanes, bias, largestByte;

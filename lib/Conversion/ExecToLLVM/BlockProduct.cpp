@@ -7,6 +7,7 @@
 #include "BlockProduct.h"
 
 #include "ExpandedStrip.h"
+#include "RoundedStrip.h"
 #include "TileMultiplier.h"
 
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -27,7 +28,7 @@ BlockProduct::BlockProduct(CpuBuilder &builder, CpuEmitter &elements,
     : b(builder), elements(elements), matmul(matmul),
       tiles(matmul.getTilesAttr()),
       panels(cast<PanelsAttr>(matmul.getRightOperand())), rows(rows),
-      decodesAhead(tiles.isQuantized() &&
+      decodesAhead(tiles.isQuantized() && !matmul.getTransposed() &&
                    rows.perBatch.getConstant().value_or(INT64_MAX) >=
                        minRowsToFetchAhead &&
                    TileMultiplier::shouldDecodeAhead(builder.chip, panels)) {}
@@ -155,15 +156,39 @@ void BlockProduct::multiplyDirectly() {
   });
 }
 
+/// Adds a tile times some decoded blocks to its sums at `target`.
+void BlockProduct::accumulateStretch(const TileRecords &tile, Address target,
+                                     int64_t lanes, Address decoded,
+                                     Term blocks, int64_t blockBytes,
+                                     Accumulate accumulate) {
+  auto locate = [&](size_t row) {
+    return target + row * block.maxPanels * sumBytes;
+  };
+  // The integer sums take all registers. LLVM would spill these as well, but
+  // with many moves.
+  b.forEach(0, blocks, [&](Term next) {
+    Terms sums = accumulate(tile.locate(next), decoded + next * blockBytes,
+                            [&](int64_t row) {
+                              return b.load(b.getF32Type(), lanes, locate(row));
+                            });
+    for (auto [row, sum] : llvm::enumerate(sums))
+      LLVM::StoreOp::create(b, sum, locate(row), sumBytes / 2,
+                            /*isVolatile=*/true);
+  });
+}
+
+static int64_t countBlocksPerStretch(int64_t blocks, int64_t blockBytes) {
+  return llvm::divideCeilSigned(
+      blocks, llvm::divideCeilSigned(blocks * blockBytes, decodedBytes));
+}
+
 /// The full tiles times one panel, whose weights they decode only once.
 void BlockProduct::multiplyDecoded(Term panel, Address weights) {
   assert(block.panelsPerStrip == 1 && "only quads take several panels at once");
   TileMultiplier kernel(b, tiles, panels, /*others=*/{}, /*prefetches=*/false);
   int64_t height = tiles.getHeight(), blocks = tiles.getRecordsPerRow(),
           blockBytes = kernel.getDecodedBlockBytes(),
-          perStretch = llvm::divideCeilSigned(
-              blocks,
-              llvm::divideCeilSigned(blocks * blockBytes, decodedBytes)),
+          perStretch = countBlocksPerStretch(blocks, blockBytes),
           stretchBytes = panels.getPanelBytes() * perStretch / blocks;
   Address decoded = b.allocateOnStack(perStretch * blockBytes);
   forEachFullTile([&](Term row) {
@@ -178,22 +203,41 @@ void BlockProduct::multiplyDecoded(Term panel, Address weights) {
     });
     forEachFullTile([&](Term row) {
       prefetchShare(row, weights + (stretch + 1) * stretchBytes, stretchBytes);
-      TileRecords tile = getTile(row, height).skip(first);
-      // The integer sums take all registers. LLVM would spill these as well,
-      // but with many moves.
-      b.forEach(0, count, [&](Term next) {
-        Terms sums = kernel.accumulateDecoded(
-            tile.locate(next), decoded + next * blockBytes,
-            [&](int64_t offset) {
-              return b.load(b.getF32Type(), width,
-                            getSums(panel, row + offset));
-            });
-        for (auto [offset, sum] : llvm::enumerate(sums))
-          LLVM::StoreOp::create(b, sum, getSums(panel, row + offset),
-                                sumBytes / 2,
-                                /*isVolatile=*/true);
-      });
+      accumulateStretch(
+          getTile(row, height).skip(first), getSums(panel, row), width, decoded,
+          count, blockBytes,
+          std::bind_front(&TileMultiplier::accumulateDecoded, &kernel));
     });
+  });
+}
+
+void BlockProduct::multiplyRounded() {
+  RoundedStrip strip(b, matmul, block.panelsPerStrip);
+  int64_t blocks = tiles.getRecordsPerRow(), blockBytes = strip.getBlockBytes(),
+          perStretch = countBlocksPerStretch(blocks, blockBytes),
+          lanes = block.panelsPerStrip * width;
+  Address rounded = b.allocateOnStack(perStretch * blockBytes);
+  b.forEach(0, block.rowCount * block.maxPanels, [&](Term number) {
+    b.store(b.zeros(b.getF32Type(), width), b.getF32Type(),
+            allSums + number * sumBytes);
+  });
+  b.forEach(0, llvm::divideCeilSigned(blocks, perStretch), [&](Term stretch) {
+    Term first = stretch * perStretch,
+         count = (-first + blocks).min(perStretch);
+    b.forEach(0, block.panelCount.divideCeil(block.panelsPerStrip),
+              [&](Term number) {
+                Term panel = number * block.panelsPerStrip;
+                b.forEach(0, count, [&](Term next) {
+                  strip.roundBlock(getBatch(), block.firstPanel + panel,
+                                   first + next, rounded + next * blockBytes);
+                });
+                forEachTile([&](Term row, int64_t height) {
+                  accumulateStretch(
+                      getTile(row, height).skip(first), getSums(panel, row),
+                      lanes, rounded, count, blockBytes,
+                      std::bind_front(&RoundedStrip::accumulate, &strip));
+                });
+              });
   });
 }
 
@@ -252,6 +296,8 @@ void BlockProduct::multiply(const MatmulBlock &given) {
               b.getIndexType(), starts + row * indexBytes);
     });
   }
+  if (matmul.getTransposed() && tiles.isQuantized())
+    return multiplyRounded();
   b.ifElse(
       shouldExpand(), [&] { multiplyExpanded(); }, [&] { multiplyDirectly(); });
 }

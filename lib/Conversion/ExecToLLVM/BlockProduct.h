@@ -48,7 +48,13 @@ private:
   Address getBatch();
   void storeSums(ArrayRef<Term> sums, Address target);
   void multiplyDirectly();
+  using Accumulate = function_ref<Terms(ArrayRef<Address>, Address,
+                                        function_ref<Term(int64_t)>)>;
+  void accumulateStretch(const TileRecords &tile, Address target, int64_t lanes,
+                         Address decoded, Term blocks, int64_t blockBytes,
+                         Accumulate accumulate);
   void multiplyDecoded(Term panel, Address weights);
+  void multiplyRounded();
   void multiplyExpanded();
 
   CpuBuilder &b;

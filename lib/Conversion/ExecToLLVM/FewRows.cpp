@@ -120,7 +120,8 @@ void FewRows::takeSoftmax(const Tile &tile, Term row) {
                               b.load(b.getI32Type(), 1, tile.bits + row * 4))));
   Term scores = computeScores(
       tile, b.concatenate(products),
-      op.getBias() ? readAlongKeys(op.getBias(), row, tile.firstKey) : Term(),
+      op.getBias() ? readAlongKeys(op.getBias(), row, tile.firstKey, tileKeys)
+                   : Term(),
       counts);
 
   Address ownSums = sums + row * tileKeys * 4,

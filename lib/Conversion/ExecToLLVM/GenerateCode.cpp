@@ -39,8 +39,10 @@ static void attachGenerator(MLIRContext &context) {
 static void attachGenerators(MLIRContext *context, exec::ExecDialect *) {
   attachGenerator<exec::AttentionOp, generateAttention>(*context);
   attachGenerator<exec::HistogramOp, generateHistogram>(*context);
+  attachGenerator<exec::KeyGradientOp, generateKeyGradient>(*context);
   attachGenerator<exec::MapGroupsOp, generateGroups>(*context);
   attachGenerator<exec::MatmulOp, generateMatmul>(*context);
+  attachGenerator<exec::QueryGradientOp, generateQueryGradient>(*context);
   attachGenerator<exec::ScatterOp, generateScatter>(*context);
   attachGenerator<exec::SortOp, generateSort>(*context);
   attachGenerator<exec::TileRowsOp, generateTileRows>(*context);
@@ -121,8 +123,10 @@ ModuleGenerator::createGenerator(func::FuncOp kernel, CpuEmitter &elements,
   auto shaping = kernel.getOps<CpuKernelOpInterface>();
   if (!shaping.empty())
     return (*shaping.begin()).createGenerator(context);
-  return elements.getRowValues().empty() ? generateLoops(context)
-                                         : generateRows(context);
+  if (!elements.getRowValues().empty())
+    return generateRows(context);
+  Generated product = generateProduct(context);
+  return product ? std::move(product) : generateLoops(context);
 }
 
 static void markDisjointBuffers(LLVM::LLVMFuncOp body, func::FuncOp kernel,

@@ -22,6 +22,7 @@ using exec::PanelsAttr;
 static constexpr int64_t width = PanelsAttr::width;
 /// The fewest that weights are decoded ahead for.
 static constexpr int64_t rowsPerDecoding = 64;
+static constexpr int64_t maxBlockRows = 256;
 
 namespace {
 class MatmulGenerator : public KernelGenerator {
@@ -98,14 +99,17 @@ void MatmulGenerator::chooseBlock() {
           limit = mayExpand() ? tuning.expandedRows
                               : std::clamp<int64_t>(tuning.rowBlockBytes /
                                                         tiles.getRowBytes(),
-                                                    fewest, 256);
+                                                    fewest, maxBlockRows);
   // After a short sum the epilogue sets the pace, and likes long rows.
   bool hasByteStrips = tiles.isQuantized() && rows.perBatch.getConstant() != 1;
   int64_t stripsPerRun =
       hasByteStrips
           ? std::clamp<int64_t>(1024 / panels.getDepth().getSize(), 1, 4)
           : 1;
-  limit /= stripsPerRun;
+  // Rounding transposed weights takes as long as 16 rows do.
+  bool roundsWeights =
+      tiles.isQuantized() && products.front().getOp().getTransposed();
+  limit = roundsWeights ? maxBlockRows : limit / stripsPerRun;
   // Blocks of equal size, where the rows are known.
   if (int64_t count = rows.perBatch.getConstant().value_or(0))
     limit = llvm::divideCeilSigned(count, llvm::divideCeilSigned(count, limit));

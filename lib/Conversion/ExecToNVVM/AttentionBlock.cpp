@@ -13,12 +13,12 @@
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-AttentionBlock::AttentionBlock(GridContext context, exec::AttentionOp op,
-                               int64_t warps)
+AttentionOperands::AttentionOperands(GridContext context,
+                                     AttentionOpInterface op, int64_t warps)
     : warps(warps), threads(warps * warpSize),
       batchExtents(context.elements.getExtents(op.getKey())),
       depth(op.getKey().getType().getShape().back()),
-      features(op.getType().getShape().back()), b(context.b),
+      features(op.getValue().getType().getShape().back()), b(context.b),
       elements(context.elements), op(op) {
   batchExtents.pop_back();
   numKeys = batchExtents.pop_back_val();
@@ -53,7 +53,7 @@ AttentionBlock::Partial AttentionBlock::merge(ArrayRef<Partial> partials) {
   return whole;
 }
 
-Position AttentionBlock::locateRow(Term row, const LaneIndex &last) {
+Position AttentionOperands::locateRow(Term row, const LaneIndex &last) {
   Position position = batch;
   position.append(locateItem(elements.indices,
                              (firstRow + row).min(numRows - 1), rowExtents));
@@ -61,13 +61,13 @@ Position AttentionBlock::locateRow(Term row, const LaneIndex &last) {
   return position;
 }
 
-Position AttentionBlock::locateKey(Term key, const LaneIndex &last) {
+Position AttentionOperands::locateKey(Term key, const LaneIndex &last) {
   Position position = batch;
   position.append({elements.indices.uniform(key), last});
   return position;
 }
 
-Term AttentionBlock::isVisible(Term row, Term key) {
+Term AttentionOperands::isVisible(Term row, Term key) {
   if (!op.getMask())
     return b.constant(b.getI1Type(), 1);
   return elements.emit(op.getMask(),
@@ -80,8 +80,8 @@ Term AttentionBlock::sees(Term row, Term key) {
   return (key < numKeys) & isVisible(row, key.min(numKeys - 1));
 }
 
-Term AttentionBlock::computeScore(Term product, Term row, Term key,
-                                  Term isSeen) {
+Term AttentionOperands::computeScore(Term product, Term row, Term key,
+                                     Term isSeen) {
   Term score = product * op.getScale().convertToFloat();
   if (std::optional<APFloat> cap = op.getSoftCap())
     score = (score * (1 / cap->convertToFloat())).apply<math::TanhOp>() *
@@ -109,13 +109,13 @@ Term AttentionBlock::uniteBits(Term bits, Term turn) {
                        b.load(type, warps, flags, vectorBytes));
 }
 
-void AttentionBlock::copyTile(
+void AttentionOperands::copyTile(
     Value tensor, int64_t rows, int64_t width, Type type, Address to,
     int64_t pitch, function_ref<Position(Term, const LaneIndex &)> locate,
-    function_ref<Term(Term)> isRead) {
+    function_ref<Term(Term)> isRead, int64_t firstColumn) {
   // A few loads are under way at once, before their stores.
   constexpr int64_t maxBatch = 4;
-  int64_t extent = getTensorType(tensor).getShape().back(),
+  int64_t extent = getTensorType(tensor).getShape().back() - firstColumn,
           size = exec::getElementBytes(type),
           lanes = std::gcd(std::gcd(vectorBytes / size, extent), width),
           perRow = width / lanes,
@@ -135,10 +135,11 @@ void AttentionBlock::copyTile(
       Term values = elements.withLanes(lanes, [&] {
         return elements.emit(
             tensor,
-            locate(isReal.select(row, 0),
-                   elements.indices.consecutive(
-                       elements.indices.uniform(isReal.select(vector, 0)) *
-                       lanes)));
+            locate(
+                isReal.select(row, 0),
+                elements.indices.consecutive(
+                    elements.indices.uniform(isReal.select(vector, 0)) * lanes +
+                    elements.indices.constant(firstColumn))));
       });
       loaded.push_back({row, vector, isReal.select(b.splat(values, lanes), 0)});
     }

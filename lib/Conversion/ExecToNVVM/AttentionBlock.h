@@ -19,11 +19,51 @@
 
 namespace mlir::quant_peft {
 
-/// What all ways of computing a block's share have in common.
-class AttentionBlock {
+/// What all kernels of attention and of its gradient have in common.
+class AttentionOperands {
 public:
   using Terms = KernelBuilder::Terms;
-  AttentionBlock(GridContext context, exec::AttentionOp op, int64_t warps = 4);
+  AttentionOperands(GridContext context, AttentionOpInterface op,
+                    int64_t warps = 4);
+
+  /// Of a row from `firstRow` on, or of the last real one. Extended by `last`.
+  Position locateRow(Term row, const LaneIndex &last);
+  Position locateKey(Term key, const LaneIndex &last);
+  /// For a key that exists.
+  Term isVisible(Term row, Term key);
+  /// What exponentials are relative to, given the largest score so far.
+  static Term getReference(Term largest) {
+    return largest.equals(-INFINITY).select(0, largest);
+  }
+
+  const int64_t warps, threads;
+  SmallVector<Term> batchExtents, rowExtents;
+  Term numRows, numKeys;
+  int64_t depth, features;
+  /// Set before any code is emitted.
+  Position batch;
+  Term firstRow;
+
+protected:
+  /// From the product of a query and a key. Minus infinity unless `isSeen`.
+  Term computeScore(Term product, Term row, Term key, Term isSeen);
+  /// Fills a matrix of `type` in shared memory, `rows` by `width`, from the
+  /// last axis of `tensor`. Rows that are not `isRead`, and padding, are zeros.
+  /// If `type` has 16 bits, a matrix for each further term follows.
+  void copyTile(Value tensor, int64_t rows, int64_t width, Type type,
+                Address to, int64_t pitch,
+                function_ref<Position(Term, const LaneIndex &)> locate,
+                function_ref<Term(Term)> isRead, int64_t firstColumn = 0);
+
+  CudaBuilder &b;
+  CudaEmitter &elements;
+  AttentionOpInterface op;
+};
+
+/// What all ways of computing a block's share of attention have in common.
+class AttentionBlock : public AttentionOperands {
+public:
+  using AttentionOperands::AttentionOperands;
   virtual ~AttentionBlock() = default;
 
   /// The rows of a block, the keys of a tile, and the shared memory for them.
@@ -45,36 +85,14 @@ public:
   /// partial results of its rows at the start of shared memory.
   virtual void run(Term split, Term splits) = 0;
 
-  /// Of a row of the block, or of the last real one. Extended by `last`.
-  Position locateRow(Term row, const LaneIndex &last);
-  Position locateKey(Term key, const LaneIndex &last);
-  /// For a key that exists.
-  Term isVisible(Term row, Term key);
-
   /// What the sums of a partial result are multiplied by.
   float getHeadroom() const {
     return std::ldexp(1.0f, -countHeadroomBits(numKeys));
   }
 
-  /// What exponentials are relative to, given the largest score so far.
-  static Term getReference(Term largest) {
-    return largest.equals(-INFINITY).select(0, largest);
-  }
-
-  const int64_t warps, threads;
-  SmallVector<Term> batchExtents, rowExtents;
-  Term numRows, numKeys;
-  int64_t depth, features;
-  /// Set before run().
-  Position batch;
-  Term firstRow;
-
 protected:
   /// Whether the key exists and the row sees it.
   Term sees(Term row, Term key);
-  /// From the product of a query and a key. Minus infinity unless `isSeen`.
-  Term computeScore(Term product, Term row, Term key, Term isSeen);
-
   Term countTurns(Term split, Term splits) const {
     return (numKeys.divideCeil(getTileKeys()) - split + splits - 1) / splits;
   }
@@ -83,18 +101,6 @@ protected:
   /// `flagBytes` of shared memory.
   Term uniteBits(Term bits, Term turn);
   static constexpr int64_t flagBytes = 128;
-
-  /// Fills a matrix of `type` in shared memory, `rows` by `width`, from the
-  /// last axis of `tensor`. Rows that are not `isRead`, and padding, are zeros.
-  /// If `type` has 16 bits, a matrix for each further term follows.
-  void copyTile(Value tensor, int64_t rows, int64_t width, Type type,
-                Address to, int64_t pitch,
-                function_ref<Position(Term, const LaneIndex &)> locate,
-                function_ref<Term(Term)> isRead);
-
-  CudaBuilder &b;
-  CudaEmitter &elements;
-  exec::AttentionOp op;
 };
 
 /// For any types, and a few rows, as in decoding.

@@ -34,8 +34,10 @@ static void attachPlanner(MLIRContext &context) {
 static void attachPlanners(MLIRContext *context, exec::ExecDialect *) {
   attachPlanner<exec::AttentionOp, planAttention>(*context);
   attachPlanner<exec::HistogramOp, planHistogram>(*context);
+  attachPlanner<exec::KeyGradientOp, planKeyGradient>(*context);
   attachPlanner<exec::MapGroupsOp, planGroups>(*context);
   attachPlanner<exec::MatmulOp, planMatmul>(*context);
+  attachPlanner<exec::QueryGradientOp, planQueryGradient>(*context);
   attachPlanner<exec::ScatterOp, planScatter>(*context);
   attachPlanner<exec::SlabRowsOp, planSlabRows>(*context);
 }

@@ -31,9 +31,10 @@ public:
         queryTerms(cores.countTerms(op.getQuery())),
         keyTerms(cores.countTerms(op.getKey())),
         valueTerms(cores.countTerms(op.getValue())),
-        shareTerms(type.isBF16() && op.getType().getElementType().isF32() ? 3
-                                                                          : 2) {
-  }
+        shareTerms(type.isBF16() &&
+                           getElementTypeOrSelf(op->getResult(0)).isF32()
+                       ? 3
+                       : 2) {}
 
   int64_t getRows() const override { return warps * side; }
   int64_t getTileKeys() const override { return tileKeys; }
@@ -171,7 +172,7 @@ TensorAttention::Terms TensorAttention::takeTile(Term firstKey, Term seen,
       for (int64_t half : {0, 1}) {
         MutableArrayRef<Term> own = sums.slice((tile * 2 + half) * 4, 4);
         // A result of 16 bits cannot tell that tensor cores truncate its sums.
-        if (valueTerms == 1 && !op.getType().getElementType().isF32())
+        if (valueTerms == 1 && !getElementTypeOrSelf(op->getResult(0)).isF32())
           for (const Fragment &term : llvm::reverse(shares))
             llvm::copy(cores.multiply(term, values[half].front(), own),
                        own.begin());

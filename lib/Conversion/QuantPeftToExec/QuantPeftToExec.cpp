@@ -67,12 +67,19 @@ static Value lowerToSortKernel(TensorBuilder &b, SortOp op) {
       TensorBuilder::Shape(kept.size(), b.getIndexAttr(1)));
 }
 
-static LogicalResult lowerToAttentionKernel(AttentionOp op,
-                                            PatternRewriter &rewriter) {
+static LogicalResult checkHeadsFit(AttentionOpInterface op,
+                                   PatternRewriter &rewriter) {
   for (Value tensor : {op.getKey(), op.getValue()})
     if (int64_t size = getTensorType(tensor).getShape().back();
         size == 0 || size > exec::AttentionOp::maxHeadSize)
       return rewriter.notifyMatchFailure(op, "a tile of heads would not fit");
+  return success();
+}
+
+static LogicalResult lowerToAttentionKernel(AttentionOp op,
+                                            PatternRewriter &rewriter) {
+  if (failed(checkHeadsFit(op, rewriter)))
+    return failure();
   TensorBuilder b(getLoweredLoc(op), rewriter);
   requireAttentionExtents(b, op);
   SmallVector<int64_t> shape(op.getQuery().getType().getShape());
@@ -82,6 +89,39 @@ static LogicalResult lowerToAttentionKernel(AttentionOp op,
       op.getMask(), op.getBias(), op.getScaleAttr(), op.getSoftCapAttr(),
       op.getHiddenScoreAttr());
   rewriter.replaceOp(op, b.createOrFold<tensor::CastOp>(op.getType(), mixed));
+  return success();
+}
+
+static LogicalResult lowerToGradientKernels(AttentionGradientOp op,
+                                            PatternRewriter &rewriter) {
+  if (failed(checkHeadsFit(op, rewriter)))
+    return failure();
+  TensorBuilder b(getLoweredLoc(op), rewriter);
+  requireAttentionExtents(b, op);
+  int64_t depth = op.getKey().getType().getShape().back(),
+          features = op.getValue().getType().getShape().back(),
+          statistics = exec::QueryGradientOp::numStatistics;
+  auto create = [&]<typename Op>(Op *, Value model, int64_t width,
+                                 Value earlier) -> Value {
+    SmallVector<int64_t> shape(getTensorType(model).getShape());
+    shape.back() = width;
+    return Op::create(b, RankedTensorType::get(shape, b.getF32Type()),
+                      op.getQuery(), op.getKey(), op.getValue(), op.getMask(),
+                      op.getBias(), op.getScaleAttr(), op.getSoftCapAttr(),
+                      op.getHiddenScoreAttr(), earlier, op.getCotangent());
+  };
+  Value ofRows = create(static_cast<exec::QueryGradientOp *>(nullptr),
+                        op.getQuery(), depth + statistics, op.getMixed()),
+        ofKeys = create(
+            static_cast<exec::KeyGradientOp *>(nullptr), op.getKey(),
+            depth + features,
+            b.slice(ofRows, -1, b.index(depth), b.getIndexAttr(statistics)));
+  auto take = [&](unsigned result, Value whole, int64_t first, int64_t count) {
+    return b.castTo(b.slice(whole, -1, b.index(first), b.getIndexAttr(count)),
+                    op.getType(result));
+  };
+  rewriter.replaceOp(op, {take(0, ofRows, 0, depth), take(1, ofKeys, 0, depth),
+                          take(2, ofKeys, depth, features)});
   return success();
 }
 
@@ -130,6 +170,7 @@ struct ConvertQuantPeftToExec
       return lowerToScatterKernel(b, op);
     });
     patterns.add(lowerToAttentionKernel);
+    patterns.add(lowerToGradientKernels);
     if (info->traits.sortsByRows)
       addLowering<SortOp>(patterns, [](TensorBuilder &b, SortOp op) {
         return lowerToSortKernel(b, op);

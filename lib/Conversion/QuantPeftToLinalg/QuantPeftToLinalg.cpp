@@ -81,8 +81,8 @@ static void addLowerings(RewritePatternSet &patterns) {
 
 void quant_peft::populateQuantPeftToLinalgPatterns(
     RewritePatternSet &patterns) {
-  addLowerings<DenseOp, EinsumOp, IntDenseOp, IntEinsumOp, EmbedOp,
-               AttentionOp>(patterns);
+  addLowerings<DenseOp, EinsumOp, IntDenseOp, IntEinsumOp, EmbedOp, AttentionOp,
+               AttentionGradientOp>(patterns);
   addLowerings<QuantizeOp, DequantizeOp, SimulateQuantOp, PackQ4_0Op,
                UnpackQ4_0Op, AffineQuantizeOp, AffineDequantizeOp>(patterns);
   addLowerings<KeyOp, WrapKeyOp, KeyDataOp, ToPallasKeyOp, SplitOp, FoldInOp,

@@ -173,7 +173,7 @@ static LogicalResult verifyRows(MatmulOp op, PanelsAttr panels) {
                      : own.mergeGroups() == other.mergeGroups();
   };
   if (!tiles || !fits() || tiles.getBatches() != panels.getBatches() ||
-      (tiles.isQuantized() &&
+      (tiles.isQuantized() && !op.getTransposed() &&
        !(panels.getScheme() && hasIntegerProducts(panels.getScheme()))))
     return op.emitOpError("has tiles that do not fit its panels");
   if (!op.getWindows() || tiles.isQuantized())
@@ -258,7 +258,38 @@ LogicalResult exec::ScatterOp::verifyRegions() {
 }
 
 LogicalResult exec::AttentionOp::verify() {
-  return verifyAttention(*this, getMask(), getBias());
+  return verifyAttention(*this, getResult());
+}
+
+/// Checks that `tensor` has the shape of `model`, but for its last extent.
+static LogicalResult verifyWidth(Operation *op, StringRef role, Value tensor,
+                                 Value model, int64_t width) {
+  SmallVector<int64_t> shape(getTensorType(model).getShape());
+  shape.back() = width;
+  if (succeeded(verifyCompatibleShape(getTensorType(tensor).getShape(), shape)))
+    return success();
+  return op->emitOpError("needs its ")
+         << role << " to be " << getTensorType(tensor).clone(shape);
+}
+
+static int64_t getWidth(Value tensor) {
+  return getTensorType(tensor).getShape().back();
+}
+
+LogicalResult QueryGradientOp::verify() {
+  return success(succeeded(verifyAttention(*this, getMixed())) &&
+                 succeeded(verifyAttention(*this, getCotangent())) &&
+                 succeeded(verifyWidth(*this, "result", getResult(), getQuery(),
+                                       getWidth(getKey()) + numStatistics)));
+}
+
+LogicalResult KeyGradientOp::verify() {
+  return success(
+      succeeded(verifyAttention(*this, getCotangent())) &&
+      succeeded(verifyWidth(*this, "statistics", getStatistics(), getQuery(),
+                            QueryGradientOp::numStatistics)) &&
+      succeeded(verifyWidth(*this, "result", getResult(), getKey(),
+                            getWidth(getKey()) + getWidth(getValue()))));
 }
 
 LogicalResult DrawOp::verifyRegions() {

@@ -119,6 +119,35 @@ ExtentSource AttentionOp::getExtentSource(int64_t axis) {
 }
 bool AttentionOp::namesLayer() { return true; }
 
+/// Only a mask and a bias are read along their rows as they come.
+static OperandRead readForGradient(quant_peft::AttentionOpInterface op,
+                                   OpOperand &operand) {
+  return {.isStored = false,
+          .wantsContiguousRows =
+              operand.get() != op.getMask() && operand.get() != op.getBias(),
+          .demand = OperandRead::None};
+}
+
+OperandRead QueryGradientOp::getRead(OpOperand &operand) {
+  return readForGradient(*this, operand);
+}
+
+ExtentSource QueryGradientOp::getExtentSource(int64_t axis) {
+  return {getQuery(), axis};
+}
+
+bool QueryGradientOp::namesLayer() { return true; }
+
+OperandRead KeyGradientOp::getRead(OpOperand &operand) {
+  return readForGradient(*this, operand);
+}
+
+ExtentSource KeyGradientOp::getExtentSource(int64_t axis) {
+  return {getKey(), axis};
+}
+
+bool KeyGradientOp::namesLayer() { return true; }
+
 //===----------------------------------------------------------------------===//
 // Sorts, histograms, groups, lookups and draws
 //===----------------------------------------------------------------------===//

@@ -68,6 +68,9 @@ static Term findExtent(TensorBuilder &b, OpResult result, int64_t axis) {
                    : getExtent(b, op.getValue(),
                                op.getValue().getType().getRank() - 1);
       })
+      .Case([&](AttentionGradientOp op) {
+        return getExtent(b, op.getOperand(result.getResultNumber()), axis);
+      })
       .Case([&](QuantizeOp op) {
         return result == op.getCodes() ? getExtent(b, op.getInput(), axis)
                                        : getScaleExtent(b, op, axis);

@@ -11,11 +11,17 @@
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-LogicalResult quant_peft::verifyAttention(Operation *op, Value mask,
-                                          Value bias) {
-  RankedTensorType query = getTensorType(op->getOperand(0)),
-                   key = getTensorType(op->getOperand(1)),
-                   value = getTensorType(op->getOperand(2));
+LogicalResult quant_peft::verifyAttention(AttentionOpInterface op,
+                                          Value mixed) {
+  std::optional<APFloat> cap = op.getSoftCap(), hidden = op.getHiddenScore();
+  if (!op.getScale().isFinite() || (cap && !cap->isFiniteNonZero()))
+    return op.emitOpError(
+        "needs a finite scale, and a soft cap that is finite and not zero");
+  if (hidden && (!op.getMask() || hidden->isNaN() || hidden->isPosInfinity()))
+    return op.emitOpError("needs a mask for its hidden score, which must be "
+                          "finite or minus infinity");
+  RankedTensorType query = op.getQuery().getType(), key = op.getKey().getType(),
+                   value = op.getValue().getType();
   if (key.getRank() < 2 || value.getRank() != key.getRank() ||
       query.getRank() < key.getRank() - 1)
     return op->emitOpError("needs keys and values of one rank, at least 2, and "
@@ -38,23 +44,27 @@ LogicalResult quant_peft::verifyAttention(Operation *op, Value mask,
   };
   ArrayRef<int64_t> rows = query.getShape().drop_back(),
                     batches = rows.take_front(key.getRank() - 2);
-  if (failed(expect("key", op->getOperand(1), batches,
+  if (failed(expect("key", op.getKey(), batches,
                     {keys, query.getShape().back()})) ||
-      failed(expect("value", op->getOperand(2), batches, {keys, features})) ||
-      failed(expect("mask", mask, rows, keys)) ||
-      failed(expect("bias", bias, rows, keys)) ||
-      failed(expect("result", op->getResult(0), rows, features)))
+      failed(expect("value", op.getValue(), batches, {keys, features})) ||
+      failed(expect("mask", op.getMask(), rows, keys)) ||
+      failed(expect("bias", op.getBias(), rows, keys)) ||
+      failed(expect("result", mixed, rows, features)))
     return failure();
   return success();
 }
 
 LogicalResult AttentionOp::verify() {
-  std::optional<APFloat> cap = getSoftCap(), hidden = getHiddenScore();
-  if (!getScale().isFinite() || (cap && !cap->isFiniteNonZero()))
-    return emitOpError(
-        "needs a finite scale, and a soft cap that is finite and not zero");
-  if (hidden && (!getMask() || hidden->isNaN() || hidden->isPosInfinity()))
-    return emitOpError("needs a mask for its hidden score, which must be "
-                       "finite or minus infinity");
-  return verifyAttention(*this, getMask(), getBias());
+  return verifyAttention(*this, getResult());
+}
+
+LogicalResult AttentionGradientOp::verify() {
+  if (failed(verifyAttention(*this, getMixed())))
+    return failure();
+  if (failed(verifyCompatibleShape(getCotangent().getType(),
+                                   getMixed().getType())) ||
+      failed(verifyCompatibleShapes(getResultTypes(),
+                                    getOperands().take_front(3).getTypes())))
+    return emitOpError("needs each gradient in the shape of its tensor");
+  return success();
 }

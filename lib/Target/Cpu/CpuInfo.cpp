@@ -34,6 +34,7 @@ struct CpuInfo : TargetInfo {
   CpuInfo()
       : TargetInfo("cpu", {.windowTileHeights = {{getTileHeight(false),
                                                   getTileHeight(true)}},
+                           .minColumnsToPack = 2 * PanelsAttr::width,
                            .sortsByRows = true,
                            .computesRowValues = true,
                            .groupsLaunches = true}) {}

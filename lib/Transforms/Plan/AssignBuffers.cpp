@@ -141,7 +141,7 @@ void BodyBuilder::buildAction(const Action &action) {
                          cloner.clone(action.output->size));
     return;
   }
-  exec::LaunchOp::create(
+  auto launch = exec::LaunchOp::create(
       b, action.op->getLoc(), cast<func::CallOp>(action.op).getCalleeAttr(),
       inputs, output,
       llvm::map_to_vector(action.extents,
@@ -149,6 +149,9 @@ void BodyBuilder::buildAction(const Action &action) {
       action.op->getAttrOfType<ArrayAttr>(exec::checksAttrName),
       action.op->getAttrOfType<UnitAttr>(exec::besideAttrName),
       action.op->getAttrOfType<UnitAttr>(exec::prologueAttrName));
+  // A copy may have come between the two.
+  if (!launch.getEarlier())
+    launch.setBeside(false);
 }
 
 void BodyBuilder::build(ArrayRef<Action> actions) {

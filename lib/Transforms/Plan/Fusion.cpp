@@ -298,7 +298,9 @@ StringRef FusionAnalysis::findReasonToStore(Value value) {
   Operation *op = value.getDefiningOp();
   ArrayRef<Read> ways = reads[value];
   std::optional<exec::Placement> placement =
-      target.recomputes(op) ? exec::Placement::Inline : getPlacement(op);
+      target.recomputes(op) || op->hasAttr(unstoredAttrName)
+          ? exec::Placement::Inline
+          : getPlacement(op);
   if (stored.contains(value))
     return "a reader needs it in memory";
   if (placement == exec::Placement::Alone || op->getNumResults() > 1 ||

@@ -336,7 +336,7 @@ static Product describe(linalg::LinalgOp op, MatchedContraction matched) {
 /// gradient of its input does, and so can read that layer's panels. Null for
 /// any other.
 static Value buildTransposedMatmul(TensorBuilder &b, const TargetInfo &target,
-                                   const Product &product) {
+                                   Product product) {
   auto restored = product.weights.values.getDefiningOp<DequantizeOp>();
   if (!restored || !restored.getType().getElementType().isF32())
     return {};
@@ -351,6 +351,7 @@ static Value buildTransposedMatmul(TensorBuilder &b, const TargetInfo &target,
                      contraction.getContractedAxes(), depthAxes);
   if (!layout || !target.canMultiply(layout->panels, /*transposed=*/true))
     return {};
+  product.int8Activations = restored->hasAttr(roundedProductsAttrName);
   return buildMatmul(b, target, product, packConstant(b, matrix, *layout),
                      layout->panels, /*rounded=*/{}, /*transposed=*/true);
 }
@@ -361,12 +362,9 @@ static Value unrollUpdate(TensorBuilder &b, const Product &product) {
   const Contraction &contraction = product.contraction;
   SmallVector<int64_t> summed = contraction.getContractedAxes();
   Value matrix = product.weights.values, result = product.result;
-  auto isStatic = [](Value tensor) {
-    return getTensorType(tensor).hasStaticShape();
-  };
   if (summed.size() != 1 || product.weights.scheme ||
       product.weights.getKey() || matrix.getDefiningOp<DequantizeOp>() ||
-      product.bias || !isStatic(matrix) || !isStatic(product.input) ||
+      product.bias || !getTensorType(matrix).hasStaticShape() ||
       !result.hasOneUse() || contraction.getFeatureAxes().empty())
     return {};
   int64_t rank = getTensorType(matrix).getDimSize(summed.front());
@@ -452,7 +450,8 @@ static bool isWorthPackingAtRunTime(const TargetInfo &target,
          (!product.weights.scheme || target.traits.packsCodesAtRunTime) &&
          !product.weights.values.getDefiningOp<DequantizeOp>() &&
          (ShapedType::isDynamic(rows) || rows >= minRowsToPackAtRunTime) &&
-         fillsPanels(panels) && panels.getDepth().getSize() >= DepthAttr::chunk;
+         panels.getColumns() >= target.traits.minColumnsToPack &&
+         panels.getDepth().getSize() >= DepthAttr::chunk;
 }
 
 namespace {

@@ -8,9 +8,12 @@
 
 #include "quant-peft/Analysis/GradientMark.h"
 #include "quant-peft/Analysis/LinalgMatchers.h"
+#include "quant-peft/Dialect/Exec/KernelInterface.h"
 
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Transforms/RegionUtils.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
@@ -40,50 +43,60 @@ namespace {
 /// Computes some rows of tensors, each seen as a matrix along its last axis.
 class RowChunk {
 public:
-  RowChunk(TensorBuilder &builder, int64_t first, int64_t count)
-      : b(builder), first(first), count(count) {}
+  /// `loop` goes through the chunks.
+  RowChunk(TensorBuilder &builder, Operation *loop, Term rows, Term first,
+           OpFoldResult count)
+      : b(builder), loop(loop), rows(rows), first(first), count(count) {}
 
   /// By repeating the ops behind `tensor`, back to a contraction's input.
   Value compute(Value tensor);
-  Value slice(Value tensor);
+
+  /// What it has taken of a tensor that is computed outside the loop.
+  struct Slice {
+    Value tensor;
+    tensor::ExtractSliceOp op;
+  };
+  SmallVector<Slice> slices;
 
 private:
+  Value slice(Value tensor);
   Value repeat(Operation *op);
   Value repeatLayer(LayerOpInterface layer);
   Value repeatMap(linalg::LinalgOp op);
 
   TensorBuilder &b;
-  int64_t first, count;
+  Operation *loop;
+  Term rows, first;
+  OpFoldResult count;
   DenseMap<Value, Value> computed;
 };
 } // namespace
 
 Value RowChunk::slice(Value tensor) {
-  int64_t width = getWidth(tensor);
+  for (Slice &known : slices)
+    if (known.tensor == tensor)
+      return known.op;
+  OpBuilder::InsertPoint inLoop = b.saveInsertionPoint();
+  b.setInsertionPoint(loop);
   Value matrix = b.reshape(
-      tensor, {getTensorType(tensor).getNumElements() / width, width});
-  return tensor::ExtractSliceOp::create(b, matrix, b.getShape({first, 0}),
-                                        b.getShape({count, width}),
-                                        b.getShape({1, 1}));
+      tensor, {getAsOpFoldResult(rows), b.getIndexAttr(getWidth(tensor))});
+  b.restoreInsertionPoint(inLoop);
+  Value part = b.slice(matrix, 0, first, count);
+  slices.push_back({tensor, part.getDefiningOp<tensor::ExtractSliceOp>()});
+  return part;
 }
 
 Value RowChunk::compute(Value tensor) {
   if (Value known = computed.lookup(tensor))
     return known;
   Operation *op = tensor.getDefiningOp();
-  auto isStatic = [](Type type) {
-    return !isa<ShapedType>(type) || cast<ShapedType>(type).hasStaticShape();
-  };
-  Value rows = op && op->getNumResults() == 1 &&
-                       llvm::all_of(op->getOperandTypes(), isStatic)
-                   ? repeat(op)
-                   : Value();
-  return computed[tensor] = rows ? rows : slice(tensor);
+  Value part = op && op->getNumResults() == 1 ? repeat(op) : Value();
+  return computed[tensor] = part ? part : slice(tensor);
 }
 
 Value RowChunk::repeat(Operation *op) {
   Value result = op->getResult(0);
-  if (Value source = matchReshape(result))
+  if (Value source = exec::isBufferView(op) ? op->getOperand(0) : Value())
     return getWidth(source) == getWidth(result) ? compute(source) : Value();
   if (auto layer = dyn_cast<LayerOpInterface>(op))
     return repeatLayer(layer);
@@ -95,7 +108,7 @@ Value RowChunk::repeat(Operation *op) {
   std::optional<Contraction> rows = matched && !matched->init
                                         ? restrictToRows(matched->contraction)
                                         : std::nullopt;
-  if (!rows || getWidth(matched->input) == 0)
+  if (!rows || getWidth(matched->input) <= 0)
     return {};
   Type type = getElementTypeOrSelf(result);
   return b.convert(b.contract(*rows, slice(matched->input), matched->kernel,
@@ -105,7 +118,7 @@ Value RowChunk::repeat(Operation *op) {
 
 Value RowChunk::repeatLayer(LayerOpInterface layer) {
   std::optional<Contraction> rows = restrictToRows(layer.getContraction());
-  if (!rows || getWidth(layer.getInput()) == 0)
+  if (!rows || getWidth(layer.getInput()) <= 0)
     return {};
   Value input = slice(layer.getInput());
   Operation *copy = b.clone(*layer);
@@ -113,7 +126,8 @@ Value RowChunk::repeatLayer(LayerOpInterface layer) {
   if (copy->hasAttr("equation"))
     copy->setAttr("equation", b.getStringAttr(rows->getEquation()));
   Value result = copy->getResult(0);
-  result.setType(getTensorType(result).clone({count, getWidth(result)}));
+  result.setType(getTensorType(result).clone(
+      {getTensorType(input).getDimSize(0), getWidth(result)}));
   return result;
 }
 
@@ -142,7 +156,7 @@ Value RowChunk::repeatMap(linalg::LinalgOp op) {
     }
   }
   return b.generate(
-      b.getShape({count, getWidth(op->getResult(0))}), inputs,
+      {count, b.getIndexAttr(getWidth(op->getResult(0)))}, inputs,
       [&](ArrayRef<Term> x) {
         IRMapping values;
         values.map(op.getRegionInputArgs(), x);
@@ -200,11 +214,97 @@ private:
 };
 } // namespace
 
+/// The values with gradients that all chunks read, and not just in slices.
+static SmallVector<Value> findSharedSources(const Tape &tape, scf::ForOp loop) {
+  SetVector<Value> shared;
+  visitUsedValuesDefinedAbove(
+      loop.getRegion(), loop.getRegion(), [&](OpOperand *use) {
+        if (tape.isActive(use->get()) &&
+            !isa<tensor::ExtractSliceOp, tensor::DimOp>(use->getOwner()))
+          shared.insert(use->get());
+      });
+  return shared.takeVector();
+}
+
+/// Makes `loop` carry a tensor, which starts as zeros and which `update` takes
+/// from one chunk to the next. Returns the last.
+static Value carry(TensorBuilder &b, scf::ForOp &loop,
+                   function_ref<Value()> zeros,
+                   function_ref<Value(Value)> update) {
+  b.setInsertionPoint(loop);
+  IRRewriter rewriter(b);
+  loop = cast<scf::ForOp>(*loop.replaceWithAdditionalIterOperands(
+      rewriter, zeros(), /*replaceInitOperandUsesInLoop=*/false));
+  Operation *yield = loop.getBody()->getTerminator();
+  b.setInsertionPoint(yield);
+  yield->getOpOperands().back().set(update(loop.getRegionIterArgs().back()));
+  b.setInsertionPointAfter(loop);
+  return loop.getResults().back();
+}
+
+static Value add(TensorBuilder &b, Value lhs, Value rhs) {
+  return b.map({lhs, rhs}, [](ArrayRef<Term> x) { return x[0] + x[1]; });
+}
+
+/// Differentiates the body of `loop`, and passes the sums over all chunks to
+/// `tape`. They are the loop's results after the first.
+static LogicalResult differentiateChunks(Tape &tape, scf::ForOp &loop,
+                                         const RowChunk &rows, Value logits,
+                                         function_ref<Value()> gradient) {
+  TensorBuilder &b = tape.b;
+  SmallVector<Value> shared = findSharedSources(tape, loop), sources = shared;
+  auto slices =
+      llvm::filter_to_vector(rows.slices, [&](const RowChunk::Slice &slice) {
+        return tape.isActive(slice.tensor) &&
+               !llvm::is_contained(shared, slice.op->getOperand(0));
+      });
+  for (RowChunk::Slice &slice : slices)
+    sources.push_back(slice.op);
+  Tape inner(b, sources);
+  inner.record(loop.getBody()->begin());
+  inner.add(logits, gradient);
+  if (failed(inner.unwind()))
+    return failure();
+
+  llvm::erase_if(shared,
+                 [&](Value source) { return !inner.findCotangent(source); });
+  for (Value source : shared) {
+    Value own = inner.findCotangent(source);
+    Type type = getSumType(own.getType());
+    carry(
+        b, loop,
+        [&] { return b.fill(b.getShape(source), b.constant(type, 0)); },
+        [&](Value sum) { return add(b, sum, b.convert(own, type)); });
+  }
+  for (RowChunk::Slice &slice : slices)
+    carry(
+        b, loop, [&] { return tape.zerosLike(slice.op.getSource()); },
+        [&](Value whole) -> Value {
+          return tensor::InsertSliceOp::create(
+              b, inner.getCotangent(slice.op), whole,
+              slice.op.getMixedOffsets(), slice.op.getMixedSizes(),
+              slice.op.getMixedStrides());
+        });
+  b.setInsertionPointAfter(loop);
+  ValueRange sums = loop.getResults().drop_front();
+  for (auto [source, sum] : llvm::zip(shared, sums))
+    tape.add(source, [&] { return sum; });
+  for (auto [slice, sum] : llvm::zip(slices, sums.drop_front(shared.size())))
+    tape.add(slice.tensor,
+             [&] { return b.reshape(sum, b.getShape(slice.tensor)); });
+  return success();
+}
+
 FailureOr<LossTotals> quant_peft::buildCrossEntropy(TensorBuilder &b,
                                                     Value logits, Value targets,
                                                     Tape *tape) {
-  int64_t classes = getWidth(logits),
-          rows = getTensorType(targets).getNumElements();
+  int64_t classes = getWidth(logits);
+  TensorBuilder::Shape shape = b.getShape(targets);
+  for (auto [given, needed] : llvm::zip(shape, b.getShape(logits)))
+    if (isa<Value>(given))
+      cf::AssertOp::create(b, b.term(given).equals(b.term(needed)),
+                           "there must be one target for each row of logits");
+  Term rows = b.countElements(shape);
   targets = b.flatten(targets);
   Value counted = b.map(targets, [&](ArrayRef<Term> x) {
     cf::AssertOp::create(b, x[0] < classes,
@@ -212,33 +312,36 @@ FailureOr<LossTotals> quant_peft::buildCrossEntropy(TensorBuilder &b,
                              ", the number of classes");
     return (x[0] >= 0).to(b.getF64Type());
   });
-  LossTotals totals{{}, sumOverOthers(b, counted, {})};
+  Value count = sumOverOthers(b, counted, {});
 
-  int64_t chunks =
-      llvm::divideCeilSigned(rows, std::max(minRows, logitsPerChunk / classes));
-  int64_t perChunk = llvm::divideCeilSigned(rows, chunks);
-  for (int64_t first = 0; first < rows; first += perChunk) {
-    int64_t count = std::min(perChunk, rows - first);
-    Value own = tensor::ExtractSliceOp::create(
-        b, targets, b.getShape(ArrayRef(first)), b.getShape(ArrayRef(count)),
-        b.getShape(ArrayRef<int64_t>(1)));
-    Value chunk = RowChunk(b, first, count).compute(logits);
-    size_t mark = tape ? tape->size() : 0;
-    if (tape)
-      tape->record(std::next(own.getDefiningOp()->getIterator()));
-
-    RowSoftmax softmax(b, chunk);
-    Value sum = sumOverOthers(b, softmax.getLosses(own), {});
-    // The barrier has the sum taken now, while the logits are there.
-    totals.sum = b.barrier(
-        totals.sum ? b.map({totals.sum, sum},
-                           [](ArrayRef<Term> x) { return x[0] + x[1]; })
-                   : sum);
-    if (!tape)
-      continue;
-    tape->add(chunk, [&] { return softmax.getGradient(own); });
-    if (failed(tape->unwind(mark)))
-      return failure();
-  }
-  return totals;
+  // Chunks have one size, so the last may overlap the one before. It owns the
+  // rows that they share, and overwrites their gradients.
+  Term chunks = rows.divideCeil(std::max(minRows, logitsPerChunk / classes)),
+       size = (rows + chunks - 1) / chunks.max(1);
+  auto loop = scf::ForOp::create(b, b.index(0), chunks, b.index(1),
+                                 b.fill({}, b.constant(b.getF64Type(), 0)));
+  b.setInsertionPointToStart(loop.getBody());
+  Term number = b.term(loop.getInductionVar()),
+       first = (number * size).min(rows - size),
+       owned =
+           (number + 1)
+               .equals(chunks)
+               .select(size, ((number + 1) * size).min(rows - size) - first);
+  Value own = b.map(b.slice(targets, 0, first, getAsOpFoldResult(size)),
+                    [&](ArrayRef<Term> x) {
+                      return (b.loopIndex(0) < owned).select(x[0], -1);
+                    });
+  RowChunk chunk(b, loop, rows, first, getAsOpFoldResult(size));
+  Value part = chunk.compute(logits);
+  RowSoftmax softmax(b, part);
+  // The barrier has the sum taken now, while the logits are there.
+  Value sum = b.barrier(sumOverOthers(b, softmax.getLosses(own), {}));
+  b.setInsertionPoint(
+      scf::YieldOp::create(b, add(b, loop.getRegionIterArg(0), sum)));
+  if (tape && failed(differentiateChunks(*tape, loop, chunk, part, [&] {
+        return softmax.getGradient(own);
+      })))
+    return failure();
+  b.setInsertionPoint(loop->getBlock()->getTerminator());
+  return LossTotals{loop.getResult(0), count};
 }

@@ -13,9 +13,10 @@
 #include "quant-peft/Transforms/Passes.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
-#include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
+#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 
 namespace mlir::quant_peft {
 #define GEN_PASS_DEF_GRADPASS
@@ -37,7 +38,7 @@ static SmallVector<NamedValue> findCandidates(Signature &signature) {
 
 static LogicalResult addGradients(Signature &signature,
                                   ArrayRef<NamedValue> parameters,
-                                  bool recompute) {
+                                  bool recompute, bool isPullback) {
   TensorBuilder b(signature.function.getLoc(), signature.getReturn());
   Tape::prepare(signature.function);
   Tape tape(b, llvm::map_to_vector(parameters, [](const NamedValue &each) {
@@ -47,8 +48,14 @@ static LogicalResult addGradients(Signature &signature,
   if (recompute)
     tape.recomputeBetweenCheckpoints();
 
+  auto getShape = [&](Value value) {
+    return isa<TensorType>(value.getType()) ? b.getShape(value)
+                                            : TensorBuilder::Shape();
+  };
   SmallVector<NamedValue> results = signature.getResults();
-  if (!results.empty() && isLoss(results.front().value)) {
+  if (isPullback)
+    signature.dropResults();
+  if (!isPullback && !results.empty() && isLoss(results.front().value)) {
     Value loss = results.front().value;
     tape.add(loss, [&] {
       return b.fill({}, b.constant(getElementTypeOrSelf(loss), 1));
@@ -59,6 +66,11 @@ static LogicalResult addGradients(Signature &signature,
         continue;
       Value given = signature.addArgument("cotangents/" + result.name,
                                           result.value.getType());
+      for (auto [own, needed] :
+           llvm::zip(getShape(given), getShape(result.value)))
+        if (isa<Value>(own))
+          cf::AssertOp::create(b, b.term(own).equals(b.term(needed)),
+                               "a cotangent must have the shape of its result");
       tape.add(result.value, [&] { return given; });
     }
   }
@@ -90,7 +102,7 @@ struct Grad : quant_peft::impl::GradPassBase<Grad> {
                                          : llvm::to_vector(*wrt),
                              nowhere);
     if (failed(selection) ||
-        failed(checkNoCodesSelected(getOperation(), *selection)))
+        (!pullback && failed(checkNoCodesSelected(getOperation(), *selection))))
       return signalPassFailure();
     for (auto function :
          llvm::to_vector(getOperation().getOps<func::FuncOp>())) {
@@ -100,11 +112,12 @@ struct Grad : quant_peft::impl::GradPassBase<Grad> {
           Signature(function).clone((function.getName() + "_grad").str());
       auto parameters = llvm::filter_to_vector(
           findCandidates(signature), [&](const NamedValue &each) {
-            return selection->matches(each.name);
+            return selection->matches(each.name) &&
+                   (!pullback || isa<BlockArgument>(each.value));
           });
       if (parameters.empty())
         signature.function.erase();
-      else if (failed(addGradients(signature, parameters, recompute)))
+      else if (failed(addGradients(signature, parameters, recompute, pullback)))
         return signalPassFailure();
     }
     if (failed(selection->checkAllMatched("float argument or weight", nowhere)))

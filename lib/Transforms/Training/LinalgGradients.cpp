@@ -42,12 +42,26 @@ void quant_peft::differentiateContraction(Tape &tape,
   });
 }
 
+/// Constants, where any operand's type says so.
+static TensorBuilder::Shape getLoopExtents(TensorBuilder &b,
+                                           linalg::LinalgOp op) {
+  TensorBuilder::Shape extents(op.getNumLoops());
+  for (OpOperand &operand : llvm::reverse(op->getOpOperands()))
+    for (auto [axis, index] :
+         llvm::enumerate(op.getMatchingIndexingMap(&operand).getResults()))
+      if (auto loop = dyn_cast<AffineDimExpr>(index))
+        if (OpFoldResult &known = extents[loop.getPosition()];
+            !known || ShapedType::isStatic(op.getShape(&operand)[axis]))
+          known = b.getShape(operand.get())[axis];
+  return extents;
+}
+
 namespace {
 class BodyGradient {
 public:
   BodyGradient(Tape &tape, linalg::LinalgOp op)
       : tape(tape), b(tape.b), op(op), body(*op.getBlock()),
-        result(op->getResult(0)), loops(op.getStaticLoopRanges()),
+        result(op->getResult(0)), loops(getLoopExtents(b, op)),
         seed(body.getTerminator()->getOperand(0)) {}
   LogicalResult run();
 
@@ -72,7 +86,7 @@ private:
   linalg::LinalgOp op;
   Block &body;
   Value result;
-  SmallVector<int64_t> loops;
+  TensorBuilder::Shape loops;
   /// The scalar that each point gives or combines, and its cotangents.
   Value seed;
   Access cotangent;
@@ -112,7 +126,7 @@ Value BodyGradient::replay(ArrayRef<Access> extras, Build build) {
   for (OpOperand *operand : op.getOpOperandsMatchingBBargs())
     inputs.push_back(access(operand->get(), *operand));
   llvm::append_range(inputs, extras);
-  Value terms = b.generate(b.getShape(loops), inputs, [&](ArrayRef<Term> x) {
+  Value terms = b.generate(loops, inputs, [&](ArrayRef<Term> x) {
     IRMapping values;
     values.map(body.getArguments(), x.drop_front());
     for (Operation &inner : body.without_terminator())
@@ -135,21 +149,20 @@ Value BodyGradient::replay(ArrayRef<Access> extras, Build build) {
 /// Of the ones in `flags` that have the same indices on the `kept` axes, leaves
 /// only the first.
 static Value keepFirst(TensorBuilder &b, Value flags, ArrayRef<int64_t> kept) {
-  ArrayRef<int64_t> shape = getTensorType(flags).getShape();
+  TensorBuilder::Shape shape = b.getShape(flags);
   auto getPlace = [&] {
     return b.linearize(b.loopIndices(shape.size()), shape);
   };
   auto extents =
       llvm::map_to_vector(kept, [&](int64_t axis) { return shape[axis]; });
-  Value none = b.fill(b.getShape(extents),
-                      b.countElements(b.getShape(shape)).to(b.getI64Type()));
+  Value none = b.fill(extents, b.countElements(shape).to(b.getI64Type()));
   Value first = b.reduce(std::ssize(shape), b.whole(flags), b.along(none, kept),
                          [&](ArrayRef<Term> x) -> SmallVector<Value> {
                            Term place = (x[0] > 0).select(getPlace(), x[1]);
                            return {arith::MinSIOp::create(b, place, x[1])};
                          })
                     .front();
-  return b.generate(b.getShape(shape), {b.whole(flags), b.along(first, kept)},
+  return b.generate(shape, {b.whole(flags), b.along(first, kept)},
                     [&](ArrayRef<Term> x) {
                       return getPlace().equals(x[1]).select(x[0], 0);
                     });
@@ -187,8 +200,7 @@ LogicalResult BodyGradient::matchCombiner() {
     winners = keepFirst(b, winners, kept);
   Access counts = b.along(sumOverOthers(b, winners, kept), kept);
   cotangent = b.whole(b.generate(
-      b.getShape(loops), {b.whole(winners), counts, cotangent},
-      [&](ArrayRef<Term> x) {
+      loops, {b.whole(winners), counts, cotangent}, [&](ArrayRef<Term> x) {
         return (x[0] > 0).select(x[2].to(sumType) / x[1], 0).to(x[2].getType());
       }));
   return success();
@@ -247,35 +259,57 @@ Value BodyGradient::findTerms(Value leaf) {
   return isReached && !hasFailed ? terms : Value();
 }
 
+/// A reshape to `shape`, which differs only in its axes of extent 1. Unlike
+/// the extents themselves, that tells which dynamic ones are equal.
+static Value restoreUnitAxes(TensorBuilder &b, Value tensor,
+                             TensorBuilder::Shape shape) {
+  auto isUnit = [](OpFoldResult extent) {
+    return isa<Attribute>(extent) && isOneInteger(extent);
+  };
+  TensorBuilder::Shape own = b.getShape(tensor);
+  llvm::erase_if(own, isUnit);
+  auto others = llvm::make_filter_range(shape, std::not_fn(isUnit));
+  if (std::ssize(own) == llvm::range_size(others))
+    llvm::copy(own, others.begin());
+  return b.reshape(tensor, shape);
+}
+
 /// Sums `terms` into the shape of `operand`.
 Value BodyGradient::gather(Value terms, OpOperand &operand) {
   AffineMap map = op.getMatchingIndexingMap(&operand);
-  RankedTensorType type = getTensorType(operand.get());
-  SmallVector<int64_t> kept, shape;
-  for (AffineExpr index : map.getResults())
-    if (auto loop = dyn_cast<AffineDimExpr>(index);
-        loop && !llvm::is_contained(kept, loop.getPosition()))
-      shape.push_back(loops[kept.emplace_back(loop.getPosition())]);
-  if (llvm::product_of(shape) != type.getNumElements()) {
-    Value positions = b.generate(b.getShape(loops), {}, [&](ArrayRef<Term>) {
+  TensorBuilder::Shape shape = b.getShape(operand.get());
+  // The loops that index the operand, and whether those read each element once.
+  SmallVector<int64_t> kept;
+  bool isCovered = true;
+  for (auto [index, extent] :
+       llvm::zip(map.getResults(), op.getShape(&operand))) {
+    auto loop = dyn_cast<AffineDimExpr>(index);
+    if (loop && !llvm::is_contained(kept, loop.getPosition()))
+      kept.push_back(loop.getPosition());
+    else
+      isCovered &= extent == 1;
+  }
+  if (!isCovered) {
+    Value positions = b.generate(loops, {}, [&](ArrayRef<Term>) {
       SmallVector<Value> point = b.loopIndices(loops.size());
       auto indices = llvm::map_to_vector(
           llvm::seq(map.getNumResults()), [&](unsigned axis) -> Value {
             return affine::AffineApplyOp::create(b, map.getSubMap(axis), point);
           });
-      return b.linearize(indices, type.getShape());
+      return b.linearize(indices, shape);
     });
     return b.scatter(ScatterKind::Add, tape.zerosLike(operand.get()), positions,
                      terms);
   }
-  if (llvm::product_of(loops) != type.getNumElements())
-    return b.reshape(sumOverOthers(b, terms, kept), type.getShape());
-  // The other loops have one step.
-  for (int64_t loop : llvm::seq<int64_t>(std::ssize(loops)))
-    if (!llvm::is_contained(kept, loop))
-      kept.insert(kept.begin() + std::min<int64_t>(loop, std::ssize(kept)),
-                  loop);
-  return b.reshape(b.transpose(terms, kept), type.getShape());
+  auto others = llvm::filter_to_vector(
+      llvm::seq<int64_t>(std::ssize(loops)),
+      [&](int64_t loop) { return !llvm::is_contained(kept, loop); });
+  if (!llvm::all_of(others,
+                    [&](int64_t loop) { return isOneInteger(loops[loop]); }))
+    return restoreUnitAxes(b, sumOverOthers(b, terms, kept), shape);
+  for (int64_t loop : others)
+    kept.insert(kept.begin() + std::min<int64_t>(loop, std::ssize(kept)), loop);
+  return restoreUnitAxes(b, b.transpose(terms, kept), shape);
 }
 
 LogicalResult BodyGradient::run() {
@@ -319,12 +353,13 @@ LogicalResult BodyGradient::run() {
       reportNoRule(read->getParentOp());
     if (Value terms = hasFailed ? Value() : findTerms(read))
       tape.add(table, [&] {
+        TensorBuilder::Shape shape = b.getShape(table);
         Value positions = replay({}, [&](IRMapping &values, ArrayRef<Term>) {
           auto indices =
               llvm::map_to_vector(read.getIndices(), [&](Value index) {
                 return values.lookupOrDefault(index);
               });
-          return b.linearize(indices, getTensorType(table).getShape());
+          return b.linearize(indices, shape);
         });
         return b.scatter(ScatterKind::Add, tape.zerosLike(table), positions,
                          terms);

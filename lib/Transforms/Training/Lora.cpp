@@ -6,14 +6,19 @@
 
 #include "quant-peft/Transforms/Training/Signature.h"
 
-#include "quant-peft/Analysis/NamePattern.h"
+#include "AdapterSites.h"
 #include "quant-peft/Analysis/WeightPath.h"
+#include "quant-peft/Transforms/GradientMarks.h"
 #include "quant-peft/Transforms/Passes.h"
+#include "quant-peft/Transforms/SliceCloner.h"
+#include "quant-peft/Transforms/Training/Tape.h"
+#include "quant-peft/Weights/Evaluator.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "llvm/ADT/StringSet.h"
 #include "llvm/Support/Endian.h"
 #include "llvm/Support/SHA1.h"
@@ -29,33 +34,17 @@ using namespace mlir;
 using namespace mlir::quant_peft;
 
 static constexpr int64_t maxRank = 1 << 16;
+static constexpr StringLiteral gainsFunctionName = "find_gains";
 
 namespace {
-/// The uses of one weight by one module, which share an adapter.
-struct Site {
-  SmallVector<LayerOpInterface> uses;
-  StringRef path, weight;
-  /// Whether a lookup or another module reads the same weight.
-  bool isTied = false;
-
-  std::string name = {};
-  int64_t rank = 0;
-  bool isBatched = false;
-  RankedTensorType a = {}, b = {};
-
-  bool matches(const NamePattern &pattern) const {
-    auto matchesPath = [&](Operation *use) {
-      StringAttr own = getLayerPath(use);
-      return own && pattern.matches(own);
-    };
-    return llvm::any_of(uses, matchesPath) ||
-           (!isTied && pattern.matches(weight, "/."));
-  }
-};
-
 /// `(x · a) · b`, as two contractions.
 struct Factoring {
   Contraction down, up;
+};
+
+/// The arguments of one adapter. `third` is DoRA's magnitude or gain.
+struct Factors {
+  Value a, b, third = {};
 };
 } // namespace
 
@@ -76,9 +65,8 @@ static Factoring factor(const Contraction &layer, bool isBatched) {
 }
 
 /// gemma.peft's einsum of the input and both factors, in the layer's letters.
-static std::string spellEquation(LayerOpInterface layer,
-                                 const Factoring &factoring) {
-  auto given = layer->getAttrOfType<StringAttr>("equation");
+static std::string spellEquation(WeightUse layer, const Factoring &factoring) {
+  auto given = layer.op->getAttrOfType<StringAttr>("equation");
   std::string equation = given ? given.str() : Contraction::denseEquation.str();
   llvm::erase(equation, ' ');
   auto [operands, output] = StringRef(equation).split("->");
@@ -98,95 +86,6 @@ static std::string spellEquation(LayerOpInterface layer,
       .str();
 }
 
-/// The stored floats or codes behind a kernel, however it is quantized.
-static std::optional<WeightPath> findStored(Value kernel) {
-  kernel = skipReordering(kernel, "kernel");
-  while (isa_and_present<QuantizeOp, DequantizeOp, SimulateQuantOp>(
-      kernel.getDefiningOp()))
-    kernel = kernel.getDefiningOp()->getOperand(0);
-  std::optional<WeightPath> path = WeightPath::trace(skipPrecomputed(kernel));
-  if (path)
-    path->conversions.clear();
-  return path;
-}
-
-/// A weight's name without what Flax puts around it.
-static StringRef dropWrappers(StringRef weight) {
-  weight.consume_front("variables/");
-  weight.consume_front("params/");
-  weight.consume_back("/value");
-  return weight;
-}
-
-/// The module that a weight's name gives, or the empty string.
-static StringRef getDeclaringModule(StringRef weight) {
-  size_t last = weight.find_last_of("/.");
-  return last == StringRef::npos ? "" : weight.take_front(last);
-}
-
-/// Tells the modules that read one weight apart. A path also has the loops,
-/// branches and methods through which a module was called, and those do not
-/// count. Empty for the module that declares the weight.
-static std::string identifyReader(StringRef path, StringRef weight) {
-  SmallVector<StringRef> scopes, declaring;
-  llvm::SplitString(path, scopes, "/.");
-  // Flax's variables may lie within a larger state.
-  if (size_t start = weight.rfind("/params/"); start != StringRef::npos)
-    weight = weight.drop_front(start + 1);
-  llvm::SplitString(getDeclaringModule(dropWrappers(weight)), declaring, "/.");
-  llvm::erase_if(scopes, [](StringRef scope) {
-    return scope.starts_with("branch_") ||
-           llvm::is_contained({"body", "checkpoint", "closed_call", "cond",
-                               "rematted_computation", "scan", "while"},
-                              scope);
-  });
-  ArrayRef<StringRef> unseen = declaring;
-  for (StringRef scope : scopes)
-    if (!unseen.empty() && scope == unseen.front())
-      unseen = unseen.drop_front();
-  return unseen.empty() && !declaring.empty() ? "" : llvm::join(scopes, "/");
-}
-
-static SmallVector<Site> findSites(ModuleOp module) {
-  llvm::MapVector<std::pair<const void *, StringAttr>, Site> sites;
-  DenseMap<StringRef, llvm::SmallDenseSet<std::pair<StringAttr, int>>> readers;
-  module.walk([&](Operation *op) {
-    auto layer = dyn_cast<LayerOpInterface>(op);
-    if (!layer && !isa<EmbedOp>(op))
-      return;
-    Value kernel = op->getOperand(layer ? 1 : 0);
-    std::optional<WeightPath> stored = findStored(kernel);
-    StringAttr path = getLayerPath(op);
-    Site found{{},
-               path ? path.getValue() : "",
-               stored ? stored->getOriginalName() : ""};
-    auto reader = StringAttr::get(module.getContext(),
-                                  identifyReader(found.path, found.weight));
-    readers[found.weight].insert({reader, isa<EmbedOp>(op)});
-    const void *identity = stored ? stored->getKey().getAsOpaquePointer()
-                                  : kernel.getAsOpaquePointer();
-    if (layer)
-      sites.try_emplace({identity, reader}, found)
-          .first->second.uses.push_back(layer);
-  });
-  for (Site &site : llvm::make_second_range(sites))
-    site.isTied = !site.path.empty() && readers[site.weight].size() > 1;
-  return llvm::to_vector(llvm::make_second_range(sites));
-}
-
-/// Where gemma.peft and PEFT put an adapter: beside its kernel.
-static StringRef findOwner(const Site &site) {
-  if (site.weight.empty() || site.isTied)
-    return site.path.empty() ? "layer" : site.path;
-  StringRef name = dropWrappers(site.weight), module = getDeclaringModule(name);
-  if (module.empty())
-    return site.path.empty() ? name : site.path;
-  return llvm::is_contained({"kernel", "w", "weight"},
-                            name.substr(module.size() + 1))
-             ? module
-             : name;
-}
-
 /// What Flax folds into the root key for the first parameter of `PATH/lora`.
 static int32_t hashPath(std::string path) {
   llvm::erase(path, '/');
@@ -204,6 +103,54 @@ static std::string nameFactor(const Site &site, StringRef factor) {
   return (adapterPrefix + site.name + "/lora/" + factor).str();
 }
 
+/// It has the axes of `b` but the rank.
+static RankedTensorType getMagnitudeType(const Site &site) {
+  return site.b.clone(site.b.getShape().drop_front());
+}
+
+/// The floats that `use` multiplies by. `import` brings a value of its function
+/// to the builder's place.
+static Value restoreWeights(TensorBuilder &b, WeightUse use,
+                            function_ref<Value(Value)> import) {
+  Value kernel = import(use.getKernel());
+  auto quantized = dyn_cast<IntLayerOpInterface>(use.op);
+  if (!quantized)
+    return b.convert(kernel, b.getF32Type());
+  return DequantizeOp::create(b, getTensorType(kernel).clone(b.getF32Type()),
+                              kernel, import(quantized.getScale()),
+                              quantized.getScheme(),
+                              use.getContraction().getContractedAxes());
+}
+
+/// The same for a new function, which reads the weights again.
+static Value restoreWeights(TensorBuilder &b, const Site &site) {
+  SliceCloner cloner(b.getBlock(), b.getContext(),
+                     [](Value) { return Value(); });
+  cloner.getBuilder().restoreInsertionPoint(b.saveInsertionPoint());
+  return restoreWeights(b, site.uses.front(),
+                        [&](Value value) { return cloner.clone(value); });
+}
+
+/// The norm of each output's weights, with any `update` in the labels of a
+/// dense kernel. In that order, vectors run along packed weights.
+static Value computeNorms(TensorBuilder &b, const Site &site, Value weights,
+                          Value update, double scale) {
+  Contraction layer = site.uses.front().getContraction();
+  SmallVector<int64_t> order = layer.getContractedAxes();
+  auto outputs = llvm::to_vector(
+      llvm::seq<int64_t>(std::ssize(order), std::ssize(layer.kernel)));
+  order.append(layer.getFeatureAxes());
+  SmallVector<Value> terms = {b.transpose(weights, order)};
+  if (update)
+    terms.push_back(update);
+  Value squares = b.map(terms, [&](ArrayRef<Term> x) {
+    Term sum = update ? x[0] + x[1] * scale : x[0];
+    return sum * sum;
+  });
+  return b.map(sumOverOthers(b, squares, outputs),
+               [](ArrayRef<Term> x) { return x[0].apply<math::SqrtOp>(); });
+}
+
 namespace {
 class Lora : public quant_peft::impl::LoraPassBase<Lora> {
 public:
@@ -217,7 +164,8 @@ private:
     for (auto function : getOperation().getOps<func::FuncOp>())
       if (!function.isExternal() && failed(adapt(Signature(function), sites)))
         return signalPassFailure();
-    if (failed(addInitializer(sites)))
+    if (failed(addInitializer(sites)) ||
+        (dora && storedGains && failed(addGainsFunction(sites))))
       return signalPassFailure();
     getOperation()->setDiscardableAttr(
         adaptersAttrName,
@@ -237,7 +185,12 @@ private:
     return alpha == 0 ? 1 : alpha / (rslora ? std::sqrt(rank) : rank);
   }
   LogicalResult adapt(Signature signature, ArrayRef<Site> sites);
+  Value computeGains(TensorBuilder &b, const Site &site, Value weights,
+                     const Factors &factors);
+  Value adaptUse(TensorBuilder &b, const Site &site, WeightUse use,
+                 const Factors &factors, function_ref<Value(Value)> drop);
   LogicalResult addInitializer(ArrayRef<Site> sites);
+  LogicalResult addGainsFunction(ArrayRef<Site> sites);
   Attribute describe(const Site &site);
 };
 } // namespace
@@ -262,7 +215,7 @@ LogicalResult Lora::checkOptions() {
 LogicalResult Lora::select(SmallVector<Site> &sites) {
   // Backwards, so that the first match decides.
   for (Site &site : sites)
-    site.rank = layers.empty() ? rank : 0;
+    site.rank = layers.empty() && !site.isLookup() ? rank : 0;
   for (StringRef rule : llvm::reverse(*layers)) {
     auto [text, number] = rule.rsplit('=');
     int64_t chosen = rank;
@@ -273,8 +226,13 @@ LogicalResult Lora::select(SmallVector<Site> &sites) {
         NamePattern::parse(text.trim(), getNowhere());
     if (failed(pattern))
       return failure();
-    auto matched = llvm::make_filter_range(
-        sites, [&](const Site &site) { return site.matches(*pattern); });
+    // Only a pattern that matches no layer means lookups.
+    bool wantsLookups = llvm::none_of(sites, [&](const Site &site) {
+      return !site.isLookup() && site.matches(*pattern);
+    });
+    auto matched = llvm::make_filter_range(sites, [&](const Site &site) {
+      return site.isLookup() == wantsLookups && site.matches(*pattern);
+    });
     if (matched.empty())
       return refuse() << "'" << rule << "' matches no layer";
     for (Site &site : matched)
@@ -300,10 +258,10 @@ LogicalResult Lora::select(SmallVector<Site> &sites) {
 }
 
 LogicalResult Lora::chooseShapes(Site &site) {
-  for (LayerOpInterface layer : site.uses) {
+  for (WeightUse layer : site.uses) {
     Contraction contraction = layer.getContraction();
     Factoring factoring = factor(contraction, site.isBatched);
-    SmallVector<int64_t> extents(layer.getKernel().getType().getShape());
+    SmallVector<int64_t> extents(getTensorType(layer.getKernel()).getShape());
     extents.push_back(site.rank);
     auto getType = [&](ArrayRef<unsigned> labels) {
       return RankedTensorType::get(
@@ -315,52 +273,160 @@ LogicalResult Lora::chooseShapes(Site &site) {
                     getType(factoring.up.kernel));
     if (ShapedType::isDynamicShape(extents) ||
         (site.a && types != std::pair(site.a, site.b)))
-      return emitError(layer.getLoc())
+      return emitError(layer.op->getLoc())
              << "the adapter of '" << site.name
              << "' needs a static kernel that is contracted in one way";
+    auto restored = layer.getKernel().getDefiningOp<DequantizeOp>();
+    if (dora &&
+        (!getConstantKey(restored ? restored.getCodes() : layer.getKernel()) ||
+         !contraction.getBatchAxes().empty() ||
+         !contraction.getUnpairedAxes().empty() ||
+         skipReordering(layer.op->getOperand(0), "input") !=
+             layer.op->getOperand(0)))
+      return emitError(layer.op->getLoc())
+             << "DoRA on '" << site.name
+             << "' needs stored weights in their own order, without batch axes";
     std::tie(site.a, site.b) = types;
   }
   return success();
 }
 
+Value Lora::computeGains(TensorBuilder &b, const Site &site, Value weights,
+                         const Factors &factors) {
+  Factoring factoring = factor(site.uses.front().getContraction(), false);
+  Contraction product{factoring.down.kernel, factoring.up.kernel,
+                      factoring.down.kernel};
+  product.output.pop_back();
+  llvm::append_range(product.output, ArrayRef(product.kernel).drop_front());
+  Value norms =
+      computeNorms(b, site, weights,
+                   b.contract(product, factors.a, factors.b, b.getF32Type()),
+                   getScale(site));
+  return b.map({factors.third, stopGradient(b, norms)}, [](ArrayRef<Term> x) {
+    return x[1].equals(0).select(1, x[0] / x[1]);
+  });
+}
+
+/// `drop` applies dropout, if there is any.
+Value Lora::adaptUse(TensorBuilder &b, const Site &site, WeightUse use,
+                     const Factors &factors, function_ref<Value(Value)> drop) {
+  Value base = use.op->getResult(0), x, input;
+  auto layer = dyn_cast<LayerOpInterface>(use.op);
+  Contraction contraction = use.getContraction();
+  Factoring factoring = factor(contraction, site.isBatched);
+  Type type = getElementTypeOrSelf(base), sumType = getSumType(type);
+  if (layer) {
+    input = drop(skipReordering(layer.getInput(), "input"));
+    sumType = getSumType({input.getType(), type});
+    x = b.contract(factoring.down, input, factors.a, sumType);
+  } else {
+    Value ids = cast<EmbedOp>(use.op).getIds();
+    TensorBuilder::Shape shape = b.getShape(ids);
+    shape.push_back(b.getIndexAttr(site.rank));
+    x = b.generate(shape, b.whole(ids), [&](ArrayRef<Term> id) {
+      return b.extract(
+          factors.a,
+          {id[0].to(b.getIndexType()).clamp(0, site.a.getDimSize(0) - 1),
+           b.loopIndex(std::ssize(shape) - 1)});
+    });
+  }
+  if (getScale(site) != 1)
+    x = b.map(x, [&](ArrayRef<Term> each) { return each[0] * getScale(site); });
+  Value update = b.contract(factoring.up, x, factors.b, sumType);
+  if (!dora)
+    return b.map({base, update}, [&](ArrayRef<Term> each) {
+      return (each[0].to(sumType) + each[1]).to(type);
+    });
+
+  // As in PEFT, the gain applies to what dropout leaves, and not to the bias.
+  Value gains = storedGains
+                    ? factors.third
+                    : computeGains(b, site,
+                                   restoreWeights(
+                                       b, use, [](Value same) { return same; }),
+                                   factors),
+        own = base;
+  if (layer && input != layer.getInput()) {
+    Operation *copy = b.clone(*layer);
+    copy->setOperand(0, input);
+    own = copy->getResult(0);
+  }
+  auto alongOutputs = [&](Value tensor, ArrayRef<unsigned> labels) {
+    return b.along(tensor, Contraction::findAxes(labels, contraction.output));
+  };
+  SmallVector<TensorBuilder::Access> operands = {
+      b.whole(base), b.whole(own), b.whole(update),
+      alongOutputs(gains, ArrayRef(factoring.up.kernel).drop_front())};
+  if (layer && layer.getBias())
+    operands.push_back(
+        alongOutputs(layer.getBias(), contraction.getBiasLabels()));
+  return b.generate(b.getShape(base), operands, [&](ArrayRef<Term> each) {
+    Term product = each[1].to(sumType), gain = each[3].to(sumType);
+    if (each.size() > 4)
+      product = product - each[4].to(sumType);
+    return (each[0].to(sumType) + (gain - 1) * product + gain * each[2])
+        .to(type);
+  });
+}
+
 LogicalResult Lora::adapt(Signature signature, ArrayRef<Site> sites) {
   TensorBuilder b(signature.function.getLoc(), &getContext());
   b.setInsertionPointToStart(&signature.function.front());
-  Value key;
+  Value key, isTraining;
   int32_t draws = 0;
+  auto drop = [&](Value x) -> Value {
+    if (!key)
+      return x;
+    Value dropped = DropoutOp::create(b, x, foldIn(b, key, draws++),
+                                      APFloat(dropout.getValue()));
+    if (!isTraining)
+      return dropped;
+    return b.generate(
+        b.getShape(x), {b.whole(isTraining), b.whole(dropped), b.whole(x)},
+        [](ArrayRef<Term> each) { return each[0].select(each[1], each[2]); });
+  };
   for (const Site &site : sites) {
-    Value first, second;
-    for (LayerOpInterface layer : site.uses) {
-      if (layer->getParentOfType<func::FuncOp>() != signature.function)
+    Factors factors;
+    for (WeightUse use : site.uses) {
+      if (use.op->getParentOfType<func::FuncOp>() != signature.function)
         continue;
-      if (dropout > 0 && !key)
+      if (dropout > 0 && !key) {
         key = signature.addKeyArgument(b, dropoutKeyName);
-      if (!first) {
-        first = signature.addArgument(nameFactor(site, "a"), site.a);
-        second = signature.addArgument(nameFactor(site, "b"), site.b);
+        if (switchDropout)
+          isTraining = signature.addArgument(
+              "is_training", RankedTensorType::get({}, b.getI1Type()));
       }
-      b.setInsertionPointAfter(layer);
-      b.setLoc(layer.getLoc());
-      Value base = layer->getResult(0),
-            x = skipReordering(layer.getInput(), "input");
-      Type type = getElementTypeOrSelf(base),
-           sumType = getSumType({x.getType(), type});
-      auto uses = llvm::to_vector(llvm::make_pointer_range(base.getUses()));
-      Factoring factoring = factor(layer.getContraction(), site.isBatched);
-      if (key)
-        x = DropoutOp::create(b, x, foldIn(b, key, draws++),
-                              APFloat(dropout.getValue()));
-      x = b.contract(factoring.down, x, first, sumType);
-      if (getScale(site) != 1)
-        x = b.map(
-            x, [&](ArrayRef<Term> each) { return each[0] * getScale(site); });
-      Value sum = b.map({base, b.contract(factoring.up, x, second, sumType)},
-                        [&](ArrayRef<Term> each) {
-                          return (each[0].to(sumType) + each[1]).to(type);
-                        });
-      for (OpOperand *use : uses)
-        use->set(sum);
+      if (!factors.a) {
+        factors.a = signature.addArgument(nameFactor(site, "a"), site.a);
+        factors.b = signature.addArgument(nameFactor(site, "b"), site.b);
+        if (dora)
+          factors.third = signature.addArgument(
+              nameFactor(site, storedGains ? "gain" : "magnitude"),
+              getMagnitudeType(site));
+      }
+      b.setInsertionPointAfter(use.op);
+      b.setLoc(use.op->getLoc());
+      auto readers =
+          llvm::to_vector(llvm::make_pointer_range(use.op->getUses()));
+      Value sum = adaptUse(b, site, use, factors, drop);
+      for (OpOperand *reader : readers)
+        reader->set(sum);
     }
+  }
+  return signature.finish();
+}
+
+LogicalResult Lora::addGainsFunction(ArrayRef<Site> sites) {
+  Signature signature = Signature::create(getOperation(), gainsFunctionName);
+  TensorBuilder b(getOperation().getLoc(), signature.getReturn());
+  for (const Site &site : sites) {
+    Factors factors{signature.addArgument(nameFactor(site, "a"), site.a),
+                    signature.addArgument(nameFactor(site, "b"), site.b),
+                    signature.addArgument(nameFactor(site, "magnitude"),
+                                          getMagnitudeType(site))};
+    signature.addResult(
+        nameFactor(site, "gain"),
+        computeGains(b, site, restoreWeights(b, site), factors));
   }
   return signature.finish();
 }
@@ -377,33 +443,46 @@ LogicalResult Lora::addInitializer(ArrayRef<Site> sites) {
     float bound = init == "gemma"
                       ? std::sqrt(3 * static_cast<float>(2 / inputs))
                       : static_cast<float>(1 / std::sqrt(inputs));
-    Value drawn = UniformOp::create(
-        b, site.a, foldIn(b, key, hashPath(site.name)), bounds, ValueRange());
+    Value own = foldIn(b, key, hashPath(site.name));
+    auto zeros = [&](RankedTensorType type) {
+      return b.fill(b.getShape(type.getShape()), b.constant(b.getF32Type(), 0));
+    };
+    // As in PEFT, a lookup's adapter starts the other way round.
     signature.addResult(
         nameFactor(site, "a"),
-        b.map(drawn, [&](ArrayRef<Term> x) { return x[0] * bound; }));
+        site.isLookup()
+            ? zeros(site.a)
+            : b.map({UniformOp::create(b, site.a, own, bounds, ValueRange())},
+                    [&](ArrayRef<Term> x) { return x[0] * bound; }));
     signature.addResult(
         nameFactor(site, "b"),
-        b.fill(b.getShape(site.b.getShape()), b.constant(b.getF32Type(), 0)));
+        site.isLookup()
+            ? NormalOp::create(b, site.b, own, ValueRange(), ValueRange())
+            : zeros(site.b));
+    if (dora)
+      signature.addResult(
+          nameFactor(site, "magnitude"),
+          computeNorms(b, site, restoreWeights(b, site), {}, 0));
   }
   return signature.finish();
 }
 
 Attribute Lora::describe(const Site &site) {
   Builder b(&getContext());
-  LayerOpInterface layer = site.uses.front();
+  WeightUse layer = site.uses.front();
   return b.getDictionaryAttr({
       {"name", b.getStringAttr(site.name)},
       {"layer", b.getStringAttr(site.path)},
       {"weight", b.getStringAttr(site.weight)},
       {"equation", b.getStringAttr(spellEquation(
                        layer, factor(layer.getContraction(), site.isBatched)))},
+      {"is_lookup", b.getBoolAttr(site.isLookup())},
       {"rank", b.getI64IntegerAttr(site.rank)},
       {"scale", b.getF64FloatAttr(getScale(site))},
       {"a_shape", b.getI64ArrayAttr(site.a.getShape())},
       {"b_shape", b.getI64ArrayAttr(site.b.getShape())},
       {"kernel_shape",
-       b.getI64ArrayAttr(layer.getKernel().getType().getShape())},
+       b.getI64ArrayAttr(getTensorType(layer.getKernel()).getShape())},
       {"contracted_axes",
        b.getI64ArrayAttr(layer.getContraction().getContractedAxes())},
   });

@@ -10,15 +10,13 @@
 #include "quant-peft/Analysis/GradientMark.h"
 #include "quant-peft/Analysis/LinalgMatchers.h"
 #include "quant-peft/Analysis/Softmax.h"
+#include "quant-peft/Codegen/Builders/Attention.h"
+#include "quant-peft/Codegen/Builders/ExtentProduct.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
-
-static ArrayRef<int64_t> getShape(Value tensor) {
-  return getTensorType(tensor).getShape();
-}
 
 //===----------------------------------------------------------------------===//
 // Patterns of several ops
@@ -52,18 +50,25 @@ static void differentiateSoftmax(Tape &tape, const MatchedSoftmax &softmax,
 
 /// Surrounds `dy` with zeros. A concatenation fuses, and an insertion does not.
 static Value spreadSlice(Tape &tape, tensor::ExtractSliceOp op, Value dy) {
-  if (op->getNumOperands() > 1 || !op.hasUnitStride())
-    return tensor::InsertSliceOp::create(
-        tape.b, dy, tape.zerosLike(op.getSource()), op.getMixedOffsets(),
-        op.getMixedSizes(), op.getMixedStrides());
+  TensorBuilder &b = tape.b;
+  bool isPadding = op.hasUnitStride() && op.getOffsets().empty();
+  TensorBuilder::Shape whole = b.getShape(op.getSource());
   SmallVector<int64_t> after;
   for (auto [extent, offset, size] :
-       llvm::zip(getShape(op.getSource()), op.getStaticOffsets(),
-                 op.getStaticSizes()))
-    after.push_back(extent - offset - size);
-  return tape.b.pad(tape.b.reshape(dy, op.getStaticSizes()),
-                    tape.b.constant(getElementTypeOrSelf(dy), 0),
-                    op.getStaticOffsets(), after);
+       llvm::zip(whole, op.getStaticOffsets(), op.getMixedSizes())) {
+    std::optional<int64_t> known = getConstantIntValue(extent),
+                           taken = getConstantIntValue(size);
+    after.push_back(isPadding && known && taken ? *known - offset - *taken : 0);
+    isPadding &= (known && taken) ||
+                 (offset == 0 && ExtentProduct(extent) == ExtentProduct(size));
+  }
+  if (!isPadding)
+    return tensor::InsertSliceOp::create(
+        b, dy, tape.zerosLike(op.getSource()), op.getMixedOffsets(),
+        op.getMixedSizes(), op.getMixedStrides());
+  return b.pad(b.reshape(dy, op.getStaticSizes()),
+               b.constant(getElementTypeOrSelf(dy), 0), op.getStaticOffsets(),
+               after);
 }
 
 static LogicalResult addToFirst(Tape &tape, Operation *op,
@@ -77,12 +82,30 @@ static LogicalResult differentiate(Tape &tape, tensor::ExtractSliceOp op,
   return addToFirst(tape, op, [&] { return spreadSlice(tape, op, dy); });
 }
 
-template <typename Op>
-  requires llvm::is_one_of<Op, tensor::CastOp, tensor::CollapseShapeOp,
-                           tensor::ExpandShapeOp, tensor::ReshapeOp>::value
-static LogicalResult differentiate(Tape &tape, Op op, Value dy) {
+static LogicalResult differentiate(Tape &tape, tensor::CastOp op, Value dy) {
+  return addToFirst(tape, op, [&] { return dy; });
+}
+
+static LogicalResult differentiate(Tape &tape, tensor::CollapseShapeOp op,
+                                   Value dy) {
   return addToFirst(tape, op, [&] {
-    return tape.b.reshape(dy, getShape(op->getOperand(0)));
+    return tensor::ExpandShapeOp::create(
+        tape.b, op.getSrcType().clone(getElementTypeOrSelf(dy)), dy,
+        op.getReassociationIndices(), tape.b.getShape(op.getSrc()));
+  });
+}
+
+static LogicalResult differentiate(Tape &tape, tensor::ExpandShapeOp op,
+                                   Value dy) {
+  return addToFirst(tape, op, [&] {
+    return tensor::CollapseShapeOp::create(tape.b, dy,
+                                           op.getReassociationIndices());
+  });
+}
+
+static LogicalResult differentiate(Tape &tape, tensor::ReshapeOp op, Value dy) {
+  return addToFirst(tape, op, [&] {
+    return tape.b.reshape(dy, tape.b.getShape(op.getSource()));
   });
 }
 
@@ -110,13 +133,12 @@ static LogicalResult differentiate(Tape &tape, tensor::InsertSliceOp op,
 
 static LogicalResult differentiate(Tape &tape, tensor::ConcatOp op, Value dy) {
   TensorBuilder &b = tape.b;
-  SmallVector<int64_t> offsets(op.getRank()), ones(op.getRank(), 1);
+  auto axis = static_cast<int64_t>(op.getDim());
+  Term offset = b.index(0);
   for (Value part : op.getInputs()) {
-    tape.add(part, [&] {
-      return tensor::ExtractSliceOp::create(b, dy, b.getShape(offsets),
-                                            b.getShape(part), b.getShape(ones));
-    });
-    offsets[op.getDim()] += getShape(part)[op.getDim()];
+    OpFoldResult extent = b.getShape(part)[axis];
+    tape.add(part, [&] { return b.slice(dy, axis, offset, extent); });
+    offset = offset + b.term(extent);
   }
   return success();
 }
@@ -155,22 +177,46 @@ static LogicalResult differentiate(Tape &tape, LayerOpInterface op, Value dy) {
       tape, contraction, dy, op.getInput(), op.getKernel(), [&]() -> Value {
         if (!quantized)
           return tape.recall(op.getKernel());
-        return DequantizeOp::create(
+        auto restored = DequantizeOp::create(
             tape.b, op.getKernel().getType().clone(tape.b.getF32Type()),
             op.getKernel(), quantized.getScale(), quantized.getScheme(),
             contraction.getContractedAxes());
+        if (quantized.getInt8Activations())
+          restored->setDiscardableAttr(roundedProductsAttrName,
+                                       tape.b.getUnitAttr());
+        return restored;
       });
   return quantized ? checkScale(tape, op, quantized.getScale()) : success();
 }
 
+static LogicalResult differentiate(Tape &tape, AttentionOp op, Value dy) {
+  TensorBuilder &b = tape.b;
+  SmallVector<Value> operands = {op.getQuery(), op.getKey(), op.getValue()};
+  auto gradient = AttentionGradientOp::create(
+      b,
+      llvm::map_to_vector(operands,
+                          [&](Value operand) -> Type {
+                            return getTensorType(operand).clone(b.getF32Type());
+                          }),
+      tape.recall(op.getQuery()), tape.recall(op.getKey()),
+      tape.recall(op.getValue()), op.getMask(),
+      op.getBias() ? tape.recall(op.getBias()) : Value(), op.getScaleAttr(),
+      op.getSoftCapAttr(), op.getHiddenScoreAttr(), tape.recall(op), dy);
+  for (auto [operand, result] : llvm::zip(operands, gradient.getResults()))
+    tape.add(operand, [&] { return result; });
+  if (op.getBias())
+    tape.add(op.getBias(), [&] { return buildBiasGradient(b, gradient); });
+  return success();
+}
+
 static LogicalResult differentiate(Tape &tape, EmbedOp op, Value dy) {
   TensorBuilder &b = tape.b;
-  ArrayRef<int64_t> table = getShape(op.getTable());
+  TensorBuilder::Shape table = b.getShape(op.getTable());
   return addToFirst(tape, op, [&] {
     Value positions = b.generate(
         b.getShape(dy), b.whole(op.getIds()), [&](ArrayRef<Term> id) {
           SmallVector<Value> indices = {
-              id[0].to(b.getIndexType()).clamp(0, table.front() - 1)};
+              id[0].to(b.getIndexType()).clamp(0, b.term(table.front()) - 1)};
           for (int64_t loop : llvm::seq(op.getIds().getType().getRank(),
                                         op.getType().getRank()))
             indices.push_back(b.loopIndex(loop));
@@ -246,7 +292,8 @@ static LogicalResult differentiate(Tape &tape, ScatterOp op, Value dy) {
   bool adds = op.getKind() == ScatterKind::Add;
   if ((!adds && op.getKind() != ScatterKind::Replace) ||
       op.getType().getRank() == 0 ||
-      getShape(op.getIndices()) != getShape(op.getUpdates()))
+      op.getIndices().getType().getShape() !=
+          op.getUpdates().getType().getShape())
     return reportNoRule(op)
            << " unless it adds or replaces, with an update for each index";
   auto replace = [&](Value data, Value updates) -> Value {
@@ -259,7 +306,8 @@ static LogicalResult differentiate(Tape &tape, ScatterOp op, Value dy) {
   });
   tape.add(op.getUpdates(), [&] {
     // Among duplicates, only the update that stays has an effect.
-    int64_t axis = op.getPositiveAxis(), extent = getShape(dy)[axis];
+    int64_t axis = op.getPositiveAxis();
+    Term extent = b.term(b.getShape(dy)[axis]);
     Value winners;
     if (!adds)
       winners = replace(
@@ -318,8 +366,8 @@ void quant_peft::registerGradientModels(DialectRegistry &registry) {
   registry.addExtension(+[](MLIRContext *context, QuantPeftDialect *) {
     attachRules<LayerOpInterface, DenseOp, EinsumOp, IntDenseOp, IntEinsumOp>(
         *context);
-    attachRules<void, DequantizeOp, DropoutOp, EmbedOp, QuantizeOp, ScatterOp,
-                SimulateQuantOp>(*context);
+    attachRules<void, AttentionOp, DequantizeOp, DropoutOp, EmbedOp, QuantizeOp,
+                ScatterOp, SimulateQuantOp>(*context);
   });
 }
 

@@ -8,6 +8,7 @@
 
 #include "quant-peft/Transforms/GradientMarks.h"
 
+#include "quant-peft/Analysis/LinalgMatchers.h"
 #include "quant-peft/Analysis/WeightPath.h"
 
 #include "llvm/ADT/StringSet.h"
@@ -91,6 +92,32 @@ SmallVector<NamedValue> Signature::uniteWeights() {
     }
   }
   return weights;
+}
+
+/// In f32 at least, since steps are too small for 16 bits.
+LogicalResult Signature::exposeWeights(NameSelection &selection) {
+  if (failed(checkNoCodesSelected(function, selection)))
+    return failure();
+  for (const NamedValue &weight : uniteWeights()) {
+    Operation *op = weight.value.getDefiningOp();
+    RankedTensorType type = getTensorType(weight.value);
+    if (!type.getElementType().isFloat() || !selection.matches(weight.name))
+      continue;
+    TensorBuilder b(op->getLoc(), op);
+    Value trained =
+        addArgument(weightPrefix + weight.name, type.clone(getSumType(type)));
+    // What widens the stored values gets the trained ones unrounded.
+    for (Operation *user : op->getUsers())
+      if (user->getNumResults() == 1 &&
+          matchUnary<arith::ExtFOp>(user->getResult(0)) &&
+          user->getResult(0).getType() == trained.getType())
+        user->getResult(0).replaceAllUsesWith(trained);
+    op->getResult(0).replaceAllUsesWith(
+        b.convert(trained, type.getElementType()));
+    op->erase();
+  }
+  freezeStoppedWeights(function);
+  return success();
 }
 
 Value Signature::addArgument(const Twine &name, Type type, bool isUnsigned) {

@@ -10,7 +10,8 @@
 #include "quant-peft/Transforms/OpInputs.h"
 
 #include "quant-peft/Analysis/GradientMark.h"
-#include "quant-peft/Codegen/Builders/Attention.h"
+#include "quant-peft/Analysis/LinalgMatchers.h"
+#include "quant-peft/Dialect/Exec/KernelInterface.h"
 
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
 #include "mlir/Transforms/WalkPatternRewriteDriver.h"
@@ -39,9 +40,10 @@ InFlightDiagnostic quant_peft::reportNoRule(Operation *op) {
 Value quant_peft::sumOverOthers(TensorBuilder &b, Value terms,
                                 ArrayRef<int64_t> kept) {
   RankedTensorType type = getTensorType(terms);
-  auto shape = llvm::map_to_vector(
-      kept, [&](int64_t axis) { return type.getDimSize(axis); });
-  Value zeros = b.fill(b.getShape(shape), b.constant(getSumType(type), 0));
+  TensorBuilder::Shape whole = b.getShape(terms),
+                       shape = llvm::map_to_vector(
+                           kept, [&](int64_t axis) { return whole[axis]; });
+  Value zeros = b.fill(shape, b.constant(getSumType(type), 0));
   return b
       .reduce(type.getRank(), b.whole(terms), b.along(zeros, kept),
               [](ArrayRef<Term> x) -> SmallVector<Value> {
@@ -53,16 +55,39 @@ Value quant_peft::sumOverOthers(TensorBuilder &b, Value terms,
 Tape::Tape(TensorBuilder &builder, ArrayRef<Value> parameters)
     : b(builder), active(llvm::from_range, parameters), parameterOnly(active) {}
 
+/// A mask has an element for each row and key, but mostly comes from a few
+/// comparisons of their positions. Storing it would undo what attention's
+/// kernels save.
+static void keepUnstored(Value mask) {
+  Operation *op = mask ? mask.getDefiningOp() : nullptr;
+  if (!op || !isa<RankedTensorType>(mask.getType()) ||
+      op->hasAttr(unstoredAttrName) ||
+      llvm::count_if(getTensorType(mask).getShape(),
+                     [](int64_t extent) { return extent != 1; }) < 2)
+    return;
+  if (auto map = dyn_cast<linalg::LinalgOp>(op); isMapLike(map)) {
+    if (!llvm::all_of(*map.getBlock(), [](Operation &inner) {
+          return isa<arith::ArithDialect, linalg::LinalgDialect>(
+              inner.getDialect());
+        }))
+      return;
+    op->setDiscardableAttr(unstoredAttrName, UnitAttr::get(op->getContext()));
+  } else if (!exec::isBufferView(op) && !isa<tensor::ExtractSliceOp>(op)) {
+    return;
+  }
+  for (Value operand : op->getOperands())
+    keepUnstored(operand);
+}
+
 void Tape::prepare(func::FuncOp function) {
   RewritePatternSet patterns(function.getContext());
-  patterns.add(+[](AttentionOp op, PatternRewriter &rewriter) {
-    TensorBuilder b(getLoweredLoc(op), rewriter);
-    rewriter.replaceOp(op, decomposeAttention(b, op));
-    return success();
-  });
   linalg::populateElementwiseToLinalgConversionPatterns(patterns);
   linalg::populateDecomposePadPatterns(patterns);
   walkAndApplyPatterns(function, std::move(patterns));
+  function.walk([](AttentionOp op) {
+    keepUnstored(op.getMask());
+    keepUnstored(op.getBias());
+  });
 }
 
 void Tape::record(Block::iterator first) {
@@ -71,7 +96,7 @@ void Tape::record(Block::iterator first) {
     if (llvm::all_of(
             inputs, [&](Value input) { return parameterOnly.contains(input); }))
       parameterOnly.insert_range(op.getResults());
-    if (stopsGradient(&op) ||
+    if (stopsGradient(&op) || isa<tensor::DimOp>(op) ||
         llvm::none_of(inputs, [&](Value input) { return isActive(input); }))
       continue;
     ops.push_back(&op);
@@ -126,6 +151,8 @@ void Tape::add(Value value, function_ref<Value()> cotangent) {
   Value sum = cotangent(), earlier = findCotangent(value);
   if (Type type = getElementTypeOrSelf(value); isa<TensorType>(value.getType()))
     sum = b.convert(sum, type.isFloat() ? type : b.getF32Type());
+  if (isa<TensorType>(value.getType()))
+    sum = b.castTo(sum, getTensorType(value).clone(getElementTypeOrSelf(sum)));
   if (earlier)
     sum = isa<TensorType>(value.getType())
               ? b.map({earlier, sum},
@@ -139,19 +166,13 @@ Value Tape::getCotangent(Value value) {
   return known ? known : zerosLike(value);
 }
 
-LogicalResult Tape::unwind(size_t mark) {
-  while (ops.size() > mark) {
+LogicalResult Tape::unwind() {
+  while (!ops.empty()) {
     Operation *op = ops.pop_back_val();
     if (llvm::none_of(op->getResults(),
                       [&](Value result) { return findCotangent(result); }))
       continue;
-    auto isDynamic = [](Value value) {
-      auto type = dyn_cast<TensorType>(value.getType());
-      return type && !type.hasStaticShape();
-    };
-    if (llvm::any_of(getInputs(op), isDynamic) ||
-        llvm::any_of(op->getResults(), isDynamic))
-      return reportNoRule(op) << " for dynamic extents";
+
     b.setLoc(op->getLoc());
     if (failed(differentiate(*this, op)))
       return failure();

@@ -9,12 +9,12 @@
 #include "quant-peft/Transforms/DeadOps.h"
 #include "quant-peft/Transforms/GradientMarks.h"
 
-#include "quant-peft/Analysis/LinalgMatchers.h"
 #include "quant-peft/Analysis/NamePattern.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 
 namespace mlir::quant_peft {
 #define GEN_PASS_DEF_TRAINPASS
@@ -23,8 +23,6 @@ namespace mlir::quant_peft {
 
 using namespace mlir;
 using namespace mlir::quant_peft;
-
-static constexpr StringLiteral weightPrefix = "weights/";
 
 static SmallVector<NamedValue> getParameters(Signature &signature) {
   return llvm::filter_to_vector(
@@ -50,12 +48,14 @@ static FailureOr<func::FuncOp> findModel(ModuleOp module) {
   auto type = model.getNumResults()
                   ? dyn_cast<RankedTensorType>(model.getResultTypes().front())
                   : nullptr;
-  if (!type || !type.getElementType().isFloat() || !type.hasStaticShape() ||
-      type.getNumElements() == 0 ||
-      (type.getRank() && type.getShape().back() > INT32_MAX))
+  if (!type || !type.getElementType().isFloat() ||
+      llvm::is_contained(type.getShape(), 0) ||
+      (type.getRank() && (ShapedType::isDynamic(type.getShape().back()) ||
+                          type.getShape().back() > INT32_MAX)))
     return emitError(model.getLoc())
            << "the first result of '" << model.getName()
-           << "' must be a float loss, or logits of a static shape";
+           << "' must be a float loss, or logits with a static number of "
+              "classes";
   return model;
 }
 
@@ -80,6 +80,7 @@ static FailureOr<LossTotals> buildLoss(TensorBuilder &b, Signature &model,
 }
 
 static LogicalResult buildEvaluate(Signature model) {
+  Tape::prepare(model.function);
   model.function.walk([](DropoutOp dropout) {
     dropout.replaceAllUsesWith(dropout.getInput());
     dropout.erase();
@@ -118,6 +119,7 @@ static LogicalResult buildAccumulate(Signature model, bool recompute) {
   auto accumulate = [&](const Twine &name, Value addend) {
     // Right away, so that nothing is kept for it.
     b.setInsertionPointAfterValue(addend);
+    b.setLoc(addend.getLoc());
     Type type = getSumType(addend.getType());
     model.addState(name, getTensorType(addend).clone(type), [&](Value old) {
       return b.map({old, addend},
@@ -152,38 +154,8 @@ private:
 
   Location getNowhere() { return UnknownLoc::get(&getContext()); }
   LogicalResult run();
-  LogicalResult exposeWeights(Signature &model);
 };
 } // namespace
-
-/// In f32 at least, since steps are too small for 16 bits.
-LogicalResult Train::exposeWeights(Signature &model) {
-  FailureOr<NameSelection> selection =
-      NameSelection::parse(*weights, getNowhere());
-  if (failed(selection) ||
-      failed(checkNoCodesSelected(model.function, *selection)))
-    return failure();
-  for (const NamedValue &weight : model.uniteWeights()) {
-    Operation *op = weight.value.getDefiningOp();
-    RankedTensorType type = getTensorType(weight.value);
-    if (!type.getElementType().isFloat() || !selection->matches(weight.name))
-      continue;
-    TensorBuilder b(op->getLoc(), op);
-    Value trained = model.addArgument(weightPrefix + weight.name,
-                                      type.clone(getSumType(type)));
-    // What widens the stored values gets the trained ones unrounded.
-    for (Operation *user : op->getUsers())
-      if (user->getNumResults() == 1 &&
-          matchUnary<arith::ExtFOp>(user->getResult(0)) &&
-          user->getResult(0).getType() == trained.getType())
-        user->getResult(0).replaceAllUsesWith(trained);
-    op->getResult(0).replaceAllUsesWith(
-        b.convert(trained, type.getElementType()));
-    op->erase();
-  }
-  freezeStoppedWeights(model.function);
-  return selection->checkAllMatched("float weight", getNowhere());
-}
 
 LogicalResult Train::run() {
   ModuleOp module = getOperation();
@@ -195,8 +167,15 @@ LogicalResult Train::run() {
   if (failed(function) || failed(checkOptimizer(options, getNowhere())))
     return failure();
   Signature model(*function);
-  if (failed(exposeWeights(model)))
+  FailureOr<NameSelection> selection =
+      NameSelection::parse(*weights, getNowhere());
+  if (failed(selection) || failed(model.exposeWeights(*selection)) ||
+      failed(selection->checkAllMatched("float weight", getNowhere())))
     return failure();
+  if (onlyEvaluate) {
+    model.function.setName("evaluate");
+    return buildEvaluate(model);
+  }
   SmallVector<Parameter> parameters;
   for (const NamedValue &each : getParameters(model)) {
     auto type = dyn_cast<RankedTensorType>(each.value.getType());

@@ -26,11 +26,11 @@ func.func @stays_narrow(%x: tensor<5x4xf32>) -> tensor<5x2xf32> {
 
 // CHECK-LABEL: @packed_at_run_time
 // CHECK-NOT: exec.pack
-// CHECK: exec.matmul {{.*}} tensor<1x1x32x16xf32>) -> tensor<8x16xf32>
-func.func @packed_at_run_time(%a: tensor<8x32xf32>, %b: tensor<32x16xf32>) -> tensor<8x16xf32> {
-  %init = arith.constant dense<0.0> : tensor<8x16xf32>
-  %y = linalg.matmul ins(%a, %b : tensor<8x32xf32>, tensor<32x16xf32>) outs(%init : tensor<8x16xf32>) -> tensor<8x16xf32>
-  return %y : tensor<8x16xf32>
+// CHECK: exec.matmul {{.*}} tensor<1x2x32x16xf32>) -> tensor<8x32xf32>
+func.func @packed_at_run_time(%a: tensor<8x32xf32>, %b: tensor<32x32xf32>) -> tensor<8x32xf32> {
+  %init = arith.constant dense<0.0> : tensor<8x32xf32>
+  %y = linalg.matmul ins(%a, %b : tensor<8x32xf32>, tensor<32x32xf32>) outs(%init : tensor<8x32xf32>) -> tensor<8x32xf32>
+  return %y : tensor<8x32xf32>
 }
 
 // CHECK-LABEL: @too_few_rows

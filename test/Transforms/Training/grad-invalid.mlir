@@ -27,14 +27,6 @@ func.func @product(%x: tensor<4xf32>, %one: tensor<f32>) -> tensor<f32> {
 
 // -----
 
-func.func @dynamic(%x: tensor<?xf32>) -> tensor<?xf32> {
-  // expected-error @+1 {{'linalg.exp' has no gradient rule for dynamic extents}}
-  %y = linalg.exp ins(%x : tensor<?xf32>) outs(%x : tensor<?xf32>) -> tensor<?xf32>
-  return %y : tensor<?xf32>
-}
-
-// -----
-
 func.func @scale(%scale: tensor<1xf32>, %codes: tensor<4xi4>) -> tensor<4xf32> {
   // expected-error @+1 {{'quant_peft.dequantize' has no gradient rule for its scale}}
   %y = quant_peft.dequantize <int4> %codes, %scale : (tensor<4xi4>, tensor<1xf32>) -> tensor<4xf32>

@@ -1,6 +1,6 @@
 // RUN: quant-peft-opt %s --quant-peft-train --split-input-file --verify-diagnostics
 
-// expected-error @+1 {{the first result of 'main' must be a float loss, or logits of a static shape}}
+// expected-error @+1 {{the first result of 'main' must be a float loss, or logits with a static number of classes}}
 func.func @main(%x: tensor<2xi32>) -> tensor<2xi32> {
   return %x : tensor<2xi32>
 }

@@ -11,11 +11,15 @@
 
 namespace mlir::quant_peft {
 
-/// The plain lowering, which gradients also go through.
+/// The plain lowerings.
 Value decomposeAttention(TensorBuilder &b, AttentionOp op);
+SmallVector<Value> decomposeAttention(TensorBuilder &b, AttentionGradientOp op);
+
+/// The gradient of the op's bias, which is that of its scores.
+Value buildBiasGradient(TensorBuilder &b, AttentionGradientOp op);
 
 /// Checks that the dynamic extents of the operands agree.
-void requireAttentionExtents(TensorBuilder &b, AttentionOp op);
+void requireAttentionExtents(TensorBuilder &b, AttentionOpInterface op);
 
 } // namespace mlir::quant_peft
 

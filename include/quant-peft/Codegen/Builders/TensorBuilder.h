@@ -79,17 +79,22 @@ public:
   Value mergeAxes(Value tensor, int64_t first);
   /// Replaces the last axis by `extents`, which have its number of elements.
   Value splitLastAxis(Value tensor, ArrayRef<OpFoldResult> extents);
+  /// A stretch of one axis, which counts from the end if it is negative.
+  Value slice(Value tensor, int64_t axis, Term first, OpFoldResult count);
   /// Surrounds a tensor with `scalar`.
   Value pad(Value tensor, Value scalar, ArrayRef<int64_t> low,
             ArrayRef<int64_t> high);
 
   /// A copy that stays one, and so is laid out or computed anew.
   Value barrier(Value tensor);
-  /// Combines each update into the element of `data`, of static shape, whose
-  /// row-major number `positions` holds at the same place.
+  /// Combines each update into the element of `data` whose row-major number
+  /// `positions` holds at the same place.
   Value scatter(ScatterKind kind, Value data, Value positions, Value updates);
   /// The row-major number of an element, as an `i64`.
-  Term linearize(ValueRange indices, ArrayRef<int64_t> shape);
+  Term linearize(ValueRange indices, ArrayRef<OpFoldResult> shape);
+  Term linearize(ValueRange indices, ArrayRef<int64_t> shape) {
+    return linearize(indices, getShape(shape));
+  }
 
   /// Sums products in `sumType`. Integers are extended by their sign.
   Value contract(const Contraction &contraction, Value input, Value kernel,

@@ -60,7 +60,10 @@ struct CpuKernelModel
 Generated generateAttention(const GeneratorContext &, exec::AttentionOp op);
 Generated generateGroups(const GeneratorContext &, exec::MapGroupsOp op);
 Generated generateHistogram(const GeneratorContext &, exec::HistogramOp op);
+Generated generateKeyGradient(const GeneratorContext &, exec::KeyGradientOp op);
 Generated generateMatmul(const GeneratorContext &, exec::MatmulOp op);
+Generated generateQueryGradient(const GeneratorContext &,
+                                exec::QueryGradientOp op);
 Generated generateScatter(const GeneratorContext &, exec::ScatterOp op);
 Generated generateSort(const GeneratorContext &, exec::SortOp op);
 Generated generateTileRows(const GeneratorContext &, exec::TileRowsOp op);
@@ -68,6 +71,8 @@ Generated generateTileRows(const GeneratorContext &, exec::TileRowsOp op);
 Generated generateUpdates(const GeneratorContext &, scf::ForOp loop);
 /// For an elementwise kernel with row values.
 Generated generateRows(const GeneratorContext &);
+/// For a contraction that tiles of registers suit. Null for any other kernel.
+Generated generateProduct(const GeneratorContext &);
 /// For any other kernel.
 Generated generateLoops(const GeneratorContext &);
 

@@ -91,6 +91,8 @@ struct CudaKernelModel
 /// epilogue take one from which `result` comes by elementwise ops.
 Grids planMatmul(GridContext context, exec::MatmulOp op);
 Grids planAttention(GridContext context, exec::AttentionOp op);
+Grids planQueryGradient(GridContext context, exec::QueryGradientOp op);
+Grids planKeyGradient(GridContext context, exec::KeyGradientOp op);
 Grids planGroups(GridContext context, exec::MapGroupsOp op);
 Grids planScatter(GridContext context, exec::ScatterOp op);
 Grids planHistogram(GridContext context, exec::HistogramOp op);

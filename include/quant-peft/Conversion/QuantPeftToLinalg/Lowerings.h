@@ -23,6 +23,9 @@ Value lookUpRows(TensorBuilder &b, Value rows, Value ids);
 inline Value lower(TensorBuilder &b, AttentionOp op) {
   return decomposeAttention(b, op);
 }
+inline SmallVector<Value> lower(TensorBuilder &b, AttentionGradientOp op) {
+  return decomposeAttention(b, op);
+}
 inline Value lower(TensorBuilder &b, SortOp op) { return decomposeSort(b, op); }
 
 SmallVector<Value> lower(TensorBuilder &b, QuantizeOp op);

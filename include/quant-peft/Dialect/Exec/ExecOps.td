@@ -79,7 +79,9 @@ def Exec_MatmulOp : Exec_PackedOp<"matmul",
     32 follows. In each tile, byte `4 * t + i` has slot `2 * t + i / 2 + i % 2 * 8`.
 
     If `transposed`, the rows run along the panels' columns and the result along
-    their depth, as for the gradient of a layer's input.
+    their depth, as for the gradient of a layer's input. Tiles of `i8` then
+    multiply weights that are rounded again: each 32 along the columns become the
+    nearest multiples of `max|w| / 63`.
 
     With `windows`, the rows are the patches of a convolution, which are read
     where they lie in the image. Each is plain `f32` values, or `i8` records.
@@ -120,7 +122,8 @@ def Exec_ScatterOp : Exec_Op<"scatter", [NoMemoryEffect, AllTypesMatch<["data", 
   let hasRegionVerifier = 1;
 }
 
-def Exec_AttentionOp : Exec_Op<"attention", [Pure, AttrSizedOperandSegments,
+def Exec_AttentionOp : Exec_Op<"attention",
+    [Pure, AttrSizedOperandSegments, QuantPeft_AttentionOpInterface,
     Exec_KernelOp<["getPlacement", "getRead", "storesOnce", "getExtentSource", "namesLayer"]>]> {
   let summary = "A `quant_peft.attention` whose extents are known to agree";
   let arguments = QuantPeft_Attention.arguments;
@@ -131,6 +134,43 @@ def Exec_AttentionOp : Exec_Op<"attention", [Pure, AttrSizedOperandSegments,
     static constexpr int64_t maxHeadSize = 256;
   }];
   let hasVerifier = 1;
+}
+
+class Exec_AttentionGradientOp<string mnemonic>
+    : Exec_Op<mnemonic, [Pure, AttrSizedOperandSegments, QuantPeft_AttentionOpInterface,
+                         Exec_KernelOp<["getRead", "getExtentSource", "namesLayer"]>]> {
+  let results = (outs RankedTensorOf<[F32]>:$result);
+  let hasVerifier = 1;
+}
+
+def Exec_QueryGradientOp : Exec_AttentionGradientOp<"query_gradient"> {
+  let summary = "The first half of a `quant_peft.attention_gradient`";
+  let description = [{
+    Each row of the result is the gradient of a query, and then four *statistics*:
+    the row's largest score, the inverse of the sum of `exp(score - largest)`, the
+    product of `mixed` and `cotangent`, and padding.
+  }];
+  let arguments = !con(QuantPeft_Attention.arguments,
+                       (ins QuantPeft_NarrowFloatTensor:$mixed,
+                            QuantPeft_NarrowFloatTensor:$cotangent));
+  let assemblyFormat = QuantPeft_Attention.gradientSyntax;
+  let extraClassDeclaration = [{
+    enum Statistic : uint8_t { Largest, InverseSum, Mean };
+    static constexpr int64_t numStatistics = 4;
+  }];
+}
+
+def Exec_KeyGradientOp : Exec_AttentionGradientOp<"key_gradient"> {
+  let summary = "The second half of a `quant_peft.attention_gradient`";
+  let description = [{
+    Each row of the result is the gradient of a key, and then that of its value.
+    `statistics` are those that `exec.query_gradient` gives.
+  }];
+  let arguments = !con(QuantPeft_Attention.arguments,
+                       (ins RankedTensorOf<[F32]>:$statistics,
+                            QuantPeft_NarrowFloatTensor:$cotangent));
+  let assemblyFormat = !strconcat(QuantPeft_Attention.operandSyntax,
+      "`statistics` $statistics `cotangent` $cotangent", QuantPeft_Attention.typeSyntax);
 }
 
 def Exec_SortOp : Exec_Op<"sort", [Pure, Exec_KernelOp<["getRead", "getExtentSource"]>]> {

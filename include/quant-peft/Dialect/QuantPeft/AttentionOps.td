@@ -9,7 +9,8 @@
 
 include "quant-peft/Dialect/QuantPeft/AttentionBase.td"
 
-def QuantPeft_AttentionOp : QuantPeft_Op<"attention", [AttrSizedOperandSegments]> {
+def QuantPeft_AttentionOp : QuantPeft_Op<"attention",
+    [AttrSizedOperandSegments, QuantPeft_AttentionOpInterface]> {
   let summary = "Mixes values by the softmax of the scores of their keys";
   let description = [{
     | Tensor | Axes |
@@ -51,6 +52,37 @@ def QuantPeft_AttentionOp : QuantPeft_Op<"attention", [AttrSizedOperandSegments]
   let arguments = QuantPeft_Attention.arguments;
   let results = (outs QuantPeft_NarrowFloatTensor:$result);
   let assemblyFormat = QuantPeft_Attention.syntax;
+  let hasVerifier = 1;
+}
+
+def QuantPeft_AttentionGradientOp : QuantPeft_Op<"attention_gradient",
+    [AttrSizedOperandSegments, QuantPeft_AttentionOpInterface]> {
+  let summary = "The gradients of an attention's query, key and value";
+  let description = [{
+    `mixed` is the result of the `attention` with the same operands, and
+    `cotangent` is the gradient of that result. The scores are computed again, so
+    the tuned kernels need no memory for them.
+
+    A row whose scores are all minus infinity adds nothing to any gradient.
+
+    Rules: those of `attention`, and
+
+    5. `cotangent` has the shape of `mixed`, and each result that of its operand.
+
+    ```mlir
+    %dq, %dk, %dv = quant_peft.attention_gradient %q, %k, %v mask %m scale 0.125
+        gave %y cotangent %dy
+        : (tensor<4x64xf32>, tensor<9x64xf32>, tensor<9x32xf32>, tensor<4x9xi1>,
+           tensor<4x32xf32>, tensor<4x32xf32>)
+        -> (tensor<4x64xf32>, tensor<9x64xf32>, tensor<9x32xf32>)
+    ```
+  }];
+  let arguments = !con(QuantPeft_Attention.arguments,
+                       (ins QuantPeft_NarrowFloatTensor:$mixed,
+                            QuantPeft_NarrowFloatTensor:$cotangent));
+  let results = (outs RankedTensorOf<[F32]>:$query_gradient, RankedTensorOf<[F32]>:$key_gradient,
+                      RankedTensorOf<[F32]>:$value_gradient);
+  let assemblyFormat = QuantPeft_Attention.gradientSyntax;
   let hasVerifier = 1;
 }
 

@@ -79,6 +79,11 @@ inline constexpr StringLiteral associativeAttrName = "quant_peft.associative";
 
 /// On a linalg copy: it is stored, and nothing looks through it.
 inline constexpr StringLiteral barrierAttrName = "quant_peft.barrier";
+/// On a linalg map: each kernel that reads it computes it, whatever that costs.
+inline constexpr StringLiteral unstoredAttrName = "quant_peft.unstored";
+/// On `dequantize`: a product with it may round both operands to bytes.
+inline constexpr StringLiteral roundedProductsAttrName =
+    "quant_peft.rounded_products";
 /// On a linalg map: if its inputs are known at compile time, it is computed
 /// then.
 inline constexpr StringLiteral precomputedAttrName = "quant_peft.precomputed";
@@ -105,12 +110,10 @@ inline constexpr StringLiteral storedSchemeAttrName =
 /// codes, or their "kernel" out of that.
 inline constexpr StringLiteral reorderAttrName = "quant_peft.reorders";
 
-/// The rules for the shapes of attention, whose first operands are the query,
-/// the key and the value. `mask` and `bias` may be null.
-LogicalResult verifyAttention(Operation *op, Value mask, Value bias);
+/// The rules for the operands of attention. `mixed` has its result's shape.
+LogicalResult verifyAttention(AttentionOpInterface op, Value mixed);
 
-template <typename Attention>
-float getHiddenScore(Attention op) {
+inline float getHiddenScore(AttentionOpInterface op) {
   std::optional<APFloat> given = op.getHiddenScore();
   return given ? given->convertToFloat() : -INFINITY;
 }

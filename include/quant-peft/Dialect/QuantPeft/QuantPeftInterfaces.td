@@ -35,6 +35,21 @@ def QuantPeft_IntLayerOpInterface
   ];
 }
 
+def QuantPeft_AttentionOpInterface : OpInterface<"AttentionOpInterface"> {
+  let cppNamespace = "::mlir::quant_peft";
+  let description = "An op that computes the scores of `quant_peft.attention`.";
+  let methods = [
+    InterfaceMethod<"", "TypedValue<RankedTensorType>", "getQuery">,
+    InterfaceMethod<"", "TypedValue<RankedTensorType>", "getKey">,
+    InterfaceMethod<"", "TypedValue<RankedTensorType>", "getValue">,
+    InterfaceMethod<"Null if there is none.", "TypedValue<RankedTensorType>", "getMask">,
+    InterfaceMethod<"Null if there is none.", "TypedValue<RankedTensorType>", "getBias">,
+    InterfaceMethod<"", "APFloat", "getScale">,
+    InterfaceMethod<"", "std::optional<APFloat>", "getSoftCap">,
+    InterfaceMethod<"", "std::optional<APFloat>", "getHiddenScore">,
+  ];
+}
+
 def QuantPeft_SamplerOpInterface : OpInterface<"SamplerOpInterface"> {
   let cppNamespace = "::mlir::quant_peft";
   let description = "An op whose one result is drawn from a distribution.";

@@ -15,6 +15,7 @@
 namespace mlir::quant_peft {
 
 inline constexpr StringLiteral adapterPrefix = "adapters/",
+                               weightPrefix = "weights/",
                                dropoutKeyName = "dropout_key",
                                initFunctionName = "init_adapters",
                                gradientPrefix = "gradients/",
@@ -43,6 +44,9 @@ public:
   SmallVector<NamedValue> getResults();
   /// The named weights. One that several ops read is first given a single op.
   SmallVector<NamedValue> uniteWeights();
+  /// Turns the float weights that `selection` matches into arguments.
+  LogicalResult exposeWeights(NameSelection &selection);
+
   Value addArgument(const Twine &name, Type type, bool isUnsigned = false);
   /// The words of a threefry key, as a key.
   Value addKeyArgument(TensorBuilder &b, StringRef name);

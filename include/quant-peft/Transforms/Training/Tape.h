@@ -31,11 +31,10 @@ public:
 
   /// Takes note of the ops from `first` up to the builder's place.
   void record(Block::iterator first);
-  size_t size() const { return ops.size(); }
   /// From now on, keeps only the activations through which all others flow.
   void recomputeBetweenCheckpoints();
-  /// Propagates cotangents through the ops recorded since size() was `mark`.
-  LogicalResult unwind(size_t mark = 0);
+  /// Propagates cotangents through the recorded ops.
+  LogicalResult unwind();
 
   bool isActive(Value value) const { return active.contains(value); }
   /// Whether a scalar op takes the mean of its two slopes at a tie.

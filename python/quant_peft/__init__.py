@@ -7,17 +7,19 @@ from quant_peft.compiler import compile_files
 from quant_peft.errors import CompileError, Error, MissingExtraError
 from quant_peft.from_jax.stablehlo import export
 from quant_peft.frontend import compile
-from quant_peft.runtime.compiled import Compiled, load
+from quant_peft.runtime.compiled import Compiled
 from quant_peft.runtime.device import DeviceArray
 from quant_peft.runtime.model import BoundCall, Function, Model, Parameter
 from quant_peft.support.extras import require
 from quant_peft.tensors.saving import save_weights
+from quant_peft.trainable.loading import load
+from quant_peft.trainable.model import Trainable
 
 if TYPE_CHECKING:
+    from quant_peft.adapters.adapter import Adapter
     from quant_peft.formats.exporting import export_model
     from quant_peft.formats.importing import import_weights
     from quant_peft.in_transformers.optimizing import optimize
-    from quant_peft.language.adapter import Adapter
     from quant_peft.training.finetuning import finetune
     from quant_peft.training.merging import merge
     from quant_peft.training.recipe import Recipe
@@ -35,6 +37,7 @@ __all__ = [
     "Model",
     "Parameter",
     "Recipe",
+    "Trainable",
     "Trainer",
     "compile",
     "compile_files",

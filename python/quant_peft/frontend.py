@@ -1,5 +1,8 @@
 """Compiles a model of JAX, Flax or PyTorch."""
 
+import contextlib
+import functools
+import inspect
 import os
 import re
 import sys
@@ -13,15 +16,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quant_peft.compiler import File, compile_files
-from quant_peft.errors import Error
+from quant_peft.errors import CompileError, Error
 from quant_peft.runtime import capi
-from quant_peft.runtime.compiled import Compiled
+from quant_peft.runtime.compiled import Compiled, refuse_gradient
+from quant_peft.runtime.model import Model
+from quant_peft.signatures.axes import Batches
 from quant_peft.signatures.program import Program
 from quant_peft.signatures.signature import Signature
 from quant_peft.support.extras import require
 from quant_peft.support.progress import OnProgress
 from quant_peft.tensors.dlpack import to_numpy
 from quant_peft.tensors.trees import flatten
+from quant_peft.trainable.building import build_trainable, compile_with_gradient
+from quant_peft.trainable.options import read_training
+from quant_peft.trainable.sources import Sources, find_obstacle
 
 if TYPE_CHECKING:
     from quant_peft.runtime.pallas import PallasFunction
@@ -46,17 +54,28 @@ def _split_call(inputs: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
     return inputs if type(inputs) in (tuple, list) else (inputs,), {}
 
 
+def _is_torch_module(model: Any) -> bool:
+    return isinstance(model, sys.modules["torch"].nn.Module) if "torch" in sys.modules else False
+
+
 def _trace(
-    model: Any, example_inputs: Any, variables: Any, dynamic_shapes: Any, flags: Sequence[str]
+    model: Any,
+    example_inputs: Any,
+    variables: Any,
+    dynamic_shapes: Any,
+    differentiable: bool | None,
 ) -> Program:
-    args, kwargs = _split_call(example_inputs)
-    if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+    (args, kwargs), torch = _split_call(example_inputs), sys.modules.get("torch")
+    if _is_torch_module(model):
         if variables is not None:
             raise TypeError("a PyTorch module holds its weights, and takes no variables")
-        from quant_peft.from_torch.program import trace_module
+        from quant_peft.from_torch.program import refusing_to_tell_grad_mode, trace_module
 
-        differentiable = any(flag.lstrip("-").startswith(("grad", "train")) for flag in flags)
-        return trace_module(model, args, kwargs, dynamic_shapes, differentiable)
+        if differentiable is None:
+            # Some modules run only without gradients.
+            with contextlib.suppress(CompileError), refusing_to_tell_grad_mode():
+                return trace_module(model, args, kwargs, dynamic_shapes, True)
+        return trace_module(model, args, kwargs, dynamic_shapes, bool(differentiable))
     if not callable(model):
         kind = type(model).__name__
         raise TypeError(
@@ -76,6 +95,48 @@ def _trace(
             "a function is traced by JAX, which failed on this one. If it is written for PyTorch, "
             f"pass a torch.nn.Module whose forward calls it. The failure: {error}"
         ) from error
+
+
+def _trace_for_training(
+    model: Any, example_inputs: Any, variables: Any, dynamic_shapes: Any
+) -> Program:
+    """Unless the shapes are given, batches may have any size that the model allows."""
+    with contextlib.ExitStack() as stack:
+        if _is_torch_module(model):
+            from quant_peft.trainable.torch_origin import evaluating
+
+            stack.enter_context(evaluating(model))
+        for guess in (Batches(True), Batches(False)) if dynamic_shapes is None else ():
+            # A model's own code may raise anything on a symbolic extent.
+            with contextlib.suppress(Exception):
+                return _trace(model, example_inputs, variables, guess, True)
+        return _trace(model, example_inputs, variables, dynamic_shapes, True)
+
+
+def _starts_with_parameters(model: Any, example_inputs: Any) -> bool:
+    """Whether it is a function such as a Flax module's `apply`, which is given its weights."""
+    if not inspect.isroutine(model) and not isinstance(model, functools.partial):
+        return False
+    args, names = _split_call(example_inputs)[0], [*inspect.signature(model).parameters]
+    return (
+        len(args) > 1
+        and isinstance(args[0], Mapping)
+        and all("float" in str(getattr(leaf, "dtype", "")) for _, leaf in flatten(args[0]))
+        and ("params" in args[0] or names[0] in ("params", "parameters", "variables", "weights"))
+    )
+
+
+def _choose_gradient(
+    program: Program, arguments: Mapping[str, Any], differentiable: bool | None, threads: int
+) -> Callable[[], Model]:
+    """For a model whose file holds no gradient."""
+    if differentiable is False:
+        return refuse_gradient
+    if not program.has_gradient_marks:
+        return functools.partial(refuse_gradient, "its module was traced as it runs under no_grad")
+    if obstacle := find_obstacle(arguments):
+        return functools.partial(refuse_gradient, obstacle)
+    return Sources(arguments, threads).compile_gradient
 
 
 def _name_inputs(model: Any, signature: Signature) -> Sequence[str]:
@@ -138,6 +199,18 @@ def compile(
 
 @overload
 def compile(
+    model: Callable[..., Any], example_inputs: Any, *, lora: Any, **options: Any
+) -> Any: ...
+
+
+@overload
+def compile(
+    model: Callable[..., Any], example_inputs: Any, *, trainable: Any, **options: Any
+) -> Any: ...
+
+
+@overload
+def compile(
     model: Callable[..., Any],
     example_inputs: Any,
     *,
@@ -147,7 +220,7 @@ def compile(
 
 
 def compile(  # type: ignore[misc]
-    model: Callable[..., Any],
+    model: Any,
     example_inputs: Any,
     *,
     quantize: str | None = None,
@@ -167,11 +240,14 @@ def compile(  # type: ignore[misc]
     damage: bool = False,
     logits: bool = False,
     save_rules: File | None = None,
+    lora: Mapping[str, Any] | bool | None = None,
+    trainable: Sequence[str] | bool | None = None,
+    differentiable: bool | None = None,
     flags: Sequence[str] = (),
     threads: int = 0,
     verbose: bool = False,
     on_progress: OnProgress | None = None,
-) -> "Compiled | PallasFunction":
+) -> Any:
     """Compiles a JAX function, a Flax linen or NNX module, or a `torch.nn.Module`.
 
     `example_inputs` is one argument, a tuple or list of them, or a mapping of keyword arguments.
@@ -180,10 +256,36 @@ def compile(  # type: ignore[misc]
     function. `calibration` gives samples of real inputs, each like `example_inputs`. The other
     options are those of `compile_files` and `load`. The target `pallas` gives a JAX function of
     packed weights and inputs.
+
+    `lora` has the options of adapters, and `trainable` patterns for weights to train whole. With
+    either, the result is a `Trainable`, or for PyTorch a module. The gradient of any other result
+    is compiled when it is first needed, or at once or never if `differentiable` says so.
     """
     if target == "pallas":
         require("jax", "the target 'pallas'")
-    program = _trace(model, example_inputs, variables, dynamic_shapes, flags)
+    takes_parameters = (
+        bool(simulate) and variables is None and _starts_with_parameters(model, example_inputs)
+    )
+    if takes_parameters:
+        variables, *example_inputs = example_inputs
+        trainable = True
+    training = read_training(lora, trainable)
+    is_trained = bool(training.lora or training.patterns)
+    if is_trained and (differentiable is False or target not in ("cpu", "cuda")):
+        raise ValueError("lora and trainable need a gradient, and the target cpu or cuda")
+    if is_trained and _is_torch_module(model):
+        from quant_peft.trainable.torch_origin import choose_defaults, drop_labels
+
+        training = choose_defaults(model, training, chooses_heads=trainable is None)
+        example_inputs = drop_labels(model, example_inputs)
+        calibration = calibration and (drop_labels(model, each) for each in calibration)
+    if is_trained:
+        program = _trace_for_training(model, example_inputs, variables, dynamic_shapes)
+    else:
+        has_flag = any(flag.lstrip("-").startswith(("grad", "train")) for flag in flags)
+        program = _trace(
+            model, example_inputs, variables, dynamic_shapes, has_flag or differentiable
+        )
     samples = {}
     if calibration is not None:
         stacked = _stack_samples(calibration, example_inputs, program.signature)
@@ -194,31 +296,43 @@ def compile(  # type: ignore[misc]
         program.save_weights(weights)
         packed = Path(scratch, "packed.st")
         as_pallas = ["--target=tiled", "--to-pallas", f"--packed-weights={packed}"]
-        report = compile_files(
-            text,
-            output,
-            weights=weights,
-            quantize=quantize,
-            simulate=simulate,
-            table=table,
-            rules=rules,
-            rules_file=rules_file,
-            activations=activations,
-            method=method,
-            calibration=samples or (),
-            time_limit=time_limit,
-            budget=budget,
-            candidates=candidates,
-            damage=damage,
-            logits=logits,
-            save_rules=save_rules,
-            flags=[*(as_pallas if target == "pallas" else [f"--target={target}"]), *flags],
-            verbose=verbose,
-            on_progress=on_progress,
-        )
+        arguments: dict[str, Any] = {
+            "models": text,
+            "weights": weights,
+            "quantize": quantize,
+            "simulate": simulate,
+            "table": table,
+            "rules": rules,
+            "rules_file": rules_file,
+            "activations": activations,
+            "method": method,
+            "calibration": samples or (),
+            "time_limit": time_limit,
+            "budget": budget,
+            "candidates": candidates,
+            "damage": damage,
+            "logits": logits,
+            "save_rules": save_rules,
+            "flags": [*(as_pallas if target == "pallas" else [f"--target={target}"]), *flags],
+            "verbose": verbose,
+            "on_progress": on_progress,
+        }
+        if is_trained or differentiable:
+            report = compile_with_gradient(output, arguments, training)
+        else:
+            report = compile_files(output=output, **arguments)
         if target == "pallas":
             from quant_peft.runtime.pallas import PallasFunction
 
             return PallasFunction(output, packed, program.signature, report, program.unflatten)
-        handles = capi.Handles(output, threads)
-    return Compiled(handles, program.signature, report, program.unflatten)
+        if is_trained:
+            loaded = Model(output, threads)
+            return build_trainable(
+                model, program, loaded, report, weights, training, takes_parameters
+            )
+        later = _choose_gradient(
+            program, arguments, False if differentiable else differentiable, threads
+        )
+        return Compiled(
+            capi.Handles(output, threads), program.signature, report, program.unflatten, later
+        )

@@ -13,6 +13,19 @@ GROUPED_ATTENTION = "quant_peft"
 _windows: ContextVar[list[int | None]] = ContextVar("windows")
 
 
+_positions: ContextVar[torch.Tensor | None] = ContextVar("positions", default=None)
+
+
+@contextlib.contextmanager
+def keeping_records_apart(positions: torch.Tensor | None) -> Iterator[None]:
+    """For one sequence of several records. `positions` count the tokens within each."""
+    token = _positions.set(positions)
+    try:
+        yield
+    finally:
+        _positions.reset(token)
+
+
 @contextlib.contextmanager
 def noting_windows() -> Iterator[list[int | None]]:
     """Collects how far back each attention's mask lets it see. A config may say otherwise."""
@@ -41,6 +54,8 @@ def _attend(
             raise NotImplementedError(f"its attention takes '{name}'")
     if attention_mask is None or attention_mask.shape[1] != 1:
         raise NotImplementedError("its attention has no mask that all heads share")
+    if _positions.get() is not None and not hasattr(attention_mask, "window"):
+        raise NotImplementedError("it makes its own mask")
     _windows.get([]).append(getattr(attention_mask, "window", None))
     query = query * (query.shape[-1] ** -0.5 if scaling is None else scaling)
     # With the keys on the left, the compiler reads them in the order in which they are stored.
@@ -70,6 +85,14 @@ def _make_mask(**arguments: Any) -> torch.Tensor | None:
             return is_visible(sequence, head, query + shifts[0], key + shifts[1])
 
         arguments.update(q_offset=0, kv_offset=0, mask_function=shift)
+    if (positions := _positions.get()) is not None:
+
+        def within_record(sequence: Any, head: Any, query: Any, key: Any) -> Any:
+            own = positions[None, None, :, None]
+            key = key.int() - (query.int() - own)
+            return is_visible(sequence, head, own, key) & (key >= 0)
+
+        arguments.update(attention_mask=None, mask_function=within_record)
     mask: Any = sdpa_mask(**arguments)
     mask.window = arguments.get("local_size")
     return mask

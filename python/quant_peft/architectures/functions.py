@@ -17,9 +17,9 @@ from quant_peft.architectures.attention import GROUPED_ATTENTION, noting_windows
 from quant_peft.architectures.definition import compute_buffers, define_model, read_config
 from quant_peft.architectures.paging import LayerTensors, name_group
 from quant_peft.architectures.step import Pass, Step
-from quant_peft.architectures.weights import bind_weights, list_layers
+from quant_peft.architectures.weights import bind_weights, list_layers, untie
 from quant_peft.checkpoints.checkpoint import StoredTensor
-from quant_peft.checkpoints.layers import Layer
+from quant_peft.checkpoints.layers import Layer, name_copy
 from quant_peft.errors import CompileError, Error
 from quant_peft.from_torch.modules import Stored, export
 from quant_peft.from_torch.shortcuts import Shortcuts
@@ -56,6 +56,11 @@ def _is_pluggable(model: PreTrainedModel) -> bool:
     return model.config._attn_implementation == GROUPED_ATTENTION
 
 
+def _takes_positions(model: PreTrainedModel) -> bool:
+    """Whether it can be told both where each token stands, and what that sees."""
+    return _is_pluggable(model) and "position_ids" in inspect.signature(model.forward).parameters
+
+
 def _survey(model: PreTrainedModel, needs_mask: bool = False) -> tuple[Step, list[LayerTensors]]:
     """Finds the cache's shapes and windows by a dry run: each config spells them differently."""
     count = model.config.get_text_config(decoder=True).num_hidden_layers
@@ -65,8 +70,7 @@ def _survey(model: PreTrainedModel, needs_mask: bool = False) -> tuple[Step, lis
         with FakeTensorMode(allow_non_fake_inputs=True), Shortcuts(), noting_windows() as windows:
             found = step(**_make_inputs(step.windows, [{}] * count, 1, "meta"))["cache"]
     except (DataDependentOutputException, DynamicOutputShapeException) as error:
-        takes_positions = "position_ids" in inspect.signature(model.forward).parameters
-        if not needs_mask and takes_positions and _is_pluggable(model):
+        if not needs_mask and _takes_positions(model):
             return _survey(model, needs_mask=True)
         cause = f"its shapes or branches depend on data ({error.func}), as with routed experts"
         raise NotImplementedError(cause) from error
@@ -125,30 +129,52 @@ class Architecture:
                 text = _export_step(step, layers, self._stored)
         return f"module attributes {{quant_peft.metadata = {quote(metadata)}}} {{\n{text}}}\n"
 
-    def export_pass(self, context: int, in_f32: bool = False) -> str:
-        """The MLIR of a pass over the context. `in_f32` takes f32 weights, whatever is stored."""
-        tokens = torch.zeros(context, dtype=torch.int32)
+    def export_pass(self, context: int | None, in_f32: bool = False) -> str:
+        """The MLIR of a pass over the context. `in_f32` takes f32 weights, whatever is stored.
+
+        Without a `context` it takes any length and, if the model can, several records at once.
+        """
         stored = {
             name: (key, torch.float32 if in_f32 else dtype)
             for name, (key, dtype) in self._stored.items()
         }
+
+        def export_with(*names: str) -> str:
+            inputs = {name: torch.zeros(context or 5, dtype=torch.int32) for name in names}
+            shapes = None if context else dict.fromkeys(names, ("tokens",))
+            return export(module, (), inputs, stored=stored, dynamic_shapes=shapes).text
+
         with _naming_the_architecture(*self._identity):
             _survey(self._model)  # What cannot generate is not worth training.
             compute_buffers(self._model)
-            return export(Pass(self._model).eval(), (tokens,), stored=stored).text
+            module = Pass(self._model).eval()
+            if context is None and _takes_positions(self._model):
+                with contextlib.suppress(CompileError):
+                    return export_with("tokens", "positions")
+            return export_with("tokens")
 
 
 class Exporter(Architecture):
     """Its functions take the weights under the names and types that a checkpoint has."""
 
     def __init__(
-        self, name: str, config: dict[str, Any], tensors: Mapping[str, StoredTensor]
+        self,
+        name: str,
+        config: dict[str, Any],
+        tensors: Mapping[str, StoredTensor],
+        copied: Sequence[str] = (),
     ) -> None:
+        """The `copied` parameters are arguments of their own, in f32."""
         super().__init__(name, config)
         model = self._model
         with _naming_the_architecture(*self._identity):
             weights = bind_weights(model, name, tensors)
             self.layers: list[Layer] = list_layers(model, weights)
+            self.parameters = {key: stored for key, (stored, _) in weights.items()}
+            """The stored name of each. Tied ones have the same."""
+            for key in copied:
+                untie(model, key)
+                weights[key] = name_copy(key), torch.float32
             tables = model.get_input_embeddings(), model.get_output_embeddings()
         self._stored = {f"{type(model).__name__}.{name}": at for name, at in weights.items()}
         self.table_layers = [

@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.cache_utils import Cache
 
+from quant_peft.architectures.attention import keeping_records_apart
 from quant_peft.architectures.paging import LayerTensors, PagedLayer, Slots, name_group
 
 
@@ -67,18 +68,21 @@ class Step(torch.nn.Module):
 
 
 class Pass(torch.nn.Module):
-    """The logits after each token of one sequence, as training needs them."""
+    """The logits after each token of one sequence. With `positions`, that holds several records."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
         self.model_name = type(model).__name__
         self.add_module(self.model_name, model)
 
-    def forward(self, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
+    def forward(
+        self, tokens: torch.Tensor, positions: torch.Tensor | None = None
+    ) -> dict[str, torch.Tensor]:
         ids = tokens.long().unsqueeze(0)
         # Without a mask, transformers looks for several sequences among the positions.
-        mask = torch.ones_like(ids, dtype=torch.bool)
-        logits = self.get_submodule(self.model_name)(
-            input_ids=ids, attention_mask=mask, use_cache=False, return_dict=True
-        ).logits
-        return {"logits": logits.reshape(len(tokens), -1)}
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
+        if positions is not None:
+            inputs["position_ids"] = positions.long().unsqueeze(0)
+        with keeping_records_apart(positions):
+            model = self.get_submodule(self.model_name)
+            return {"logits": model(**inputs, use_cache=False, return_dict=True).logits.squeeze(0)}

@@ -33,6 +33,13 @@ def _match_names(model: PreTrainedModel, stored_names: list[str]) -> dict[str, s
     return matches
 
 
+def untie(model: PreTrainedModel, name: str) -> None:
+    owner, _, attribute = name.rpartition(".")
+    module = model.get_submodule(owner)
+    copy = torch.nn.Parameter(torch.empty_like(getattr(module, attribute)), requires_grad=False)
+    setattr(module, attribute, copy)
+
+
 def bind_weights(
     model: PreTrainedModel, model_name: str, tensors: Mapping[str, StoredTensor]
 ) -> dict[str, tuple[str, torch.dtype]]:
@@ -57,20 +64,25 @@ def bind_weights(
             )
         # Their values may differ, and then transformers does not tie them either.
         if len(candidates) > 1:
-            owner, _, attribute = name.rpartition(".")
-            copy = torch.nn.Parameter(torch.empty_like(parameter), requires_grad=False)
-            setattr(model.get_submodule(owner), attribute, copy)
+            untie(model, name)
         bound[name] = stored, _FLOATS[tensor.dtype]
     return bound
 
 
 def list_layers(model: PreTrainedModel, bound: dict[str, tuple[str, torch.dtype]]) -> list[Layer]:
+    """With the lookups."""
     layers = []
     for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Linear | Conv1D):
+        if isinstance(module, torch.nn.Linear | Conv1D | torch.nn.Embedding):
             own, axis = f"{name}.weight", int(isinstance(module, torch.nn.Linear))
+            if own not in bound:
+                continue
             stored, shape = bound[own][0], module.weight.shape
             others = [other for other, (at, _) in bound.items() if at == stored and other != own]
             is_head = module is model.get_output_embeddings()
-            layers.append(Layer(name, stored, axis, shape[axis], shape[1 - axis], is_head, others))
+            sizes, is_lookup = (
+                (shape[axis], shape[1 - axis]),
+                isinstance(module, torch.nn.Embedding),
+            )
+            layers.append(Layer(name, stored, axis, *sizes, is_head, others, is_lookup))
     return layers

@@ -17,6 +17,8 @@ class Layer:
     is_head: bool
     tied_to: Sequence[str]
     """The other parameters that are stored as the same tensor."""
+    is_lookup: bool = False
+    """Whether it is an embedding, whose `inputs` are the rows of its table."""
 
 
 def index_adapters(report: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -28,5 +30,10 @@ def index_adapters(report: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def name_factor(adapter: Mapping[str, Any], factor: str) -> str:
-    """The input that takes `a` or `b` of an adapter in the compiler's report."""
+    """The input that takes `a`, `b` or `magnitude` of an adapter in the compiler's report."""
     return f"adapters/{adapter['name']}/lora/{factor}"
+
+
+def name_copy(parameter: str) -> str:
+    """For a parameter that an adapter has its own copy of. No checkpoint has such a name."""
+    return f"adapters/{parameter}/saved"

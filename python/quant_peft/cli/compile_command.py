@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from quant_peft.adapters.adapter import Adapter
 from quant_peft.cli.arguments import (
     add_compile_options,
     add_model,
@@ -18,7 +19,6 @@ from quant_peft.cli.output import (
     print_json,
     print_table,
 )
-from quant_peft.language.adapter import Adapter
 from quant_peft.language.compilation import compile_checkpoint
 from quant_peft.language.hub import open_checkpoint
 from quant_peft.support.files import check_apart, check_output

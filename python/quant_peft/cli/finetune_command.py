@@ -17,15 +17,12 @@ from quant_peft.cli.arguments import (
 from quant_peft.cli.output import print_json
 from quant_peft.support.progress import shows_progress
 from quant_peft.training.compilation import DEFAULT_CONTEXT
-from quant_peft.training.finetuning import HELD_OUT_WINDOWS, SAVE_EVERY, finetune
+from quant_peft.training.finetuning import SAVE_EVERY, finetune
 from quant_peft.training.history import Record
-from quant_peft.training.preparation import LONGEST_CONTEXT
+from quant_peft.training.preparation import HELD_OUT_WINDOWS
 from quant_peft.training.recipe import Recipe
 
-_RUN_HELP = {
-    "batch": "the windows whose gradients are accumulated for one step",
-    "seed": "for the first adapters, the order of the data, and dropout",
-}
+_RUN_HELP = {"seed": "for the first adapters, the order of the data, and dropout"}
 _ADAPTER_HELP = {
     "rank": "of each adapter",
     "alpha": "an adapter is scaled by alpha / rank",
@@ -92,15 +89,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the layers to train; repeatable (default: all linear layers but the head)",
     )
     parser.add_argument("--steps", type=int, metavar="N", help="(default: one pass over the data)")
+    parser.add_argument(
+        "--batch",
+        type=int,
+        metavar="N",
+        help="the windows of one step (default: as many as fill the context)",
+    )
     add_numbers(parser, defaults, _RUN_HELP)
     parser.add_argument(
-        "--recompute", action="store_true", help="save memory by computing activations twice"
+        "--recompute",
+        action=argparse.BooleanOptionalAction,
+        help="save memory by computing activations twice (default: for long windows)",
     )
     add_threads(parser)
 
     group = parser.add_argument_group("adapters")
     add_numbers(group, defaults, _ADAPTER_HELP)
     group.add_argument("--rslora", action="store_true", help="divide by the root of the rank")
+    group.add_argument("--dora", action="store_true", help="train a magnitude for each output too")
+    group.add_argument(
+        "--modules-to-save",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="a module to train whole, such as lm_head; repeatable",
+    )
     group.add_argument(
         "--layout", choices=["peft", "gemma"], default="peft", help="(default: %(default)s)"
     )
@@ -113,8 +126,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of the rate after the warm-up (default: %(default)s)",
     )
     add_numbers(parser.add_argument_group("ReLoRA"), defaults, _RESTART_HELP)
-    context = f"{DEFAULT_CONTEXT}, or what the longest chat needs, up to {LONGEST_CONTEXT}"
-    add_compile_options(parser, f"the tokens of a window (default: {context})", "float")
+    context = f"the most tokens of a window (default: {DEFAULT_CONTEXT}, or what the records need)"
+    add_compile_options(parser, context, "int8 on a CPU, and float on a GPU or for qat")
 
 
 def _log(record: Record) -> None:

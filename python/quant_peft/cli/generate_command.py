@@ -5,6 +5,7 @@ import dataclasses
 import os
 import sys
 
+from quant_peft.adapters.adapter import Adapter
 from quant_peft.cli.arguments import (
     add_compile_options,
     add_model,
@@ -13,7 +14,6 @@ from quant_peft.cli.arguments import (
     read_model,
 )
 from quant_peft.cli.output import print_json
-from quant_peft.language.adapter import Adapter
 from quant_peft.language.generation import Generation
 from quant_peft.language.model import MOST_TOKENS, LanguageModel, Prompt
 from quant_peft.language.sampling import NEUTRAL, OUR_DEFAULTS, Sampling

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from quant_peft.adapters.adapter import Adapter
 from quant_peft.checkpoints.calibration import choose_window
 from quant_peft.checkpoints.checkpoint import Checkpoint
 from quant_peft.checkpoints.corpus import Corpus
@@ -16,7 +17,6 @@ from quant_peft.evaluation.forward import Forward
 from quant_peft.evaluation.layer_costs import LayerCost, list_costs, measure_damage
 from quant_peft.evaluation.scores import Scores, Tally
 from quant_peft.evaluation.timing import time_kernels
-from quant_peft.language.adapter import Adapter
 from quant_peft.language.hub import open_checkpoint
 from quant_peft.language.options import CompileOptions
 from quant_peft.language.quantization import settle_options

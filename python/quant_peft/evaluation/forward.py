@@ -1,39 +1,37 @@
 """A compiled pass that gives the logits after every token of a window."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from quant_peft.adapters.adapter import Adapter
 from quant_peft.checkpoints.checkpoint import Checkpoint
 from quant_peft.checkpoints.corpus import Tokens
-from quant_peft.checkpoints.layers import Layer
 from quant_peft.compiler import compile_files
 from quant_peft.errors import Error
 from quant_peft.evaluation.scores import Logits
-from quant_peft.language.adapter import Adapter
+from quant_peft.language.adapting import describe_adapted
+from quant_peft.language.decoder import derive_gains
 from quant_peft.language.fingerprint import fingerprint
 from quant_peft.language.graphs import export_pass
 from quant_peft.language.options import CompileOptions
-from quant_peft.language.quantization import find_weights
-from quant_peft.query.rules import write_rank_rules
 from quant_peft.runtime.compiled import load
 from quant_peft.support import cache
 from quant_peft.support.progress import progress_bar
 
 
 def prepare_pass(
-    checkpoint: Checkpoint, options: CompileOptions, window: int, adapter: Adapter | None = None
-) -> tuple[Path, dict[str, Any]]:
-    """The source and the other arguments for `compile_files`. The options are settled."""
-    weights = find_weights(checkpoint, options)
-    with progress_bar(f"Exporting {checkpoint.name}", 1, "part"):
-        exported = export_pass(checkpoint, window)
-    arguments = options.to_arguments(exported.details["table_layers"], checkpoint.is_quantized)
-    if adapter:
-        adapter.check_fit((Layer(**each) for each in exported.details["layers"]), checkpoint.name)
-        arguments["lora"] = {"layers": write_rank_rules(adapter.list_ranks())}
-    return exported.path, {**arguments, "weights": weights}
+    checkpoint: Checkpoint,
+    options: CompileOptions,
+    window: int,
+    scratch: Path,
+    adapter: Adapter | None = None,
+) -> dict[str, Any]:
+    """The arguments for `compile_files`. The options are settled."""
+    export = functools.partial(export_pass, checkpoint, window, False)
+    return describe_adapted(checkpoint, options, adapter, export, scratch)
 
 
 class Forward:
@@ -48,17 +46,17 @@ class Forward:
         adapter: Adapter | None = None,
     ) -> None:
         def write(output: Path) -> dict[str, Any]:
-            source, arguments = prepare_pass(checkpoint, options, window, adapter)
+            arguments = prepare_pass(checkpoint, options, window, output.parent, adapter)
             with progress_bar(f"Compiling {checkpoint.name}", 1, "part"):
-                report = compile_files(source, output, **arguments)
+                report = compile_files(output=output, **arguments)
             return {"model": checkpoint.name, "report": report}
 
-        ranks = adapter.list_ranks() if adapter else []
-        entry = cache.find_or_fill(fingerprint(checkpoint, options, window, "pass", *ranks), write)
+        key = fingerprint(checkpoint, options, window, "pass", adapter and adapter.structure)
+        entry = cache.find_or_fill(key, write)
         self.report: dict[str, Any] = entry.details["report"]
-        factors = adapter.to_inputs(self.report) if adapter else {}
-        inputs = {"tokens": np.zeros(window, np.int32), **factors}
-        self.call = load(entry.path, threads)["main"].bind(inputs)
+        model = load(entry.path, threads)
+        factors = derive_gains(model, adapter.to_inputs(self.report)) if adapter else {}
+        self.call = model["main"].bind({"tokens": np.zeros(window, np.int32), **factors})
         self.vocabulary: int = self.call.results["logits"].shape[1]
         self.window, self._name = window, checkpoint.name
 

@@ -47,12 +47,11 @@ def measure_damage(
     """On a sample of the first `length` tokens of the text."""
     window = min(window, WINDOW, length)
     samples = spread_windows(corpus, length, window, min(length, SENSITIVITY_TOKENS) // window)
-    source, given = prepare_pass(checkpoint, options, window)
     with tempfile.TemporaryDirectory() as scratch, following("Measuring the layers") as follow:
+        given = prepare_pass(checkpoint, options, window, Path(scratch))
         report = compile_files(
-            source,
-            Path(scratch, "unused.qpf"),
-            **{name: given[name] for name in ("weights", "quantize", "rules")},
+            output=Path(scratch, "unused.qpf"),
+            **{name: given[name] for name in ("models", "weights", "quantize", "rules")},
             calibration={"tokens": samples},
             damage=True,
             logits=True,

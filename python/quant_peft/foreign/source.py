@@ -33,4 +33,5 @@ def describe_source(checkpoint: Checkpoint) -> Source:
         kind = checkpoint.config.get("model_type")
         raise Error(f"cannot export {checkpoint.name}, a '{kind}' model: {error}") from error
     stored = {name: at for name, (at, _) in bound.items()}
-    return Source(checkpoint, config.to_dict(), stored, list_layers(model, bound))
+    layers = [layer for layer in list_layers(model, bound) if not layer.is_lookup]
+    return Source(checkpoint, config.to_dict(), stored, layers)

@@ -3,5 +3,14 @@
 from quant_peft.foreign.losses import InexactExportError
 from quant_peft.formats.exporting import Exported, export_model
 from quant_peft.formats.importing import Imported, import_weights
+from quant_peft.formats.tuned import HeldOutLosses, LossyExportError
 
-__all__ = ["Exported", "Imported", "InexactExportError", "export_model", "import_weights"]
+__all__ = [
+    "Exported",
+    "HeldOutLosses",
+    "Imported",
+    "InexactExportError",
+    "LossyExportError",
+    "export_model",
+    "import_weights",
+]

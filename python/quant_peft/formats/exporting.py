@@ -1,16 +1,19 @@
 """Quantizes a language model, and writes it in another tool's format."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from quant_peft.adapters.adapter import Adapter
 from quant_peft.checkpoints.checkpoint import Checkpoint
 from quant_peft.errors import Error
 from quant_peft.foreign.losses import InexactExportError, Losses
 from quant_peft.foreign.source import Source, describe_source
+from quant_peft.formats.tuned import HeldOutLosses, Judge, export_tuned
 from quant_peft.language.default_scheme import EIGHT_BITS, choose_scheme
 from quant_peft.language.ggml_types import SUPER_BLOCK, fit_to_rows, may_fall_back, write_rules
 from quant_peft.language.hub import open_checkpoint
@@ -22,6 +25,8 @@ from quant_peft.query.schemes import parse_scheme
 from quant_peft.support.extras import require
 from quant_peft.support.files import check_apart, check_output, drafting
 from quant_peft.tensors.codes import Weight, read_weights
+from quant_peft.training.merge_layout import MergedLayout
+from quant_peft.training.merging import choose_adapter
 
 TABLES = {"gguf": "q8_0", "compressed-tensors": "none"}
 """The formats, each with the default scheme of the vocabulary table."""
@@ -42,6 +47,8 @@ class Exported:
     """How it differs from the quantized model, its tokenizer included."""
     fallbacks: Fallbacks
     """For each weight whose rows GGUF cannot hold in its scheme, that and the one that it got."""
+    losses: HeldOutLosses | None = None
+    """For a model with an adapter merged."""
 
 
 def describe_fallbacks(fallbacks: Mapping[str, tuple[str, str]]) -> list[str]:
@@ -144,35 +151,23 @@ def _foresee_losses(options: CompileOptions, format: str) -> list[str]:
     return reasons
 
 
-def export_model(
-    model: str | os.PathLike[str],
-    output: str | os.PathLike[str],
-    format: str,
-    *,
-    allow_inexact: bool = False,
-    revision: str | None = None,
-    **options: Any,
-) -> Exported:
-    """Writes a `gguf` file, or a new `compressed-tensors` folder.
+def _measure(path: Path) -> int:
+    return sum(each.stat().st_size for each in (path, *path.rglob("*")) if each.is_file())
 
-    `options` are fields of `CompileOptions`, such as `quantize`, `table` and `method`. A model
-    that is quantized already keeps its codes. Unless `allow_inexact` is set, one that the format
-    cannot hold exactly raises `InexactExportError`. The ways in which llama.cpp differs for any
-    file of such a model are only listed in the result's `inexact`.
-    """
-    if format not in TABLES:
-        raise ValueError(f"the format must be {' or '.join(TABLES)}, not {format!r}")
-    require(format, f"writing {format}")
-    path, is_folder = Path(output), format != "gguf"
-    check_output(path, is_folder)
-    checkpoint = open_checkpoint(model, revision)
-    checkpoint.require_no_adapter("exporting")
-    chosen, losses = CompileOptions(**options), Losses()
+
+def _export(
+    path: Path,
+    format: str,
+    allow_inexact: bool,
+    checkpoint: Checkpoint,
+    chosen: CompileOptions,
+    check_draft: Callable[[Path], None] = lambda draft: None,
+) -> Exported:
+    losses = Losses()
     chooses_table = chosen.is_mix or (chosen.budget_bytes and format == "gguf")
     if chosen.table is None and not (checkpoint.is_quantized or chooses_table):
         chosen = dataclasses.replace(chosen, table=TABLES[format])
     chosen.check()
-    check_apart(path, [*checkpoint.list_files(), *chosen.list_files()])
 
     def refuse_any(reasons: list[str]) -> None:
         if reasons and not allow_inexact:
@@ -194,5 +189,74 @@ def export_model(
     refuse_any(losses.describe())
     with drafting(path.resolve()) as draft:
         export.write(draft)
-    size = sum(each.stat().st_size for each in (path, *path.rglob("*")) if each.is_file())
-    return Exported(path, size, elements, losses.describe() + losses.unavoidable, fallbacks)
+        check_draft(draft)
+    return Exported(
+        path, _measure(path), elements, losses.describe() + losses.unavoidable, fallbacks
+    )
+
+
+def _export_adapter(path: Path, checkpoint: Checkpoint, adapter: Adapter) -> Exported:
+    from quant_peft.foreign.gguf.adapter_writer import write_adapter
+
+    copies = MergedLayout(checkpoint, adapter, keep_type=False).copies
+    dataclasses.replace(adapter, saved=copies, replaced={}).require_plain(
+        "llama.cpp's adapter file"
+    )
+    with drafting(path.resolve()) as draft:
+        elements = write_adapter(draft, describe_source(checkpoint), adapter)
+    return Exported(path, _measure(path), elements, [], {})
+
+
+def export_model(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    format: str,
+    *,
+    allow_inexact: bool = False,
+    revision: str | None = None,
+    adapter: Adapter | str | os.PathLike[str] | None = None,
+    adapter_only: bool = False,
+    held_out: str | os.PathLike[str] | None = None,
+    force: bool = False,
+    threads: int = 0,
+    **options: Any,
+) -> Exported:
+    """Writes a `gguf` file, or a new `compressed-tensors` folder.
+
+    `options` are fields of `CompileOptions`, such as `quantize`, `table` and `method`. A model
+    that is quantized already keeps its codes. Unless `allow_inexact` is set, one that the format
+    cannot hold exactly raises `InexactExportError`. The ways in which llama.cpp differs for any
+    file of such a model are only listed in the result's `inexact`.
+
+    An `adapter`, or one that the model comes with, is merged. If most of its gain on the data
+    `held_out` is then lost, `LossyExportError` is raised, unless `force` is set. With
+    `adapter_only`, the GGUF file holds just the adapter.
+    """
+    if format not in TABLES:
+        raise ValueError(f"the format must be {' or '.join(TABLES)}, not {format!r}")
+    if adapter_only and format != "gguf":
+        raise ValueError("an adapter alone is written as gguf")
+    require(format, f"writing {format}")
+    path, chosen = Path(output), CompileOptions(**options)
+    check_output(path, is_folder=format != "gguf")
+    checkpoint = open_checkpoint(model, revision)
+    chosen.check()
+    named = checkpoint.adapter_folder if adapter is None else adapter
+    source = None if isinstance(named, Adapter | None) else Path(named)
+    own_files = [source, *source.glob("adapter*.*")] if source else []
+    check_apart(path, [*checkpoint.list_files(), *chosen.list_files(), *own_files, held_out])
+    export = functools.partial(_export, path, format, allow_inexact)
+    if named is None and not adapter_only:
+        if held_out is not None:
+            raise ValueError("only a model with an adapter is judged on held-out data")
+        return export(checkpoint, chosen)
+
+    adapter, checkpoint.adapter_folder = choose_adapter(checkpoint, adapter), None
+    if adapter_only:
+        return _export_adapter(path, checkpoint, adapter)
+    given = None if held_out is None else Path(held_out)
+    judge = functools.partial(Judge, checkpoint, adapter, source, given, threads)
+    done, losses = export_tuned(
+        checkpoint, adapter, chosen, path.resolve().parent, judge, force, export
+    )
+    return dataclasses.replace(done, losses=losses)

@@ -89,6 +89,15 @@ def _join(root: str, path: Sequence[Any]) -> str:
     return "/".join([root, *(jax.tree_util.keystr((key,), simple=True) for key in path)])
 
 
+def _name_parameters(model: Any, weights: Any) -> frozenset[str]:
+    if _is_instance(model, "flax.nnx"):
+        nnx = sys.modules["flax.nnx"]
+        weights = nnx.to_pure_dict(nnx.state(model, nnx.Param))
+    elif isinstance(weights, Mapping) and "params" in weights:
+        weights = {"params": weights["params"]}
+    return frozenset(_join("variables", path) for path, _ in jax.tree.leaves_with_path(weights))
+
+
 def _is_input(leaf: Any) -> bool:
     return not isinstance(leaf, bool | str | enum.Enum)
 
@@ -168,4 +177,5 @@ def trace(
     signature = dataclasses.replace(
         signature, results=outline(placeholders), narrowed=narrowed, axes=axes
     )
-    return Program(text, functools.partial(save_weights, stored), signature, out_tree.unflatten)
+    save, parameters = functools.partial(save_weights, stored), _name_parameters(model, weights)
+    return Program(text, save, signature, out_tree.unflatten, parameters)

@@ -1,14 +1,18 @@
 """A PyTorch module as a program for `quant_peft.compile`."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from quant_peft.errors import CompileError
 from quant_peft.from_torch.modules import export, save_weights
 from quant_peft.signatures.patterns import Describer
 from quant_peft.signatures.program import Program
@@ -24,6 +28,21 @@ def _as_example(leaf: Any) -> Any:
         return leaf
     array = to_numpy(leaf)
     return torch.zeros(array.shape, dtype=getattr(torch, array.dtype.name))
+
+
+@contextlib.contextmanager
+def refusing_to_tell_grad_mode() -> Iterator[None]:
+    """A module that asks for the mode may compute something else when it is only run."""
+    ask, askers = torch.is_grad_enabled, []
+
+    def note() -> bool:
+        askers.append(sys._getframe(1).f_globals.get("__name__", "").partition(".")[0])
+        return ask()
+
+    with mock.patch.object(torch, "is_grad_enabled", note):
+        yield
+    if {*askers} - {"torch", "quant_peft"}:
+        raise CompileError("the module asks whether gradients are enabled")
 
 
 def trace_module(
@@ -44,4 +63,5 @@ def trace_module(
     save = functools.partial(save_weights, exported.weights)
     # The model is not to keep the float weights alive.
     unflatten = dataclasses.replace(exported, text="", weights={}).unflatten
-    return Program(exported.text, save, signature, unflatten)
+    parameters = frozenset(name for name, _ in module.named_parameters(remove_duplicate=False))
+    return Program(exported.text, save, signature, unflatten, parameters, differentiable)

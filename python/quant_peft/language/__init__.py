@@ -3,11 +3,11 @@
 Only compiling imports PyTorch and transformers.
 """
 
+from quant_peft.adapters.adapter import Adapter
+from quant_peft.adapters.factors import Factors
 from quant_peft.checkpoints.checkpoint import Checkpoint
-from quant_peft.language.adapter import Adapter
 from quant_peft.language.compilation import compile_checkpoint, load_checkpoint
 from quant_peft.language.decoder import BatchDecoder, Decoder
-from quant_peft.language.factors import Factors
 from quant_peft.language.generation import Generation
 from quant_peft.language.hub import open_checkpoint
 from quant_peft.language.model import LanguageModel

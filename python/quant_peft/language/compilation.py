@@ -6,17 +6,17 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from quant_peft.adapters.adapter import Adapter
 from quant_peft.checkpoints.checkpoint import Checkpoint
 from quant_peft.compiler import compile_files
 from quant_peft.errors import Error
-from quant_peft.language.adapter import Adapter
+from quant_peft.language.adapting import describe_adapted
 from quant_peft.language.fingerprint import fingerprint
-from quant_peft.language.graphs import export_step, list_layers
+from quant_peft.language.graphs import export_step
 from quant_peft.language.limits import Limits
 from quant_peft.language.options import CompileOptions
-from quant_peft.language.quantization import find_weights, settle_options
+from quant_peft.language.quantization import settle_options
 from quant_peft.query.files import copy_qpf
-from quant_peft.query.rules import write_rank_rules
 from quant_peft.runtime.compiled import load
 from quant_peft.runtime.model import Model
 from quant_peft.support import cache
@@ -36,14 +36,10 @@ def _compile(
     checkpoint: Checkpoint, options: CompileOptions, adapter: Adapter | None, output: Path
 ) -> dict[str, Any]:
     options.check()
-    graph = export_step(checkpoint, options.cache_type)
-    arguments = options.to_arguments(graph.details["table_layers"], checkpoint.is_quantized)
-    if adapter:
-        adapter.check_fit(list_layers(graph), checkpoint.name)
-        arguments["lora"] = {"layers": write_rank_rules(adapter.list_ranks())}
-    weights = find_weights(checkpoint, options)
+    export = functools.partial(export_step, checkpoint, options.cache_type)
+    arguments = describe_adapted(checkpoint, options, adapter, export, output.parent)
     with announcing(f"Compiling {checkpoint.name}"):
-        report = compile_files(graph.path, output, weights=weights, **arguments)
+        report = compile_files(output=output, **arguments)
     return {
         "model": checkpoint.name,
         "checkpoint": str(checkpoint.folder),
@@ -68,11 +64,11 @@ class _Request:
         own = Limits.of_checkpoint(checkpoint)
         self._limits = own.narrow(context, options.sequences)
         options = settle_options(checkpoint, dataclasses.replace(options, sequences=1))
-        ranks = adapter.list_ranks() if adapter else []
+        structure = adapter.structure if adapter else ()
         self._compile = functools.partial(_compile, checkpoint, options, adapter)
-        self.key = self._shared_key = fingerprint(checkpoint, options, *ranks)
+        self.key = self._shared_key = fingerprint(checkpoint, options, *structure)
         if self._limits != own:
-            self.key = fingerprint(checkpoint, options, *ranks, self._limits)
+            self.key = fingerprint(checkpoint, options, *structure, self._limits)
 
     def find_or_compile(self) -> cache.CacheEntry:
         shared = cache.find_or_fill(self._shared_key, self._compile)
@@ -98,7 +94,7 @@ def compile_checkpoint(
 ) -> cache.CacheEntry:
     """The model for a `Decoder`, compiled unless cached. `context` is a limit below the model's.
 
-    With an `adapter` it takes any that has the same layers and ranks.
+    With an `adapter` it takes any that has the same layers, ranks and fully trained weights.
     """
     return _Request(checkpoint, options, context, adapter).find_or_compile()
 

@@ -1,6 +1,7 @@
 """Feeds tokens to a compiled language model."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,12 +15,21 @@ from quant_peft.runtime.model import Model
 Adapters = Mapping[str, ArrayLike] | None
 
 
+def derive_gains(model: Model, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """An adapter's inputs, with DoRA's gains in place of its magnitudes if `model` takes those."""
+    if "find_gains" not in model.function_names:
+        return dict(inputs)
+    call = model["find_gains"].bind(inputs)
+    call()
+    return {name: x for name, x in inputs.items() if not name.endswith("/magnitude")} | call.results
+
+
 def _make_runner(
     model: Model, adapters: Adapters, context: int | None, sequences: int | None, is_batch: bool
 ) -> PagedRunner | FixedRunner:
     uploaded = {
         name: array if isinstance(array, DeviceArray) else model.upload(array)
-        for name, array in (adapters or {}).items()
+        for name, array in derive_gains(model, adapters or {}).items()
     }
     if limits := Limits.read(model):
         return PagedRunner(model, uploaded, limits.narrow(context, sequences))

@@ -4,7 +4,7 @@ They depend on no weight's value, scheme, adapter or target, so changing those n
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +18,26 @@ from quant_peft.support.progress import announcing
 
 
 def _trace(
-    name: str, config: Any, types: Mapping[str, Any], output: str, method: str, *arguments: Any
+    name: str,
+    config: Any,
+    types: Mapping[str, Any],
+    output: str,
+    copied: Sequence[str],
+    method: str,
+    *arguments: Any,
 ) -> dict[str, Any]:
     from quant_peft.architectures.functions import Exporter
 
     tensors = {key: StoredTensor(dtype, tuple(shape)) for key, (dtype, shape) in types.items()}
-    exporter = Exporter(name, config, tensors)
+    exporter = Exporter(name, config, tensors, copied)
     Path(output).write_text(getattr(exporter, method)(*arguments), encoding="utf-8")
     layers = [dataclasses.asdict(layer) for layer in exporter.layers]
-    return {"model": name, "layers": layers, "table_layers": exporter.table_layers}
+    parts = {"table_layers": exporter.table_layers, "parameters": exporter.parameters}
+    return {"model": name, "layers": layers, **parts}
 
 
 def _find_or_trace(checkpoint: Checkpoint, *request: Any) -> cache.CacheEntry:
-    """Its details are `layers` and `table_layers`."""
-
+    """Its details are `layers`, `table_layers` and `parameters`."""
     types = {key: (x.dtype, x.shape) for key, x in sorted(checkpoint.list_tensors().items())}
     name, model = checkpoint.name, (checkpoint.config, types)
 
@@ -42,18 +48,23 @@ def _find_or_trace(checkpoint: Checkpoint, *request: Any) -> cache.CacheEntry:
     return cache.find_or_fill(fingerprint_graph(*model, *request), write, ".mlir")
 
 
-def export_step(checkpoint: Checkpoint, cache_type: str | None = None) -> cache.CacheEntry:
-    """The MLIR of the function that a `Decoder` calls."""
+def export_step(
+    checkpoint: Checkpoint, cache_type: str | None = None, copied: Sequence[str] = ()
+) -> cache.CacheEntry:
+    """The MLIR of the function that a `Decoder` calls. `copied` are an adapter's own parameters."""
     metadata = Limits.of_checkpoint(checkpoint).to_metadata()
-    return _find_or_trace(checkpoint, "export_step", cache_type or "f32", metadata)
+    return _find_or_trace(checkpoint, sorted(copied), "export_step", cache_type or "f32", metadata)
 
 
-def export_pass(checkpoint: Checkpoint, context: int, in_f32: bool = False) -> cache.CacheEntry:
-    """The MLIR from so many `tokens` to their `logits`."""
+def export_pass(
+    checkpoint: Checkpoint, context: int | None, in_f32: bool = False, copied: Sequence[str] = ()
+) -> cache.CacheEntry:
+    """The MLIR from so many `tokens` to their `logits`, or with no `context` from any number."""
     Limits.of_checkpoint(checkpoint).narrow(context)
     in_f32 = in_f32 and any(each.dtype != "F32" for each in checkpoint.list_tensors().values())
-    return _find_or_trace(checkpoint, "export_pass", context, in_f32)
+    return _find_or_trace(checkpoint, sorted(copied), "export_pass", context, in_f32)
 
 
-def list_layers(graph: cache.CacheEntry) -> list[Layer]:
-    return [Layer(**fields) for fields in graph.details["layers"]]
+def list_layers(graph: cache.CacheEntry, with_lookups: bool = False) -> list[Layer]:
+    layers = (Layer(**fields) for fields in graph.details["layers"])
+    return [layer for layer in layers if with_lookups or not layer.is_lookup]

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from quant_peft.language.adapter import Adapter
+from quant_peft.adapters.adapter import Adapter
 from quant_peft.language.compilation import compile_checkpoint, load_checkpoint
 from quant_peft.language.decoder import BatchDecoder, Decoder
 from quant_peft.language.default_scheme import choose_scheme
@@ -79,7 +79,7 @@ class LanguageModel:
     def _prepare(self, adapter: Adapter | None) -> tuple[Model, dict[str, Any]]:
         """The model, and the adapter as its inputs."""
         adapter = adapter or self._adapter
-        key = adapter and tuple(adapter.list_ranks())
+        key = adapter and adapter.structure
         # Only one is kept, since each holds a copy of the weights. Another thread may replace it.
         model, report = self._loaded.get(key) or self._load(adapter)
         self._loaded = {key: (model, report)}

@@ -115,7 +115,8 @@ class _Runner:
         shapes = symbols and {"inputs": [symbols.axes.get(i) for i in frozen.inputs]}
         with torch.inference_mode(False):
             inputs = [arguments[i] for i in frozen.inputs]
-            return compile(frozen, inputs, dynamic_shapes=shapes, **self._options), frozen.inputs
+            options = {**self._options, "dynamic_shapes": shapes, "differentiable": False}
+            return compile(frozen, inputs, **options), frozen.inputs
 
     def _try_dynamic(self, arguments: Sequence[Any], effects: Effects) -> _Program | None:
         try:
@@ -175,6 +176,8 @@ def backend(
             "torch.compile cuts a model into graphs, whose inputs are not the model's; to "
             "calibrate, use quant_peft.compile(module, ...).as_torch_module()"
         )
+    if options and (options.get("lora") is not None or options.get("trainable")):
+        raise Error("the backend is for inference; to train, use quant_peft.compile(module, ...)")
     if _differentiates(graph):
         return partial(_run_in_pytorch, graph, "it computes derivatives")
     if any(map(is_torchao, [*example_inputs, *_list_held_tensors(graph)])):

@@ -6,12 +6,15 @@ from typing import Any, NoReturn
 
 from quant_peft.errors import Error
 
+NO_GRADIENT = (
+    "this call of quant_peft is for inference, and computes no gradient; only the result of "
+    "quant_peft.compile has one, of the first order and for backward(). To treat the results as "
+    "constants, call it on detached inputs under torch.no_grad()"
+)
+
 
 def refuse_gradient(*_: Any) -> NoReturn:
-    raise Error(
-        "a model compiled by quant_peft is for inference, and computes no gradient; "
-        "to treat its results as constants, call it on detached inputs under torch.no_grad()"
-    )
+    raise Error(NO_GRADIENT)
 
 
 def list_tensors(values: Iterable[Any]) -> list[Any]:

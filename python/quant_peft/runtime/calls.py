@@ -11,6 +11,7 @@ import numpy as np
 from quant_peft.errors import Error
 from quant_peft.runtime import capi
 from quant_peft.runtime.autograd import check_untracked, is_watched
+from quant_peft.runtime.gradients import Gradients
 from quant_peft.runtime.model import Function, _as_array, declare_tensors
 from quant_peft.signatures.signature import Signature
 
@@ -33,8 +34,11 @@ def get_stream(device: Any) -> int:
 
 
 class Caller:
-    def __init__(self, function: Function, signature: Signature, key: int) -> None:
+    def __init__(
+        self, function: Function, signature: Signature, key: int, gradients: Gradients | None = None
+    ) -> None:
         """`key` stands for the function in the programs of XLA and PyTorch."""
+        self.gradients = gradients
         self.function, self._names, self.key = function, signature.inputs, key
         self._wide_types = {
             number: np.dtype(f"{function.inputs[number].dtype.kind}8")
@@ -189,7 +193,7 @@ class Caller:
         from quant_peft.runtime.xla import XlaCall
 
         with self._lock:
-            self._xla = self._xla or XlaCall(self.function, self.key)
+            self._xla = self._xla or XlaCall(self.function, self.key, self.gradients)
             return self._xla
 
     def _share_a_platform(self, inputs: Sequence[Any], jax: Any) -> bool:
@@ -216,5 +220,5 @@ class Caller:
             arrays.append(value)
         if is_traced or is_local:
             xla = self._xla or self._register_with_xla()
-            return xla.jitted(*arrays) if is_traced else xla.run(arrays)
+            return xla.traced(*arrays) if is_traced else xla.run(arrays)
         return [jax.numpy.asarray(result) for result in self._call_numpy(arrays)]

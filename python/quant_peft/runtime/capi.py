@@ -79,6 +79,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "qpf_device_free": (None, c_void_p, c_void_p),
     "qpf_device_copy": (c_int, c_void_p, c_void_p, c_void_p, c_size_t),
     "qpf_infer_results": (c_int, POINTER(Function), POINTER(Tensor), POINTER(Tensor)),
+    "qpf_infer_arena_size": (c_int, POINTER(Function), POINTER(Tensor), POINTER(c_size_t)),
     "qpf_call": (c_int, c_void_p, POINTER(Function), POINTER(Tensor), POINTER(Tensor)),
     "qpf_call_on_stream": (c_int, c_void_p, POINTER(Function), *[POINTER(Tensor)] * 2, c_void_p),
     "qpf_default_threads": (c_int,),

@@ -8,6 +8,7 @@ import numpy as np
 
 from quant_peft.errors import Error
 from quant_peft.runtime.calls import Caller, spell_type
+from quant_peft.runtime.gradients import Gradients
 from quant_peft.runtime.model import Function
 from quant_peft.signatures.axes import check_extents
 from quant_peft.signatures.signature import Signature
@@ -16,7 +17,10 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 class DynamicCaller:
-    def __init__(self, function: Function, signature: Signature, key: int) -> None:
+    def __init__(
+        self, function: Function, signature: Signature, key: int, gradients: Gradients | None = None
+    ) -> None:
+        self.gradients = gradients
         self.function, self._signature, self.key = function, signature, key
         self._callers: dict[Shapes, Caller] = {}
         """None is dropped, since a traced program may call it by its key."""
@@ -33,7 +37,8 @@ class DynamicCaller:
                     f"but the model was compiled for {spell_type(wanted.dtype, wanted.shape)}"
                 )
         check_extents(self._signature.axes, names, shapes)
-        return Caller(self.function.fix_shapes(shapes), self._signature, secrets.randbits(63))
+        fixed = self.function.fix_shapes(shapes)
+        return Caller(fixed, self._signature, secrets.randbits(63), self.gradients)
 
     def _find(self, inputs: Sequence[Any]) -> Caller:
         shapes = tuple(tuple(map(int, np.shape(value))) for value in inputs)

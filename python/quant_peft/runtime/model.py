@@ -217,6 +217,14 @@ class Function:
         ]
         return fixed
 
+    def count_arena_bytes(self, shapes: Mapping[str, tuple[int, ...]]) -> int:
+        """The scratch memory of a call in which the dynamic inputs have these shapes."""
+        inputs = [replace(each, shape=shapes.get(each.name, each.shape)) for each in self.inputs]
+        size = ctypes.c_size_t()
+        if capi.library().qpf_infer_arena_size(self._native, declare_tensors(inputs), size):
+            raise capi.last_error()
+        return size.value
+
     def _match(self, given: Mapping[str, Any]) -> dict[str, Array]:
         names = [parameter.name for parameter in self.inputs]
         for name in sorted(given.keys() ^ set(names)):

@@ -1,21 +1,34 @@
 """Makes `backward` fail at a compiled call, which it would otherwise skip without a word."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
-from quant_peft.runtime.autograd import refuse_gradient
+from quant_peft.errors import Error
+from quant_peft.runtime.autograd import NO_GRADIENT
 
 
 @torch.library.custom_op("quant_peft::refuse_gradient", mutates_args=())
-def _refuse_when_run(gradient: torch.Tensor) -> torch.Tensor:
+def _refuse(gradient: torch.Tensor, message: str) -> torch.Tensor:
     """An op, because `torch.compile` traces `backward` even if it is never called."""
-    refuse_gradient()
+    raise Error(message)
 
 
-_refuse_when_run.register_fake(lambda gradient: gradient.new_empty(()))
+_refuse.register_fake(lambda gradient, message: gradient.new_empty(()))
+
+
+def refuse_when_run(
+    gradient: torch.Tensor, sources: Sequence[Any], needs: Sequence[bool], message: str
+) -> list[torch.Tensor | None]:
+    """Stands in for the gradients of those `sources` that need one."""
+    refusal = _refuse(gradient, message)
+    return [
+        refusal.to(each.device, each.dtype).expand(each.shape) if need else None
+        for each, need in zip(sources, needs, strict=True)
+    ]
 
 
 class _NoGradient(torch.autograd.Function):
@@ -23,14 +36,16 @@ class _NoGradient(torch.autograd.Function):
     def forward(context: Any, result: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
         # As the result of an in-place op it keeps its memory, and may be changed later.
         context.mark_dirty(result)
-        context.types = [(source.device, source.dtype, source.shape) for source in sources]
+        context.types = [
+            SimpleNamespace(device=x.device, dtype=x.dtype, shape=x.shape) for x in sources
+        ]
         return result
 
     @staticmethod
     @torch.compiler.disable
     def backward(context: Any, *gradients: torch.Tensor) -> Any:
-        refusal = _refuse_when_run(*gradients)
-        return None, *(refusal.to(*kind).expand(shape) for *kind, shape in context.types)
+        needs = [True] * len(context.types)
+        return None, *refuse_when_run(gradients[0], context.types, needs, NO_GRADIENT)
 
 
 def give_history(result: torch.Tensor, arguments: Sequence[Any] = ()) -> torch.Tensor:
@@ -43,7 +58,7 @@ def give_history(result: torch.Tensor, arguments: Sequence[Any] = ()) -> torch.T
 
 
 class CompiledResult(torch.Tensor):
-    """Its history holds no gradient to protect, so it is read and saved without `detach()`."""
+    """It is read and saved without `detach()`, as the result of a call for inference would be."""
 
     # Ops on it give ordinary tensors, as they do on a parameter.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

@@ -5,7 +5,8 @@ from typing import Any, Protocol
 
 import torch
 
-from quant_peft.runtime.torch_op import Caller, call_op, register
+from quant_peft.runtime.gradients import Callee
+from quant_peft.runtime.torch_op import call_op, register
 from quant_peft.signatures.signature import Signature
 
 
@@ -15,11 +16,11 @@ class _Compiled(Protocol):
     _unflatten: Callable[[Sequence[Any]], Any]
 
     @property
-    def _caller(self) -> Caller: ...
+    def _caller(self) -> Callee: ...
 
 
 class CompiledModule(torch.nn.Module):
-    """Has no parameters, and no gradient: `backward` through it raises."""
+    """Has no parameters. `backward` flows through it to its inputs."""
 
     def __init__(self, compiled: _Compiled) -> None:
         super().__init__()

@@ -29,6 +29,22 @@ class DynamicAxis(NamedTuple):
         return self.high < _UNBOUNDED
 
 
+class Batches(NamedTuple):
+    """As `dynamic_shapes`: the batch size may vary, and `with_lengths` any axis of token ids."""
+
+    with_lengths: bool
+
+    def list_axes(self, examples: Sequence[Any]) -> tuple[DynamicAxis, ...]:
+        shapes = [tuple(getattr(example, "shape", ())) for example in examples]
+        size, axes = next((shape[0] for shape in shapes if shape), None), []
+        for number, (example, shape) in enumerate(zip(examples, shapes, strict=True)):
+            if shape[:1] == (size,):
+                axes.append(DynamicAxis(number, 0, "batch"))
+            if self.with_lengths and "float" not in str(getattr(example, "dtype", "")):
+                axes += [DynamicAxis(number, x, f"?{number}.{x}") for x in range(1, len(shape))]
+        return tuple(axes)
+
+
 def _list_parts(paths: Sequence[str], prefix: str) -> list[str]:
     """The children of `prefix` that lead to one of `paths`, in order."""
     below = (path.removeprefix(prefix) for path in paths if path.startswith(prefix))
@@ -83,6 +99,8 @@ def read_axes(
     """`arguments` are the paths of a call's arguments, and `examples` those of its arrays."""
     if dynamic_shapes is None:
         return ()
+    if isinstance(dynamic_shapes, Batches):
+        return dynamic_shapes.list_axes([example for _, example in examples])
     inputs = [path for path, _ in examples]
     shapes = [tuple(getattr(example, "shape", ())) for _, example in examples]
     axes = {}

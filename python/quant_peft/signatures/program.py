@@ -15,3 +15,6 @@ class Program:
     signature: Signature
     unflatten: Callable[[Sequence[Any]], Any]
     """Puts results into the model's own classes, which `signature` only outlines."""
+    parameters: frozenset[str] = frozenset()
+    """The names of the weights that the framework would train, unlike a norm's statistics."""
+    has_gradient_marks: bool = True

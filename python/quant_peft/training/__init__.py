@@ -1,7 +1,7 @@
 """Fine-tuning on a quantized base. Gradients, the optimizer and merges are compiled code."""
 
-from quant_peft.language.adapter import Adapter
-from quant_peft.language.factors import Factors, lora_scale
+from quant_peft.adapters.adapter import Adapter
+from quant_peft.adapters.factors import Factors, lora_scale
 from quant_peft.training.compilation import TrainingProgram, compile_training
 from quant_peft.training.finetuning import Run, finetune
 from quant_peft.training.history import Record

@@ -1,9 +1,9 @@
-"""From a checkpoint and a recipe to the functions that train it, by way of the cache."""
+"""From a checkpoint and a recipe to a compiled training step, by way of the cache."""
 
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,14 @@ from quant_peft.checkpoints.layers import Layer, index_adapters
 from quant_peft.compiler import compile_files
 from quant_peft.errors import Error
 from quant_peft.language.fingerprint import fingerprint
-from quant_peft.language.graphs import export_pass
+from quant_peft.language.graphs import export_pass, list_layers
+from quant_peft.language.limits import Limits
 from quant_peft.language.options import CompileOptions
 from quant_peft.language.quantization import find_weights, settle_options
 from quant_peft.support import cache
 from quant_peft.support.progress import progress_bar
 from quant_peft.tensors.files import write_hollow
+from quant_peft.training.memory import should_recompute
 from quant_peft.training.recipe import Recipe
 
 DEFAULT_CONTEXT = 256
@@ -28,20 +30,21 @@ DEFAULT_CONTEXT = 256
 @dataclass(frozen=True)
 class TrainingProgram:
     path: Path
-    """The `.qpf` file. The model's input is `tokens`, one window of int32."""
+    """The `.qpf` file. The model's input is `tokens`, any number of int32. If it can keep records
+    apart, it also takes their `positions` within those."""
     report: dict[str, Any]
     layers: dict[str, Layer]
+    recompute: bool = False
+    saved: dict[str, str] = field(default_factory=dict)
+    """The stored name of each parameter of the recipe's `modules_to_save`."""
 
 
-def choose_window(checkpoint: Checkpoint, recipe: Recipe) -> int:
-    return recipe.context or min(DEFAULT_CONTEXT, checkpoint.max_context or DEFAULT_CONTEXT)
-
-
-def resolve_options(options: CompileOptions | None) -> CompileOptions:
-    """Activations stay in float unless they are asked not to."""
+def resolve_options(options: CompileOptions | None, recipe: Recipe) -> CompileOptions:
+    """A CPU's frozen layers multiply bytes, as they do when the model generates."""
     options = options or CompileOptions()
     options = dataclasses.replace(options, cache_type="f32", sequences=1)  # There is no cache.
-    return dataclasses.replace(options, activations=options.activations or "float").resolve()
+    usual = "float" if options.gpu or recipe.method == "qat" else "int8"
+    return dataclasses.replace(options, activations=options.activations or usual).resolve()
 
 
 def write_arguments(
@@ -63,7 +66,7 @@ def write_arguments(
 def _check_adapters(program: TrainingProgram, recipe: Recipe) -> None:
     for name in index_adapters(program.report):
         if name not in program.layers:
-            raise Error(f"'{name}' is chosen for an adapter, but is no linear layer")
+            raise Error(f"'{name}' is chosen for an adapter, but is no linear layer or embedding")
         if recipe.restart and (others := program.layers[name].tied_to):
             raise Error(f"a restart cannot merge into '{name}', which is tied to '{others[0]}'")
 
@@ -71,6 +74,7 @@ def _check_adapters(program: TrainingProgram, recipe: Recipe) -> None:
 def check_options(checkpoint: Checkpoint, options: CompileOptions, recipe: Recipe) -> None:
     """For resolved options, and before anything slow."""
     options.check()
+    Limits.of_checkpoint(checkpoint).narrow(recipe.context)
     if recipe.method == "qat" and options.activations != "float":
         raise ValueError(f"qat needs float activations, not {options.activations}")
     if recipe.method == "qat" or recipe.restart:
@@ -79,6 +83,17 @@ def check_options(checkpoint: Checkpoint, options: CompileOptions, recipe: Recip
         if options.method != "rtn":
             cause = "keeps rounding the weights that it trains to the nearest code"
             raise ValueError(f"{name} {cause}, so it cannot use {options.method}")
+
+
+def _select_saved(parameters: Mapping[str, str], modules: Sequence[str]) -> dict[str, str]:
+    """A module is named by the end of its path."""
+    saved: dict[str, str] = {}
+    for module in modules:
+        own = {name: key for name, key in parameters.items() if f".{module}." in f".{name}"}
+        if not own:
+            raise Error(f"the model has no module '{module}' to save")
+        saved |= own
+    return saved
 
 
 def _compile(
@@ -100,19 +115,32 @@ def _compile(
 def compile_training(
     checkpoint: Checkpoint, options: CompileOptions | None = None, recipe: Recipe | None = None
 ) -> TrainingProgram:
-    """Exports and compiles what is not cached. With restarts the weights are external, in f32."""
-    options, recipe = resolve_options(options), recipe or Recipe()
-    context = choose_window(checkpoint, recipe)
+    """Exports and compiles what is not cached. With restarts the weights are external, in f32.
+
+    The recipe's `context` only decides whether to recompute, if the recipe leaves that open.
+    """
+    recipe = recipe or Recipe()
+    options = resolve_options(options, recipe)
     check_options(checkpoint, options, recipe)
     options = settle_options(checkpoint, options)
     with progress_bar(f"Compiling {checkpoint.name}", 2, "part") as advance:
-        exported = export_pass(checkpoint, context, in_f32=bool(recipe.restart))
+        graph = export_pass(checkpoint, None, in_f32=bool(recipe.restart))
+        if saved := _select_saved(graph.details["parameters"], recipe.modules_to_save):
+            graph = export_pass(checkpoint, None, copied=[*saved])
         advance(1)
-        layers = [Layer(**fields) for fields in exported.details["layers"]]
-        tables = exported.details["table_layers"]
-        arguments = write_arguments(options, recipe, layers, tables, checkpoint.is_quantized)
-        write = functools.partial(_compile, checkpoint, options, exported.path, arguments)
-        entry = cache.find_or_fill(fingerprint(checkpoint, options, context, arguments), write)
-    program = TrainingProgram(entry.path, entry.details["report"], {x.name: x for x in layers})
+        layers = list_layers(graph, with_lookups=True)
+        if recipe.recompute is None:
+            recompute = should_recompute(layers, recipe.context or DEFAULT_CONTEXT)
+            recipe = dataclasses.replace(recipe, recompute=recompute)
+        # What is trained whole is an input, and so no layer that a rule could select.
+        frozen = [layer for layer in layers if f"{layer.name}.weight" not in saved]
+        names = {layer.name.rpartition(".")[2] for layer in frozen}
+        tables = [name for name in graph.details["table_layers"] if name in names or not saved]
+        arguments = write_arguments(options, recipe, frozen, tables, checkpoint.is_quantized)
+        write = functools.partial(_compile, checkpoint, options, graph.path, arguments)
+        entry = cache.find_or_fill(fingerprint(checkpoint, options, [*saved], arguments), write)
+    by_name = {layer.name: layer for layer in layers}
+    report = entry.details["report"]
+    program = TrainingProgram(entry.path, report, by_name, bool(recipe.recompute), saved)
     _check_adapters(program, recipe)
     return program

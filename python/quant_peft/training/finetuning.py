@@ -5,24 +5,35 @@ import hashlib
 import math
 import os
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from quant_peft.adapters.adapter import Layout
 from quant_peft.checkpoints.checkpoint import Checkpoint
-from quant_peft.language.adapter import Layout
 from quant_peft.language.default_scheme import choose_scheme
 from quant_peft.language.fingerprint import describe_by_content
 from quant_peft.language.hub import open_checkpoint
 from quant_peft.language.options import CompileOptions
 from quant_peft.runtime.compiled import load
 from quant_peft.support.progress import LOG, progress_bar
-from quant_peft.training.compilation import check_options, compile_training, resolve_options
+from quant_peft.training.compilation import (
+    DEFAULT_CONTEXT,
+    check_options,
+    compile_training,
+    resolve_options,
+)
 from quant_peft.training.data.reading import DataFile
 from quant_peft.training.history import Record, write_history
+from quant_peft.training.memory import check_memory
 from quant_peft.training.methods import Method, choose_method
-from quant_peft.training.preparation import TrainingData, migrate_data, prepare_data
+from quant_peft.training.preparation import (
+    HELD_OUT_WINDOWS,
+    TrainingData,
+    migrate_data,
+    prepare_data,
+)
 from quant_peft.training.recipe import Recipe
 from quant_peft.training.run_folder import (
     VERSION,
@@ -32,9 +43,8 @@ from quant_peft.training.run_folder import (
     read_stored_run,
 )
 from quant_peft.training.trainer import DivergenceError
-from quant_peft.training.windows import choose_batch
+from quant_peft.training.windows import Window, choose_batch, limit_call, pack_windows
 
-HELD_OUT_WINDOWS = 16
 SAVE_EVERY = 50
 
 
@@ -52,11 +62,14 @@ class _Loop:
     data: TrainingData
     history: list[Record]
 
+    def _pack(self, windows: Sequence[Window]) -> Iterator[dict[str, Any]]:
+        function = self.method.trainer.model["accumulate"]
+        return pack_windows(windows, limit_call(self.data.context), function)
+
     def _evaluate(self) -> float | None:
         if not self.data.held_out:
             return None
-        padded = (window.pad(self.data.context) for window in self.data.held_out)
-        sums = [self.method.trainer.evaluate(inputs) for inputs in padded]
+        sums = [self.method.trainer.evaluate(inputs) for inputs in self._pack(self.data.held_out)]
         loss = sum(loss for loss, _ in sums) / sum(count for _, count in sums)
         if not math.isfinite(loss):
             raise DivergenceError(f"the held-out loss is {loss} at step {self.history[-1].step}")
@@ -73,8 +86,9 @@ class _Loop:
 
     def take_step(self, save_every: int) -> Record:
         trainer, recipe = self.method.trainer, self.method.recipe
-        for window in choose_batch(self.data.windows, trainer.step, recipe.batch, recipe.seed):
-            trainer.accumulate(window.pad(self.data.context))
+        windows = choose_batch(self.data.windows, trainer.step, recipe.batch or 1, recipe.seed)
+        for inputs in self._pack(windows):
+            trainer.accumulate(inputs)
         update = trainer.update()
         self.history.append(Record(trainer.step, *dataclasses.astuple(update)))
         if self.method.follow_update() or self.method.is_finished or trainer.step % save_every == 0:
@@ -117,6 +131,18 @@ def _describe_options(base: Checkpoint, options: CompileOptions) -> dict[str, An
     return fields
 
 
+def _describe_recipe(recipe: Recipe) -> dict[str, Any]:
+    """With None for what is off, if a stored run may lack it."""
+    optional = {"dora": recipe.dora or None, "modules_to_save": recipe.modules_to_save or None}
+    return dataclasses.asdict(recipe) | optional
+
+
+def _count_most_tokens(data: TrainingData, batch: int) -> int:
+    """Of any call."""
+    longest = max(len(each.tokens) for each in (*data.windows, *data.held_out))
+    return min(longest * max(batch, len(data.held_out)), limit_call(data.context))
+
+
 def _fill_in(
     base: Checkpoint, recipe: Recipe, options: CompileOptions, stored: StoredRun
 ) -> tuple[Recipe, CompileOptions]:
@@ -133,7 +159,7 @@ def _fill_in(
         options = dataclasses.replace(options, candidates=candidates)
     if options.method == "mse" and stored.settings.get("calibration_tokens") is None:
         options = dataclasses.replace(options, calibration_tokens=0)
-    return take(recipe, "steps", "context"), take(options, "activations")
+    return take(recipe, "steps", "context", "batch", "recompute"), take(options, "activations")
 
 
 def _prepare(
@@ -150,13 +176,15 @@ def _prepare(
 
 
 def _introduce(
-    data: TrainingData, resumed_at: int | None, steps: int, options: CompileOptions
+    data: TrainingData, resumed_at: int | None, recipe: Recipe, options: CompileOptions
 ) -> None:
     if resumed_at is not None:
         scheme = f", in {options.quantize}" if options.quantize not in (None, "none") else ""
-        LOG.info("Resuming after step %d of %d%s", resumed_at, steps, scheme)
+        LOG.info("Resuming after step %d of %d%s", resumed_at, recipe.steps, scheme)
     for note in data.notes:
         LOG.info("%s", note)
+    again = ", and computes activations twice to save memory" if recipe.recompute else ""
+    LOG.info("Each of %d steps takes %d of the windows%s", recipe.steps, recipe.batch, again)
     for warning in data.warnings:
         warnings.warn(warning, stacklevel=2)
 
@@ -200,8 +228,9 @@ def finetune(
     """Writes an adapter, or for QAT and ReLoRA a model, to the folder `output`.
 
     If that holds a checkpoint of the same run, it goes on from there, with the scheme, context
-    and steps of that run unless they are named. The held-out loss is taken at each checkpoint, on
-    the first windows of `held_out`, or else on the last ones of `data`.
+    and steps of that run unless they are named. A finished run may be given more steps.
+    The held-out loss is taken at each checkpoint, on the first windows of `held_out`, or else on
+    the last ones of `data`.
     """
     if save_every < 1 or held_out_windows < 0 or threads < 0:
         raise ValueError("save_every must be positive, and held_out_windows and threads 0 or more")
@@ -214,26 +243,32 @@ def finetune(
     check_inputs(Path(output), choose_method(recipe).list_results(base), inputs)
     if stored := read_stored_run(Path(output)):
         recipe, options = _fill_in(base, recipe, options, stored)
-    check_options(base, resolve_options(options), recipe)
+    check_options(base, resolve_options(options, recipe), recipe)
+    if layout == "gemma" and (recipe.dora or recipe.modules_to_save):
+        raise ValueError("gemma.peft's layout holds neither DoRA nor modules to save")
     prepared = _prepare(base, paths, recipe, held_out_windows, stored)
-    steps = recipe.steps or -(-len(prepared.windows) // recipe.batch)
-    recipe = dataclasses.replace(recipe, steps=steps, context=prepared.context)
-
-    settings = {"model": _digest_model(base), "context": recipe.context, **prepared.digests}
-    settings |= {"layout": layout, **dataclasses.asdict(recipe)}
+    batch = recipe.batch or prepared.choose_batch(recipe.context or DEFAULT_CONTEXT)
+    steps = recipe.steps or -(-len(prepared.windows) // batch)
+    recipe = dataclasses.replace(recipe, steps=steps, batch=batch, context=prepared.context)
     if stored is None:
         RunFolder(Path(output), {}).read_history()  # A folder that is in use is refused first.
         options = choose_scheme(base, options)
-    options = resolve_options(options)
-    settings |= _describe_options(base, options)
-    folder = RunFolder(Path(output), settings, stored.version if stored else VERSION)
+    options = resolve_options(options, recipe)
+    settings = {"model": _digest_model(base), "context": recipe.context, **prepared.digests}
+    settings |= {"layout": layout, **_describe_recipe(recipe), **_describe_options(base, options)}
+    origin = {"files": [*map(os.path.abspath, paths)], "held_out_windows": held_out_windows}
+    folder = RunFolder(Path(output), settings, stored.version if stored else VERSION, origin)
     with folder.locked():
         history = folder.read_history()
         resumed_at = history[-1].step if history else None
         program = compile_training(base, options, recipe)
+        recipe = dataclasses.replace(recipe, recompute=program.recompute)
+        folder.settle("recompute", program.recompute)
+        loaded = load(program.path, threads)
+        check_memory(loaded, recipe, _count_most_tokens(prepared, batch))
         method = choose_method(recipe)(base, recipe, program, folder, layout)
-        method.start(load(program.path, threads), resumed_at or 0)
-        _introduce(prepared, resumed_at, steps, options)
+        method.start(loaded, resumed_at or 0)
+        _introduce(prepared, resumed_at, recipe, options)
         try:
             _train(_Loop(method, prepared, history), steps, save_every, on_step)
         except DivergenceError as error:

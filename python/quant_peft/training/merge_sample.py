@@ -1,8 +1,11 @@
 """The text on which a merge is judged."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from quant_peft.checkpoints.calibration import spread_windows
 from quant_peft.checkpoints.checkpoint import Checkpoint
@@ -11,7 +14,6 @@ from quant_peft.errors import Error
 from quant_peft.language.limits import Limits
 from quant_peft.support.progress import progress_bar
 from quant_peft.training.data.documents import DATE
-from quant_peft.training.merge_effect import Comparison
 
 _REQUESTS = (
     "Who are you?",
@@ -35,6 +37,14 @@ _ANSWER_TOKENS = 32
 _TOKENS = len(_REQUESTS) * _ANSWER_TOKENS
 _LONGEST_WINDOW = 2048
 _TITLE = "Comparing predictions"
+
+
+class Comparison(Protocol):
+    vocabulary: int
+
+    def start(self, prompt: Sequence[int]) -> None: ...
+
+    def score(self, token: int) -> NDArray[np.float64]: ...
 
 
 class GivenText:

@@ -1,19 +1,20 @@
 """Compiles a model before and after a merge, to compare their predictions."""
 
+import dataclasses
+import functools
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from quant_peft.adapters.adapter import Adapter
+from quant_peft.adapters.factors import Factors
 from quant_peft.checkpoints.checkpoint import Checkpoint
 from quant_peft.compiler import compile_files
-from quant_peft.language.adapter import Adapter
+from quant_peft.language.adapting import describe_adapted
 from quant_peft.language.decoder import Decoder
 from quant_peft.language.graphs import export_step
 from quant_peft.language.options import CompileOptions
-from quant_peft.query.rules import write_rank_rules
 from quant_peft.runtime.compiled import load
 from quant_peft.runtime.model import Model
 from quant_peft.support.progress import progress_bar
@@ -37,32 +38,36 @@ class Trial:
         threads: int,
     ) -> None:
         self._sample, self._threads = sample, threads
-        self._exported = exported = export_step(unmerged)
-        self._arguments: dict[str, Any] = options.to_arguments(exported.details["table_layers"]) | {
-            # Rounded activations would add noise of their own to the adapter's effect.
-            "activations": "float",
-            "lora": {"layers": write_rank_rules(adapter.list_ranks())},
-        }
-        self._unmerged, report = self._compile(unmerged)
-        self._factors = adapter.to_inputs(report)
+        # Rounded activations would add noise of their own to the adapter's effect.
+        self._options = dataclasses.replace(options, activations="float")
+        plain = {name: Factors(each.a, each.b) for name, each in adapter.layers.items()}
+        self._plain = Adapter(plain)
+        self._base, report = self._adapted, own = self._compile(unmerged, self._plain)
+        if adapter.structure != self._plain.structure:
+            self._adapted, own = self._compile(unmerged, adapter)
+        self._factors = adapter.to_inputs(own)
+        self._zeros = {name: 0 * x for name, x in self._plain.to_inputs(report).items()}
 
-    def _compile(self, checkpoint: Checkpoint) -> tuple[Model, Mapping[str, Any]]:
+    def _compile(self, checkpoint: Checkpoint, adapter: Adapter) -> tuple[Model, Mapping[str, Any]]:
         """Beside the weights, where there is room, and not into the cache."""
         with (
             tempfile.TemporaryDirectory(dir=checkpoint.weight_files[0].parent) as scratch,
             progress_bar(f"Compiling {checkpoint.name}", 1, "part"),
         ):
-            output, weights = Path(scratch, "trial.qpf"), checkpoint.weight_files
-            report = compile_files(self._exported.path, output, weights=weights, **self._arguments)
+            export, output = (
+                functools.partial(export_step, checkpoint, None),
+                Path(scratch, "trial.qpf"),
+            )
+            arguments = describe_adapted(checkpoint, self._options, adapter, export, Path(scratch))
+            report = compile_files(output=output, **arguments)
             return load(output, self._threads), report
 
     def judge(self, merged: Checkpoint) -> Verdict:
-        model, _ = self._compile(merged)
-        zeros = {name: np.zeros_like(factor) for name, factor in self._factors.items()}
+        model, _ = self._compile(merged, self._plain)
         comparison = Comparison(
-            base=Decoder(self._unmerged, zeros),
-            adapted=Decoder(self._unmerged, self._factors),
-            merged=Decoder(model, zeros),
+            base=Decoder(self._base, self._zeros),
+            adapted=Decoder(self._adapted, self._factors),
+            merged=Decoder(model, self._zeros),
         )
         self._sample.feed(comparison)
         return comparison.conclude(self._sample.description)

@@ -1,5 +1,6 @@
 """Merges an adapter into a model's weights, unless rounding the result would lose its effect."""
 
+import dataclasses
 import os
 import shutil
 from collections.abc import Iterable, Mapping
@@ -9,10 +10,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from quant_peft.adapters.adapter import Adapter
 from quant_peft.checkpoints.checkpoint import Checkpoint
 from quant_peft.checkpoints.layers import Layer
 from quant_peft.errors import Error
-from quant_peft.language.adapter import Adapter
 from quant_peft.language.default_scheme import EIGHT_BITS, choose_scheme
 from quant_peft.language.ggml_types import choose_mix_types, fit_to_rows
 from quant_peft.language.graphs import export_step, list_layers
@@ -22,8 +23,7 @@ from quant_peft.language.quantization import spell_out_mix
 from quant_peft.query.schemes import parse_scheme
 from quant_peft.support.files import check_apart, check_output, drafting
 from quant_peft.training.merge_effect import Verdict
-from quant_peft.training.merge_kernel import merge_weight
-from quant_peft.training.merge_layout import MergedLayout
+from quant_peft.training.merge_layout import MergedLayout, merge_layer
 from quant_peft.training.merge_sample import GivenText, WrittenText
 from quant_peft.training.merge_trial import Trial
 
@@ -84,7 +84,7 @@ def _explain_loss(verdict: Verdict, rounding: list[str], threshold: float) -> st
     )
 
 
-def _choose_adapter(base: Checkpoint, given: Adapter | str | os.PathLike[str] | None) -> Adapter:
+def choose_adapter(base: Checkpoint, given: Adapter | str | os.PathLike[str] | None) -> Adapter:
     if given is None:
         if (held := Adapter.find(base)) is None:
             raise Error(f"{base.name} holds no adapter; name one with --adapter")
@@ -106,21 +106,16 @@ def _write_merged(
 ) -> tuple[Checkpoint, list[MergedLayer]]:
     done: dict[str, MergedLayer] = {}
 
-    def merge_layer(layer: Layer, weight: NDArray[Any]) -> NDArray[Any]:
-        factors, axis = adapter.layers[layer.name], layer.contracted_axis
-        scheme = (options.table if layer.is_head else options.quantize) or "none"
-        if layer.name in mix and not (layer.is_head and options.table):
+    def change(layer: Layer, weight: NDArray[Any]) -> NDArray[Any]:
+        is_table = layer.is_head or layer.is_lookup
+        scheme = (options.table if is_table else options.quantize) or "none"
+        if layer.name in mix and not (is_table and options.table):
             scheme = fit_to_rows(mix[layer.name], layer.inputs)
-        try:
-            merged = merge_weight(
-                weight, factors.a, factors.b, factors.scale, contracted_axis=axis, scheme=scheme
-            )
-        except Error as error:
-            raise Error(f"cannot merge into '{layer.name}': {error}") from error
+        merged = merge_layer(adapter, layer, weight, scheme)
         done[layer.name] = MergedLayer(layer.name, scheme, merged.kept)
         return merged.weight
 
-    return layout.write(folder, merge_layer), [done[layer.name] for layer in layout.layers]
+    return layout.write(folder, change), [done[layer.name] for layer in layout.layers]
 
 
 def _merge_and_judge(
@@ -133,19 +128,20 @@ def _merge_and_judge(
     threads: int,
 ) -> MergeReport:
     layout = MergedLayout(base, adapter, keep_type)
-    types = {layout.choose_type(layer).name for layer in layout.layers}
+    types = layout.list_types()
     narrow = [short for name, short in _NARROW_TYPES.items() if name in types]
     if options.is_float and not narrow:
         return MergeReport(_write_merged(folder, layout, adapter, options, {})[1], [], None)
 
     sample = text or WrittenText(base)
-    unmerged = layout.write(folder, lambda _, weight: weight)
+    unmerged = layout.write(folder, None)
     # An untied head counts towards the size, as it will when the merged model runs.
     options = choose_scheme(unmerged, options)
     mix = {}
     if options.quantize in MIXES:
         mix = choose_mix_types(options.quantize, list_layers(export_step(unmerged)))
-    trial = Trial(unmerged, adapter, spell_out_mix(unmerged, options), sample, threads)
+    untied = dataclasses.replace(adapter, saved=layout.copies, replaced={})
+    trial = Trial(unmerged, untied, spell_out_mix(unmerged, options), sample, threads)
     shutil.rmtree(folder)
     merged, layers = _write_merged(folder, layout, adapter, options, mix)
     schemes = dict.fromkeys(layer.scheme for layer in layers if layer.scheme != "none")
@@ -183,7 +179,7 @@ def merge(
     base.require_float("merging")
     folder, named = Path(output).resolve(), None if isinstance(adapter, Adapter) else adapter
     check_apart(folder, [base.folder, base.adapter_folder, named, text])
-    adapter = _choose_adapter(base, adapter)
+    adapter = choose_adapter(base, adapter)
     given = None if text is None else GivenText(base, Path(text))
     folder.parent.mkdir(parents=True, exist_ok=True)
     check_output(folder, is_folder=True)

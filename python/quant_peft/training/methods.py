@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from quant_peft.adapters.adapter import Adapter, Layout
+from quant_peft.adapters.factors import Factors
 from quant_peft.checkpoints.checkpoint import Checkpoint
-from quant_peft.checkpoints.layers import index_adapters, name_factor
-from quant_peft.language.adapter import Adapter, Layout
-from quant_peft.language.factors import Factors
+from quant_peft.checkpoints.layers import index_adapters, name_copy
 from quant_peft.runtime.model import Model
+from quant_peft.tensors.codes import read_values, read_weights
 from quant_peft.tensors.files import Deferred, Tensors, is_float, map_tensors, write_tensors
 from quant_peft.training.compilation import TrainingProgram
 from quant_peft.training.model_folder import write_model
@@ -56,25 +57,35 @@ class Lora(Method):
     def list_results(base: Checkpoint) -> list[str]:
         return ["adapter_config.json", "adapter_model.safetensors", "adapter.safetensors"]
 
+    def start(self, model: Model, step: int) -> None:
+        stored = read_weights(self.base.weight_files) if self.program.saved else {}
+        first = {
+            name_copy(name): read_values(stored[key]) for name, key in self.program.saved.items()
+        }
+        self.trainer = Trainer(model, seed=self.recipe.seed, weights=first)
+
     def follow_save(self) -> None:
-        sites, layers = index_adapters(self.program.report), {}
-        for name, site in sites.items():
-            a, b = (self.trainer.parameters[name_factor(site, letter)].read() for letter in "ab")
-            layers[name] = Factors(a, b, site["scale"])
+        values = {name: array.read() for name, array in self.trainer.parameters.items()}
+        sites = index_adapters(self.program.report)
+        layers = {name: Factors.of_site(site, values) for name, site in sites.items()}
+        saved = {name: values[name_copy(name)] for name in self.program.saved}
+        linear = [self.program.layers[name] for name in sites if not layers[name].is_lookup]
         options = {
             **dict(zip(("base_model_name_or_path", "revision"), self.base.source, strict=True)),
             "use_rslora": self.recipe.rslora,
             "lora_dropout": self.recipe.dropout,
-            "fan_in_fan_out": any(self.program.layers[n].contracted_axis == 0 for n in sites),
+            "fan_in_fan_out": any(layer.contracted_axis == 0 for layer in linear),
         }
-        Adapter(layers, options).save(self.folder.path, self.layout)
+        Adapter(layers, options, saved).save(self.folder.path, self.layout)
 
 
 class Relora(Method):
     """The last step ends with a restart too, so the result is the master weights alone."""
 
     def start(self, model: Model, step: int) -> None:
-        merged_at = step if step == self.recipe.steps else step - step % self.recipe.restart
+        # A run that was once finished has merged at that step too.
+        merged = (int(path.stem.removeprefix("master-")) for path in self.folder.list_masters())
+        merged_at = max((each for each in merged if each <= step), default=0)
         self._master = self.folder.locate_master(merged_at)
         if step == 0:
             widened = {

@@ -1,6 +1,7 @@
 """The windows of a run, and what the user is told about them."""
 
 import functools
+import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,10 +16,9 @@ from quant_peft.training.data.documents import MARKS, mark_targets
 from quant_peft.training.data.reading import DataFile, Reading, read_files
 from quant_peft.training.windows import IGNORED, Window, cut_windows, digest_windows, hold_out
 
-LONGEST_CONTEXT = 1024
-"""Unless the user asks for more. The memory of a step grows with the square of its window."""
-_CONTEXT_MULTIPLE = 64
-"""Similar data gets the same window, and so the same compiled model."""
+HELD_OUT_WINDOWS = 16
+LONGEST_TEXT = 2048
+"""A record of text lengthens the window up to this. Beyond, it goes on in the next."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,11 @@ class TrainingData:
     held_out: list[Window]
     notes: Sequence[str] = ()
     warnings: Sequence[str] = ()
+
+    def choose_batch(self, tokens: int) -> int:
+        """So many windows have about so many `tokens`."""
+        total = sum(len(each.tokens) for each in self.windows)
+        return min(max(round(tokens * len(self.windows) / total), 1), len(self.windows))
 
     @functools.cached_property
     def digests(self) -> dict[str, str]:
@@ -44,10 +49,14 @@ def _list_lengths(reading: Reading) -> list[int]:
 
 
 def _choose_context(checkpoint: Checkpoint, readings: Sequence[Reading]) -> int:
-    limit = min(LONGEST_CONTEXT, checkpoint.max_context or LONGEST_CONTEXT)
-    fitting = [length for each in readings for length in _list_lengths(each) if length <= limit]
-    longest = max([DEFAULT_CONTEXT, *fitting])
-    return min(limit, -(-longest // _CONTEXT_MULTIPLE) * _CONTEXT_MULTIPLE)
+    limit = checkpoint.max_context or sys.maxsize
+    lengths = (
+        min(each.positions, LONGEST_TEXT, limit) if each.can_be_cut else each.positions
+        for reading in readings
+        if reading.kinds
+        for each in reading.documents
+    )
+    return min(limit, max([DEFAULT_CONTEXT, *(length for length in lengths if length <= limit)]))
 
 
 def _describe_misfits(checkpoint: Checkpoint, reading: Reading, context: int) -> str | None:
@@ -111,7 +120,10 @@ def prepare_data(
             notes.append(f"Not used: {'; '.join(reading.unused)}")
     data = _split(windows, context, held_out_windows)
     shares = f"{len(data.windows):,} to train on and {len(data.held_out):,} held out"
-    notes += [f"Windows of {context} tokens: {shares}", _show_window(checkpoint, data.windows[0])]
+    notes += [
+        f"Windows of up to {context} tokens: {shares}",
+        _show_window(checkpoint, data.windows[0]),
+    ]
     return replace(data, notes=notes, warnings=warnings)
 
 

@@ -29,12 +29,13 @@ class Recipe:
 
     steps: int | None = None
     """By default, one pass over the data."""
-    batch: int = 1
-    """The windows whose gradients are accumulated for one step."""
+    batch: int | None = None
+    """The windows of one step. By default, as many as together have about `context` tokens."""
     context: int | None = None
-    """The tokens of a window. By default 256, or what the longest chat needs, up to 1024."""
+    """The most tokens of a window. By default 256, or what the longest record needs."""
     seed: int = 0
-    recompute: bool = False
+    recompute: bool | None = None
+    """By default, only if the activations would take much memory."""
 
     learning_rate: float = 2e-4
     schedule: Literal["cosine", "constant"] = "cosine"
@@ -52,9 +53,14 @@ class Recipe:
     restart_floor: float = 0.001
     prune_ratio: float = 0.9
 
+    dora: bool = False
+    modules_to_save: Sequence[str] = ()
+    """The modules that are trained whole beside the adapters, such as `lm_head`."""
+
     def __post_init__(self) -> None:
-        layers = (self.layers,) if isinstance(self.layers, str) else tuple(self.layers)
-        object.__setattr__(self, "layers", layers)
+        for name in "layers", "modules_to_save":
+            given = getattr(self, name)
+            object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given))
         for names, is_valid, requirement in (
             ("method", lambda x: x in ("lora", "qat"), "lora or qat"),
             ("schedule", lambda x: x in ("cosine", "constant"), "cosine or constant"),
@@ -76,15 +82,20 @@ class Recipe:
                     raise ValueError(f"{name} must be {requirement}, not {getattr(self, name)}")
         if self.method == "qat" and (self.restart or self.dropout or self.rslora):
             raise ValueError("restart, dropout and rslora are for adapters, and qat has none")
+        if (self.method == "qat" or self.restart) and (self.dora or self.modules_to_save):
+            raise ValueError("dora and modules_to_save go with neither qat nor restarts")
 
     def to_arguments(self, layers: Sequence[Layer]) -> dict[str, Any]:
         """`lora` and `train` for `compile_files`."""
-        train = {name: getattr(self, name) for name in (*_OPTIMIZER, *_RESTARTS, "recompute")}
+        train = {name: getattr(self, name) for name in (*_OPTIMIZER, *_RESTARTS)}
+        train["recompute"] = bool(self.recompute)
         train["steps"] = (self.steps or 0) if self.schedule == "cosine" else 0
-        inner = [layer for layer in layers if not layer.is_head]
+        inner = [layer for layer in layers if not (layer.is_head or layer.is_lookup)]
         if self.method == "qat":
             train["weights"] = self.layers or write_patterns(layer.weight for layer in inner)
             return {"train": train}
-        lora = {name: getattr(self, name) for name in ("rank", "alpha", "rslora", "dropout")}
+        lora = {
+            name: getattr(self, name) for name in ("rank", "alpha", "rslora", "dropout", "dora")
+        }
         lora["layers"] = self.layers or write_patterns(layer.name for layer in inner)
         return {"lora": {**lora, "init": "peft"}, "train": train}

@@ -41,6 +41,13 @@ class StoredRun:
     version: int
     settings: dict[str, Any]
     history: list[Record]
+    files: list[str]
+    """Where its data was, and any file to hold out."""
+    held_out_windows: int
+
+    @property
+    def is_finished(self) -> bool:
+        return any(record.step == self.settings.get("steps") for record in self.history[-1:])
 
 
 def read_stored_run(folder: Path) -> StoredRun | None:
@@ -52,7 +59,9 @@ def read_stored_run(folder: Path) -> StoredRun | None:
             raise Error(f"{path} is of version {version}; resume it with a newer quant-peft")
         if "rounding" not in (settings := dict(saved["settings"])):
             raise Error(f"{path} is older than the first release; run it again in a new folder")
-        return StoredRun(version, settings, [Record(*row) for row in saved["history"]])
+        history = [Record(*row) for row in saved["history"]]
+        origin = [*map(str, saved.get("files", []))], int(saved.get("held_out_windows", 0))
+        return StoredRun(version, settings, history, *origin)
     except (ValueError, LookupError, TypeError) as error:
         raise Error(f"{path} is not the checkpoint of a run") from error
 
@@ -70,7 +79,15 @@ class RunFolder:
     A run keeps the `version` that it began with.
     """
 
-    def __init__(self, path: Path, settings: Mapping[str, Any], version: int = VERSION) -> None:
+    def __init__(
+        self,
+        path: Path,
+        settings: Mapping[str, Any],
+        version: int = VERSION,
+        origin: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`origin` has the `files` and `held_out_windows` of a `StoredRun`."""
+        self._origin = dict(origin or {})
         self.path, self.checkpoint = path, path / CHECKPOINT_FILE
         self._settings, self._version = json.loads(json.dumps(settings)), version
 
@@ -96,11 +113,16 @@ class RunFolder:
                 raise Error(f"{self.path} is not empty, and holds no run to resume")
             return []
         for key, value in self._settings.items():
-            if (old := stored.settings.get(key)) != value:
+            old = stored.settings.get(key)
+            if old != value and not (key == "steps" and stored.is_finished and value > old):
                 change = "differs" if key in _DIGESTS else f"was {old}, and is now {value}"
                 cause = f"its {key} {change}; give a new run another folder"
                 raise Error(f"cannot resume the run in {self.path}: {cause}")
         return stored.history
+
+    def settle(self, key: str, value: Any) -> None:
+        """For a setting that only compiling decides."""
+        self._settings[key] = value
 
     def read_state(self) -> dict[str, NDArray[Any]]:
         return map_tensors([self.checkpoint])
@@ -108,6 +130,7 @@ class RunFolder:
     def save(self, state: Mapping[str, Deferred], history: Sequence[Record]) -> None:
         rows = [dataclasses.astuple(record) for record in history]
         saved = {"version": self._version, "settings": self._settings, "history": rows}
+        saved |= self._origin
         tensors = {name: _checked(name, tensor) for name, tensor in state.items()}
         write_tensors(self.checkpoint, tensors, {_METADATA_KEY: json.dumps(saved)})
 

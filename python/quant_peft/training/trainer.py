@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from quant_peft.errors import Error
 from quant_peft.runtime.capi import deferring_interruptions
-from quant_peft.runtime.model import BoundCall, Model
+from quant_peft.runtime.model import BoundCall, Function, Model, Parameter
 from quant_peft.tensors.dlpack import to_numpy
 from quant_peft.tensors.files import Deferred, read_tensor
 from quant_peft.tensors.trees import flatten
@@ -31,6 +31,24 @@ class Update:
     gradient_norm: float
     """Before clipping."""
     learning_rate: float
+
+
+def _conform(value: Any, wanted: Parameter) -> NDArray[Any]:
+    """Integers may have any width, as long as their values fit."""
+    array = to_numpy(value)
+    if array.dtype != wanted.dtype and {array.dtype.kind, wanted.dtype.kind} <= {"i", "u"}:
+        array, wide = array.astype(wanted.dtype), array
+        if (array != wide).any():
+            raise Error(f"'{wanted.name}' has values that {wanted.dtype} cannot hold")
+    pairs = zip(array.shape, wanted.shape, strict=False)
+    fits = array.ndim == len(wanted.shape) and all(to in (extent, -1) for extent, to in pairs)
+    if array.dtype != wanted.dtype or not fits:
+        shape = ", ".join("?" if extent < 0 else str(extent) for extent in wanted.shape)
+        is_batch = array.dtype == wanted.dtype and array.shape[1:] == wanted.shape[1:]
+        advice = "; for batches of any size, export the model with dynamic_shapes" * is_batch
+        found = f"{array.dtype}{list(array.shape)}"
+        raise Error(f"'{wanted.name}' is {found}, but must be {wanted.dtype}[{shape}]{advice}")
+    return array
 
 
 class Trainer:
@@ -55,26 +73,19 @@ class Trainer:
             name: array for name, array in self._state.items() if f"gradients/{name}" in self._state
         }
         """`adapters/LAYER/lora/a`, `adapters/LAYER/lora/b` and `weights/NAME`."""
-        self._accumulate, self._update = self._bind("accumulate"), self._bind("update")
-        self._evaluate = self._bind("evaluate")
+        self._functions = {name: model[name] for name in ("accumulate", "evaluate")}
+        self._update, self._calls = self._bind(model["update"]), dict[str, BoundCall]()
         self._draw_adapters(np.array(divmod(seed, 1 << 32), np.uint32))
-        given = dict(flatten(weights or {}, "weights"))
+        given = dict(flatten(weights or {})) | dict(flatten(weights or {}, "weights"))
         for name, array in self.parameters.items():
-            if name.startswith("weights/"):
+            if name.startswith("weights/") or name.endswith("/saved"):
                 if name not in given:
                     raise Error(f"training needs the first value of '{name}'")
                 array.write(to_numpy(given[name]).astype(array.dtype, copy=False))
 
-    def _bind(self, name: str) -> BoundCall:
-        function, state = self.model[name], dict(self._state)
-        if name in ("accumulate", "evaluate"):
-            del state["step"]  # There it can only be an input of the model's own.
-        return function.bind(
-            {
-                p.name: state[p.name] if p.name in state else np.zeros(p.shape, p.dtype)
-                for p in function.inputs
-            }
-        )
+    def _bind(self, function: Function, given: Mapping[str, Any] | None = None) -> BoundCall:
+        arrays = {**self._state, **(given or {})}
+        return function.bind({each.name: arrays[each.name] for each in function.inputs})
 
     def _make_key(self, purpose: str) -> NDArray[np.uint32]:
         """It depends on no history, so a resumed run draws what an unbroken one does."""
@@ -88,20 +99,30 @@ class Trainer:
             for name, values in call.results.items():
                 self._state[name].write(values)
 
-    def _feed(self, call: BoundCall, inputs: Mapping[str, Any]) -> None:
-        given = dict(flatten(inputs))
-        wanted = call.inputs.keys() - (self._state.keys() - {"step"}) - {_DROPOUT_KEY}
-        for name in sorted(given.keys() ^ wanted):
-            problem = "takes no input" if name in given else "needs the input"
-            raise Error(f"the model {problem} '{name}'")
-        for name, value in given.items():
-            array, buffer = to_numpy(value), call.inputs[name]
-            if (array.shape, array.dtype) != (buffer.shape, buffer.dtype):
-                raise Error(
-                    f"'{name}' is {array.dtype}{list(array.shape)}, "
-                    f"but must be {buffer.dtype}{list(buffer.shape)}"
-                )
-            buffer[...] = array
+    def _feed(self, name: str, inputs: Mapping[str, Any]) -> BoundCall:
+        """A call of `accumulate` or `evaluate`. It is bound again only for other shapes."""
+        given, function = dict(flatten(inputs)), self._functions[name]
+        # There, `step` can only be an input of the model's own.
+        wanted = {
+            x.name: x for x in function.inputs if x.name not in self._state or x.name == "step"
+        }
+        if "labels" in given.keys() - wanted.keys() and "targets" not in given:
+            given["targets"] = given.pop("labels")
+        if "positions" in wanted.keys() - given.keys() and np.ndim(given.get("tokens", 0)) == 1:
+            given["positions"] = np.arange(len(given["tokens"]))
+        if _DROPOUT_KEY in wanted:
+            given[_DROPOUT_KEY] = self._make_key(f"batch {self._batches}")
+        for key in sorted(given.keys() ^ wanted.keys()):
+            problem = "takes no input" if key in given else "needs the input"
+            raise Error(f"the model {problem} '{key}'")
+        arrays = {key: _conform(value, wanted[key]) for key, value in given.items()}
+        call = self._calls.get(name)
+        if call is None or any(call.inputs[key].shape != x.shape for key, x in arrays.items()):
+            call = self._bind(function, {key: x.copy() for key, x in arrays.items()})
+            self._calls[name] = call
+        for key, array in arrays.items():
+            call.inputs[key][...] = array
+        return call
 
     def _drop_batches(self) -> None:
         self._batches = 0
@@ -115,15 +136,13 @@ class Trainer:
         return int(self._state["step"].read())
 
     def accumulate(self, inputs: Mapping[str, Any] | None = None, /, **named: Any) -> None:
-        """Adds a batch to the next update: the model's inputs, and `targets` for its logits.
+        """Adds a batch to the next update: the model's inputs, and `targets` or `labels`.
 
         If the call fails or is interrupted, the batches since the last update are dropped.
         """
-        if _DROPOUT_KEY in self._accumulate.inputs:
-            self._accumulate.inputs[_DROPOUT_KEY][...] = self._make_key(f"batch {self._batches}")
-        self._feed(self._accumulate, {**(inputs or {}), **named})
+        call = self._feed("accumulate", {**(inputs or {}), **named})
         try:
-            self._accumulate()
+            call()
         except BaseException:
             self._drop_batches()  # The sums hold a part of this one.
             raise
@@ -147,9 +166,8 @@ class Trainer:
         self, inputs: Mapping[str, Any] | None = None, /, **named: Any
     ) -> tuple[float, float]:
         """The sum of a batch's losses, without dropout, and their number."""
-        self._feed(self._evaluate, {**(inputs or {}), **named})
-        self._evaluate()
-        return float(self._evaluate.results["loss"]), float(self._evaluate.results["count"])
+        sums = self._feed("evaluate", {**(inputs or {}), **named})()
+        return float(sums["loss"]), float(sums["count"])
 
     def reset_adapters(self) -> None:
         """Draws them again and prunes their moments, as ReLoRA does once they are merged."""
@@ -157,7 +175,7 @@ class Trainer:
             raise Error("the model was compiled without restarts")
         with deferring_interruptions():
             self._draw_adapters(self._make_key("restart"))
-            self._bind("prune")()
+            self._bind(self.model["prune"])()
 
     def get_state(self) -> dict[str, Deferred]:
         """The parameters, their moments and the step. Each is copied only when it is read."""

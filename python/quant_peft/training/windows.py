@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from quant_peft.checkpoints.checkpoint import Checkpoint
+from quant_peft.runtime.model import Function
 from quant_peft.training.data.documents import Document
 from quant_peft.training.data.reading import DataFile, read_files
 
 IGNORED = -1
+_SHORT_CALL = 512
 _HELD_OUT_SHARE = 10
 """Without a file of its own, at most one window in so many is held out."""
 
@@ -23,12 +25,6 @@ class Window:
     tokens: NDArray[np.int32]
     targets: NDArray[np.int32]
     """The token after each, or IGNORED."""
-
-    def pad(self, context: int) -> dict[str, NDArray[np.int32]]:
-        """The inputs of a step. A causal model's earlier logits do not see the padding."""
-        widths = 0, context - len(self.tokens)
-        targets = np.pad(self.targets, widths, constant_values=IGNORED)
-        return {"tokens": np.pad(self.tokens, widths), "targets": targets}
 
 
 def cut_windows(documents: Iterable[Document], context: int) -> list[Window]:
@@ -45,6 +41,39 @@ def cut_windows(documents: Iterable[Document], context: int) -> list[Window]:
         parts = (slice(start, start + context) for start in range(0, len(tokens), context))
         windows += [Window(tokens[at], targets[at]) for at in parts if targets[at].max() >= 0]
     return windows
+
+
+def limit_call(context: int) -> int:
+    """The tokens of a call. A step that is a little over a short context should need only one."""
+    return max(context, min(2 * context, _SHORT_CALL))
+
+
+def pack_windows(
+    windows: Iterable[Window], limit: int, function: Function
+) -> Iterator[dict[str, NDArray[np.int32]]]:
+    """The inputs for calls of `function`, each with whole windows of at most `limit` tokens.
+
+    A longer window goes alone, and so does each if the function cannot keep them apart.
+    """
+    takes_several = any(each.name == "positions" for each in function.inputs)
+    calls: list[list[Window]] = []
+    lengths: list[int] = []
+    for window in windows:
+        room = limit - len(window.tokens) if takes_several else -1
+        if (place := next((n for n, used in enumerate(lengths) if used <= room), None)) is None:
+            calls.append([window])
+            lengths.append(len(window.tokens))
+        else:
+            calls[place].append(window)
+            lengths[place] += len(window.tokens)
+    for call in calls:
+        parts = {
+            "tokens": [each.tokens for each in call],
+            "targets": [each.targets for each in call],
+        }
+        if takes_several:
+            parts["positions"] = [np.arange(len(each.tokens), dtype=np.int32) for each in call]
+        yield {name: np.concatenate(arrays, dtype=np.int32) for name, arrays in parts.items()}
 
 
 def read_windows(checkpoint: Checkpoint, path: Path, context: int) -> list[Window]:

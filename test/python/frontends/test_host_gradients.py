@@ -60,10 +60,47 @@ def calls(compiled, model):
     }
 
 
-WAYS = ["Compiled", "mixed", "module", "exported", "traced", "backend", "Model", "bind"]
+DIFFERENTIABLE, INFERENCE = (
+    ["Compiled", "mixed", "module", "exported", "traced"],
+    ["backend", "Model", "bind"],
+)
+WAYS = DIFFERENTIABLE + INFERENCE
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", DIFFERENTIABLE)
+def test_backward_gives_the_gradient(calls, way):
+    x = X.clone().requires_grad_()
+    y = calls[way](x)
+    assert torch.equal(y, square(X)) and torch.equal(x, X)
+    (x + y.mul_(2)).sum().backward()
+    assert torch.equal(x.grad, 1 + 4 * X)
+
+
+def test_a_second_derivative_is_refused(calls):
+    (slope,) = torch.autograd.grad(calls["Compiled"](LEAF).sum(), LEAF, create_graph=True)
+    with pytest.raises(quant_peft.Error, match=REFUSAL):
+        slope.sum().backward()
+
+
+def test_a_model_that_cannot_give_a_gradient_says_why(compiled, tmp_path, monkeypatch):
+    compiled.save(tmp_path / "lazy.qpf")
+    plain = quant_peft.compile(lambda x: x * x, X.numpy(), differentiable=False)
+    sorting = quant_peft.compile(lambda x: jax.lax.cond(x[0] > 0, jnp.sin, jnp.cos, x), X.numpy())
+    monkeypatch.setattr("quant_peft.trainable.sources.MOST_BYTES", 0)
+    large = quant_peft.compile(lambda x: x * x, X.numpy())
+    for call, cause in [
+        (lambda x: quant_peft.load(tmp_path / "lazy.qpf")(x, {"shift": SHIFT})["y"], "without one"),
+        (plain, "differentiable=True"),
+        (sorting, "'scf.if' has no gradient rule"),
+        (large, "were not kept.*differentiable=True"),
+    ]:
+        with pytest.raises(quant_peft.Error, match=cause):
+            call(LEAF).sum().backward()
+    quant_peft.compile(lambda x: x * x, X.numpy(), differentiable=True).save(tmp_path / "at once")
+    assert torch.equal(pull_back(quant_peft.load(tmp_path / "at once")), 2 * X)
+
+
+@pytest.mark.parametrize("way", INFERENCE)
 def test_inference_works_and_backward_fails(calls, way):
     x = X.clone().requires_grad_()
     y = calls[way](x)
@@ -135,8 +172,8 @@ def test_vmap_keeps_the_history(calls):
     columns = torch.stack([X, SHIFT], 1).requires_grad_()
     rows = torch.vmap(calls["Compiled"], 1)(columns)
     assert torch.equal(rows, square(columns.T))
-    with pytest.raises(quant_peft.Error, match=REFUSAL):
-        (columns.T + rows).sum().backward()
+    (columns.T + rows).sum().backward()
+    assert torch.equal(columns.grad, 1 + 2 * columns)
 
 
 def test_a_tracer_records_a_direct_call(calls):
@@ -153,8 +190,7 @@ def test_results_with_a_history_are_read_as_others_are(compiled, model):
             np.testing.assert_array_equal(read, square(X))
         assert type(y + 1) is torch.Tensor and results["best"].numpy() == 2
         assert torch.equal(results["half"], X.bfloat16())
-        with pytest.raises(quant_peft.Error, match=REFUSAL):
-            y.sum().backward()
+        assert y.requires_grad
 
 
 def test_where_no_history_can_go_the_tensor_is_refused(compiled, model):
@@ -171,10 +207,26 @@ def test_where_no_history_can_go_the_tensor_is_refused(compiled, model):
             call()
 
 
-def test_jax_refuses_to_differentiate(compiled, model):
+def test_jax_differentiates_in_reverse_mode(compiled):
+    def loss(x, shift, call):
+        results = call(x, {"shift": shift})
+        return (results["y"] * x).sum() + results["half"].astype(jnp.float32).sum()
+
+    x, shift = jnp.asarray(X), jnp.asarray(SHIFT)
+    for wrap in (lambda f: f), jax.jit:
+        got, expected = (
+            wrap(jax.grad(partial(loss, call=f), (0, 1)))(x, shift) for f in (compiled, function)
+        )
+        np.testing.assert_array_equal(got, expected)
+    rows = jax.vmap(jax.grad(partial(loss, call=compiled)), (0, None))(jnp.stack([x, shift]), shift)
+    np.testing.assert_array_equal(rows[0], expected[0])
+    with pytest.raises(TypeError, match="forward-mode"):
+        jax.jacfwd(partial(loss, call=compiled))(x, shift)
+
+
+def test_jax_is_refused_where_its_arrays_are_copied(compiled, model):
     x, rest = jnp.asarray(X), {"shift": SHIFT.numpy()}
     for call, message in [
-        (lambda x: compiled(x, rest), "`quant_peft` cannot be differentiated"),
         (lambda x: compiled(X, {"shift": x}), REFUSAL),
         (lambda x: model(x=x, rest=rest), REFUSAL),
     ]:

@@ -153,8 +153,8 @@ def test_patterns_hold_names_as_text(build):
     ("changes", "cause"),
     [
         ({"use_dora": True}, "use_dora"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
-        ({"bias": "all"}, "bias"),
+        ({"lora_bias": True}, "lora_bias"),
+        ({"trainable_token_indices": [3]}, "trainable_token_indices"),
         ({"init_lora_weights": "pissa"}, "pissa"),
         ({"peft_type": "IA3"}, "IA3"),
         ({"some_later_method": {"on": 1}}, "some_later_method"),
@@ -174,7 +174,9 @@ def test_a_config_that_would_be_computed_wrongly(tiny, copy, refuse, changes, ca
         ({FIRST: None}, f"only one of the two factors of '{Q_PROJ}'"),
         ({FIRST: np.full((4, 32), np.nan, F32)}, "is not finite"),
         ({FIRST: np.ones((4, 32), np.int8)}, "not a factor"),
-        ({"base_model.model.lm_head.weight": np.ones((2, 2), F32)}, "not a LoRA factor"),
+        ({"base_model.model.lm_head.weight": np.ones((2, 2), F32)}, r"is \[2, 2\], and"),
+        ({"base_model.model.absent.weight": np.ones(2, F32)}, "which is no parameter"),
+        ({FIRST.replace("weight", "bias"): np.ones(4, F32)}, "not a LoRA factor"),
         ({FIRST: np.ones((4, 48), F32)}, rf"fit '{Q_PROJ}'.* \[48, 4\] .*needs \[32, 4\]"),
         (
             {FIRST.replace("0", "1").replace("_A", x): np.ones((4, 4), F32) for x in ("_A", "_B")},

@@ -43,7 +43,7 @@ RECIPE = Recipe(
 RELORA = dataclasses.replace(
     RECIPE, layers=["q_proj|o_proj=2"], steps=5, dropout=0.2, restart=3, restart_warmup=1
 )
-Q4_0 = CompileOptions("q4_0")
+Q4_0 = CompileOptions("q4_0", activations="float")
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,7 @@ def data(tmp_path_factory):
 def as_flags(recipe):
     changed = ((k, v) for k, v in vars(recipe).items() if v != getattr(Recipe(), k))
     flags = [f"--{k.replace('_', '-')}={v[0] if k == 'layers' else v}" for k, v in changed]
-    return [*flags, "--quantize=q4_0"]
+    return [*flags, "--quantize=q4_0", "--activations=float"]
 
 
 def read_files(folder):

@@ -256,8 +256,8 @@ def make_file(name, *lengths):
 @pytest.mark.parametrize(
     ("positions", "named", "context", "kept", "remedy"),
     [
-        (4096, None, 320, [40, 300], "1 of 3 records does not fit.*needs --context 1100"),
-        (4096, 1100, 1100, [40, 300, 1100], None),
+        (4096, None, 1100, [40, 300, 1100], None),
+        (4096, 320, 320, [40, 300], "1 of 3 records does not fit.*needs --context 1100"),
         (4096, 299, 299, [40], "2 of 3 records do not fit into a window of 299 tokens"),
         (300, None, 300, [40, 300], "needs 1100, and .* has only 300 positions"),
     ],

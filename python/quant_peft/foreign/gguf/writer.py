@@ -71,6 +71,10 @@ class _Bytes(np.ndarray[Any, np.dtype[np.uint8]]):
         file.write(self.reshape(-1).data)
 
 
+def as_checked_bytes(values: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(values).view(np.uint8).view(_Bytes)
+
+
 def _narrow(values: NDArray[Any], dtype: type, place: str) -> NDArray[Any]:
     with np.errstate(over="ignore"):
         narrow: NDArray[Any] = values.astype(dtype)
@@ -322,8 +326,7 @@ class GgufExport:
             self._start(writer)
             with progress_bar("Writing", len(self._tensors), "tensor") as advance:
                 for tensor in self._tensors.values():
-                    data = np.ascontiguousarray(tensor.read()).view(np.uint8)
-                    writer.write_tensor_data(data.view(_Bytes))
+                    writer.write_tensor_data(as_checked_bytes(tensor.read()))
                     advance(1)
         finally:
             writer.close()

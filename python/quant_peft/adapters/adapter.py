@@ -1,7 +1,11 @@
 """A set of LoRA adapters, as it is stored and as compiled functions take it."""
 
+import dataclasses
+import functools
+import hashlib
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,16 +14,25 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from quant_peft.adapters.factors import Factors, pair_factors, read_floats
+from quant_peft.adapters.peft_layout import CONFIG_FILE, Contents, read_peft, write_peft
 from quant_peft.checkpoints.checkpoint import Checkpoint
 from quant_peft.checkpoints.layers import Layer, index_adapters, name_factor
 from quant_peft.errors import Error
-from quant_peft.language.factors import Factors, read_factors
-from quant_peft.language.peft_layout import CONFIG_FILE, read_peft, write_peft
 from quant_peft.tensors.files import write_tensors
 
 Layout = Literal["peft", "gemma"]
 _GEMMA_FILE = "adapter.safetensors"
 _GEMMA_TENSOR = re.compile(r"(.+)[/.]lora[/.]([ab])")
+
+
+def _read_gemma(file: Path) -> dict[str, Factors]:
+    parts: defaultdict[str, dict[str, NDArray[Any]]] = defaultdict(dict)
+    for name, tensor in read_floats(file).items():
+        if not (match := _GEMMA_TENSOR.fullmatch(name)):
+            raise Error(f"'{name}' in {file} is not a LoRA factor of a linear layer")
+        parts[match[1].replace("/", ".")][match[2]] = tensor
+    return {name: Factors(*pair) for name, pair in pair_factors(parts, file).items()}
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,10 @@ class Adapter:
     """By module, such as `model.layers.0.mlp.up_proj`."""
     peft_options: Mapping[str, Any] = field(default_factory=dict)
     """Further entries for PEFT's config. They change no result."""
+    saved: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """The parameters of PEFT's `modules_to_save`, such as `lm_head.weight`. They are untied."""
+    replaced: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """New values for other parameters, and so for all that are tied to them."""
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Adapter":
@@ -38,12 +55,11 @@ class Adapter:
         if (folder / CONFIG_FILE).is_file():
             if (path / _GEMMA_FILE).exists():
                 raise Error(f"{path} holds adapters in both layouts; name the file of one")
-            return Adapter(read_peft(folder))
+            return Adapter(**read_peft(folder)._asdict())
         file = path / _GEMMA_FILE if path.is_dir() else path
         if not file.is_file():
             raise Error(f"{path} is no file, nor a folder with {CONFIG_FILE} or {_GEMMA_FILE}")
-        pairs = read_factors(file, _GEMMA_TENSOR)
-        return Adapter({name.replace("/", "."): Factors(*pair) for name, pair in pairs.items()})
+        return Adapter(_read_gemma(file))
 
     @staticmethod
     def find(checkpoint: Checkpoint) -> "Adapter | None":
@@ -54,8 +70,9 @@ class Adapter:
     def save(self, folder: str | os.PathLike[str], layout: Layout = "peft") -> None:
         folder = Path(folder)
         if layout == "peft":
-            write_peft(folder, self.layers, self.peft_options)
+            write_peft(folder, Contents(self.layers, self.saved, self.replaced), self.peft_options)
         elif layout == "gemma":
+            self.require_plain("gemma.peft's layout")
             tensors: dict[str, NDArray[Any]] = {}
             for name, factors in self.layers.items():
                 prefix, folded = f"{name.replace('.', '/')}/lora", factors.fold_scale()
@@ -64,6 +81,29 @@ class Adapter:
             write_tensors(folder / _GEMMA_FILE, tensors)
         else:
             raise ValueError(f"the layout must be peft or gemma, not {layout!r}")
+
+    @property
+    def is_dora(self) -> bool:
+        return any(factors.magnitude is not None for factors in self.layers.values())
+
+    def require_plain(self, place: str) -> None:
+        """For a `place` that holds nothing but factors."""
+        if self.is_dora:
+            raise Error(f"{place} cannot hold DoRA's magnitudes")
+        if whole := [*self.saved, *self.replaced]:
+            raise Error(f"{place} cannot hold the fully trained '{whole[0]}'")
+
+    @functools.cached_property
+    def structure(self) -> tuple[object, ...]:
+        """Adapters for which this is equal can be inputs of one compiled model."""
+        digest = hashlib.sha256()
+        for whole in self.saved, self.replaced:
+            for name, tensor in sorted(whole.items()):
+                digest.update(
+                    repr((whole is self.saved, name, tensor.dtype, tensor.shape)).encode()
+                )
+                digest.update(np.ascontiguousarray(tensor).view(np.uint8).data)
+        return *self.list_ranks(), self.is_dora, digest.hexdigest()
 
     def list_ranks(self) -> list[tuple[str, int]]:
         return sorted((name, factors.rank) for name, factors in self.layers.items())
@@ -75,14 +115,16 @@ class Adapter:
                 f"the adapter does not fit '{name}': its factors a and b are "
                 f"{found[0]} and {found[1]}, and the layer needs {a} and {b}"
             )
+        magnitude = self.layers[name].magnitude
+        if self.is_dora and (magnitude is None or list(magnitude.shape) != b[1:]):
+            raise Error(f"the adapter does not fit '{name}': DoRA needs {b[1:]} magnitudes")
 
     def check_fit(self, layers: Iterable[Layer], model_name: str) -> None:
         known = {layer.name: layer for layer in layers}
         for name, rank in self.list_ranks():
             if name not in known:
-                raise Error(
-                    f"the adapter is for '{name}', which is no linear layer of {model_name}"
-                )
+                kinds = "linear layer or embedding"
+                raise Error(f"the adapter is for '{name}', which is no {kinds} of {model_name}")
             self._check_shapes(name, [known[name].inputs, rank], [rank, known[name].outputs])
 
     def to_inputs(self, report: Mapping[str, Any]) -> dict[str, NDArray[np.float32]]:
@@ -93,7 +135,8 @@ class Adapter:
         for name, site in compiled.items():
             self._check_shapes(name, site["a_shape"], site["b_shape"])
             given = self.layers[name]
-            folded = Factors(given.a, given.b, given.scale / site["scale"]).fold_scale()
-            for letter, factor in ("a", folded.a), ("b", folded.b):
-                inputs[name_factor(site, letter)] = np.ascontiguousarray(factor, np.float32)
+            folded = dataclasses.replace(given, scale=given.scale / site["scale"]).fold_scale()
+            for part in "a", "b", "magnitude":
+                if (values := getattr(folded, part)) is not None:
+                    inputs[name_factor(site, part)] = np.ascontiguousarray(values, np.float32)
         return inputs

@@ -25,7 +25,10 @@ def _ask(config: dict[str, Any], layers: list[str], place: str) -> dict[str, tup
             owner = owner._modules.setdefault(part, torch.nn.Module())
         owner._modules[last] = torch.nn.Linear(1, 1, device="meta")
     # Without targets, PEFT takes its usual ones for the architecture, and saves only those.
-    changes = {"target_modules": config.get("target_modules") or layers, "init_lora_weights": True}
+    changes: dict[str, Any] = {"target_modules": config.get("target_modules") or layers}
+    changes["init_lora_weights"] = True
+    # The tensors themselves say which of these an adapter has.
+    changes |= {"use_dora": False, "modules_to_save": None, "bias": "none"}
     if changes["target_modules"] == "all-linear":
         changes["target_modules"] = layers
     try:

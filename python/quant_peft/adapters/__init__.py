@@ -1,0 +1,1 @@
+"""LoRA adapters, and the files that hold them."""

@@ -1,0 +1,1 @@
+"""Compiled models that JAX and PyTorch can differentiate and train."""

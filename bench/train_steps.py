@@ -1,12 +1,15 @@
-"""One step of fine-tuning, ours and PEFT's. As a script, it prints one side's peak memory."""
+"""One step of fine-tuning, ours and PEFT's. As a script, it measures one side on its own."""
 
+import argparse
+import json
 import re
-import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import quant_peft
 from timing import THREADS
@@ -20,22 +23,21 @@ RECIPE = quant_peft.Recipe(
     schedule="constant",
     clip=CLIP,
 )
-TEXT = np.random.default_rng(0).integers(0, 49152, TOKENS + 1, np.int32)
-MEMORY_STEPS = 3
 
-Step = Callable[[], float]
-"""The forward and backward pass, clipping and AdamW. It returns the loss."""
+Step = Callable[[NDArray[np.int32]], float]
+"""The forward and backward pass over some tokens, clipping and AdamW. It returns the loss."""
 
 
 def bind_ours(trainer: quant_peft.Trainer) -> Step:
-    def step() -> float:
-        trainer.accumulate(tokens=TEXT[:-1], targets=TEXT[1:])
+    def step(text: NDArray[np.int32]) -> float:
+        positions = np.arange(len(text) - 1, dtype=np.int32)
+        trainer.accumulate(tokens=text[:-1], positions=positions, targets=text[1:])
         return trainer.update().loss
 
     return step
 
 
-def load_peer(folder: Path) -> Any:
+def load_peer(folder: Path, recompute: bool = False) -> Any:
     import peft
     import torch
     import transformers
@@ -43,6 +45,8 @@ def load_peer(folder: Path) -> Any:
     torch.set_num_threads(THREADS)
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
     config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
     return peft.get_peft_model(model, config).train()
 
@@ -52,9 +56,9 @@ def bind_peer(model: Any) -> Step:
 
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, LEARNING_RATE, weight_decay=0, fused=True)
-    text = torch.from_numpy(TEXT).long()
 
-    def step() -> float:
+    def step(tokens: NDArray[np.int32]) -> float:
+        text = torch.from_numpy(tokens).long()
         logits = model(input_ids=text[None, :-1], use_cache=False).logits
         loss = torch.nn.functional.cross_entropy(logits.squeeze(0), text[1:])
         del logits
@@ -67,19 +71,27 @@ def bind_peer(model: Any) -> Step:
     return step
 
 
-def main(path: Path) -> None:
-    """A `.qpf` file is ours, and a folder the peer's."""
-    if path.is_dir():
-        step = bind_peer(load_peer(path))
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("model", type=Path, help="our .qpf file, or the peer's folder")
+    parser.add_argument("text", type=Path, help="a .npy file with the tokens of one window")
+    parser.add_argument("steps", type=int)
+    parser.add_argument("--recompute", action="store_true", help="for the peer")
+    args = parser.parse_args()
+    if args.model.is_dir():
+        step = bind_peer(load_peer(args.model, args.recompute))
     else:
-        step = bind_ours(quant_peft.Trainer(quant_peft.load(path, THREADS)))
-    losses = [step() for _ in range(MEMORY_STEPS)]
-    if not losses[-1] < losses[0]:
-        raise RuntimeError(f"the loss does not fall: {losses}")
+        step = bind_ours(quant_peft.Trainer(quant_peft.load(args.model, THREADS)))
+    text, losses, seconds = np.load(args.text), [], []
+    for _ in range(args.steps):
+        started = time.perf_counter()
+        losses.append(step(text))
+        seconds.append(time.perf_counter() - started)
     # Unlike getrusage, this leaves out the parent's memory before exec.
     (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    print(int(kibibytes) * 1024)
+    megabytes, rate = int(kibibytes) * 1024 / 1e6, (len(text) - 1) / min(seconds)
+    print(json.dumps({"megabytes": megabytes, "rate": rate, "losses": losses}))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

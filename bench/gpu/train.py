@@ -21,7 +21,7 @@ from quant_peft.language import Checkpoint, CompileOptions
 from quant_peft.tensors.files import write_hollow
 from quant_peft.training.compilation import resolve_options, write_arguments
 from timing import Row
-from train_steps import ALPHA, CLIP, LEARNING_RATE, RANK, RECIPE, TEXT, TOKENS
+from train_steps import ALPHA, CLIP, LEARNING_RATE, RANK, RECIPE, TOKENS
 
 NAME, EPSILON, THETA, CHECKED_STEPS = "135m-train", 1e-5, 100_000.0, 3
 TABLE = "model.embed_tokens.weight"
@@ -150,7 +150,8 @@ def measure(bundle: Bundle) -> list[Row]:
         for name, shape in model.list_weights().items()
     }
     compiled.pack_weights(weights)
-    trainer, text = quant_peft.Trainer(compiled), TEXT[: model.tokens + 1] % model.vocabulary
+    trainer = quant_peft.Trainer(compiled)
+    text = random.integers(0, model.vocabulary, model.tokens + 1, np.int32)
 
     def ours() -> Any:
         trainer.accumulate(tokens=text[:-1], targets=text[1:])

@@ -17,16 +17,18 @@ from quant_peft.language.fingerprint import describe_by_content
 from quant_peft.language.hub import open_checkpoint
 from quant_peft.language.options import CompileOptions
 from quant_peft.runtime.compiled import load
+from quant_peft.runtime.model import Model
 from quant_peft.support.progress import LOG, progress_bar
 from quant_peft.training.compilation import (
     DEFAULT_CONTEXT,
+    TrainingProgram,
     check_options,
     compile_training,
     resolve_options,
 )
 from quant_peft.training.data.reading import DataFile
 from quant_peft.training.history import Record, write_history
-from quant_peft.training.memory import check_memory
+from quant_peft.training.memory import check_memory, fits
 from quant_peft.training.methods import Method, choose_method
 from quant_peft.training.preparation import (
     HELD_OUT_WINDOWS,
@@ -141,6 +143,19 @@ def _count_most_tokens(data: TrainingData, batch: int) -> int:
     """Of any call."""
     longest = max(len(each.tokens) for each in (*data.windows, *data.held_out))
     return min(longest * max(batch, len(data.held_out)), limit_call(data.context))
+
+
+def _compile_to_fit(
+    base: Checkpoint, options: CompileOptions, recipe: Recipe, tokens: int, threads: int
+) -> tuple[TrainingProgram, Model]:
+    """If memory is short, even a short window is recomputed, unless the recipe says not to."""
+    program = compile_training(base, options, recipe)
+    loaded = load(program.path, threads)
+    if recipe.recompute is not None or program.recompute or fits(loaded, tokens):
+        return program, loaded
+    del loaded
+    program = compile_training(base, options, dataclasses.replace(recipe, recompute=True))
+    return program, load(program.path, threads)
 
 
 def _fill_in(
@@ -261,11 +276,11 @@ def finetune(
     with folder.locked():
         history = folder.read_history()
         resumed_at = history[-1].step if history else None
-        program = compile_training(base, options, recipe)
+        tokens = _count_most_tokens(prepared, batch)
+        program, loaded = _compile_to_fit(base, options, recipe, tokens, threads)
         recipe = dataclasses.replace(recipe, recompute=program.recompute)
+        check_memory(loaded, recipe, tokens)
         folder.settle("recompute", program.recompute)
-        loaded = load(program.path, threads)
-        check_memory(loaded, recipe, _count_most_tokens(prepared, batch))
         method = choose_method(recipe)(base, recipe, program, folder, layout)
         method.start(loaded, resumed_at or 0)
         _introduce(prepared, resumed_at, recipe, options)

@@ -21,8 +21,7 @@ def should_recompute(layers: Iterable[Layer], tokens: int) -> bool:
     """A step keeps about one float for each input and output of a layer."""
     inner = [layer for layer in layers if not (layer.is_head or layer.is_lookup)]
     kept = 4 * tokens * sum(layer.inputs + layer.outputs for layer in inner)
-    worthwhile = max(_KEPT_BYTES, sum(layer.inputs * layer.outputs for layer in inner))
-    return kept > min(worthwhile, count_available_bytes() // 2)
+    return kept > max(_KEPT_BYTES, sum(layer.inputs * layer.outputs for layer in inner))
 
 
 def _count_step_bytes(model: Model, tokens: int) -> int:
@@ -48,6 +47,11 @@ def _measure_room(model: Model, wanted: int) -> int:
 
     sizes = range(0, wanted, 1 << 20)
     return sizes[max(bisect.bisect(sizes, False, key=fails) - 1, 0)] if fails(wanted) else wanted
+
+
+def fits(model: Model, tokens: int) -> bool:
+    needed = _count_step_bytes(model, tokens)
+    return needed <= _measure_room(model, needed)
 
 
 def check_memory(model: Model, recipe: Recipe, tokens: int) -> None:

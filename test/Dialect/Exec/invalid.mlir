@@ -288,3 +288,22 @@ func.func @take(%table: tensor<9x4xf32>, %ids: tensor<5xi32>) {
   %0 = exec.take %table[%ids] : (tensor<9x4xf32>, tensor<5xi32>) -> tensor<4x4xf32>
   return
 }
+
+// -----
+
+!t = tensor<4x8xf32>
+func.func @query_gradient(%x: !t) {
+  // expected-error @+1 {{needs its result to be 'tensor<4x12xf32>'}}
+  %d = exec.query_gradient %x, %x, %x scale 1.0 gave %x cotangent %x : (!t, !t, !t, !t, !t) -> !t
+  return
+}
+
+// -----
+
+!t = tensor<4x8xf32>
+func.func @key_gradient(%x: !t) {
+  // expected-error @+1 {{needs its statistics to be 'tensor<4x4xf32>'}}
+  %d = exec.key_gradient %x, %x, %x scale 1.0 statistics %x cotangent %x
+      : (!t, !t, !t, !t, !t) -> tensor<4x16xf32>
+  return
+}

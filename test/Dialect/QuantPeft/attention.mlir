@@ -62,3 +62,24 @@ func.func @hidden(%x: !t) {
   %y = quant_peft.attention %x, %x, %x scale 1.0 hidden_score -9.0 : (!t, !t, !t) -> !t
   return
 }
+
+// -----
+
+// CHECK-LABEL: @gradient
+// CHECK: quant_peft.attention_gradient %{{.*}} mask %{{.*}} scale 1.250000e-01 gave %arg0 cotangent %arg0
+!t = tensor<?x8xf32>
+func.func @gradient(%x: !t, %m: tensor<?x?xi1>) -> !t {
+  %dq, %dk, %dv = quant_peft.attention_gradient %x, %x, %x mask %m scale 0.125 gave %x cotangent %x
+      : (!t, !t, !t, tensor<?x?xi1>, !t, !t) -> (!t, !t, !t)
+  return %dk : !t
+}
+
+// -----
+
+!t = tensor<4x8xf32>
+func.func @gradient_shape(%x: !t) {
+  // expected-error@+1 {{needs each gradient in the shape of its tensor}}
+  %d:3 = quant_peft.attention_gradient %x, %x, %x scale 1.0 gave %x cotangent %x
+      : (!t, !t, !t, !t, !t) -> (!t, tensor<8x4xf32>, !t)
+  return
+}

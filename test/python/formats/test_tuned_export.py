@@ -27,7 +27,10 @@ TOKENS = [5, 40, 7, 93, 12, 12, 55]
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
-    save_model(folder / "base", "llama")
+    # transformers ignores a GGUF file's rotary scaling.
+    save_model(
+        folder / "base", "llama", rope_parameters={"rope_type": "default", "rope_theta": 500}
+    )
     (folder / "data.txt").write_text("the cat sat on the mat. " * 30)
     recipe = quant_peft.Recipe(rank=2, steps=20, context=32, learning_rate=0.01)
     with pytest.MonkeyPatch.context() as patch:

@@ -133,6 +133,23 @@ def test_attention(tmp_path, chip, tokens, size, dtype):
 
 
 @each_chip
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [
+        (64, F32),
+        pytest.param(128, BF16, marks=pytest.mark.full),
+        pytest.param(128, F32, marks=pytest.mark.full),
+    ],
+)
+def test_attention_gradient(tmp_path, chip, size, dtype):
+    cache = (8, 2048, size)
+    shapes = {"q": (8, 4, 2048, size), "k": cache, "v": cache, "m": (8, 4, 2048, 2048)}
+    inputs = {name: np.empty(0, bool if name == "m" else dtype) for name in shapes}
+    kernels = assemble(tmp_path, write_attention(shapes, inputs, 0.1), chip, "--grad=wrt=q,k,v")
+    assert any("gradient" in name for name in kernels)
+
+
+@each_chip
 def test_other_ops(tmp_path, chip):
     x, ids, key = (
         tensor((4096, 4096), F32),

@@ -143,7 +143,7 @@ def test_the_command_and_its_files(tiny, data, tmp_path, run):
 
 @pytest.mark.full
 def test_a_step_on_a_gpu(tiny, data):
-    window = split_windows(tiny, data)[0][0].pad(CONTEXT)
+    window = dataclasses.asdict(split_windows(tiny, data)[0][0])
     updates = []
     for options in Q4_0, CompileOptions("q4_0", gpu="sm_80"):
         trainer = Trainer(quant_peft.load(compile_training(Checkpoint(tiny), options, RECIPE).path))
@@ -187,11 +187,12 @@ def test_a_killed_process_resumes_and_needs_no_torch(tiny, data, tmp_path):
         import os, sys
         from quant_peft import Recipe, finetune
         from quant_peft.language import CompileOptions
+        options = CompileOptions('q4_0', activations='float')
         def die(record):
             assert not {{"torch", "transformers", "datasets"}} & sys.modules.keys()
             if record.step == 3:
                 os.kill(os.getpid(), 9)
-        finetune(*sys.argv[1:], {RECIPE}, CompileOptions('q4_0'), save_every=2, on_step=die)"""
+        finetune(*sys.argv[1:], {RECIPE}, options, save_every=2, on_step=die)"""
     finetune(tiny, data, tmp_path / "whole", RECIPE, Q4_0, save_every=2)
     done = subprocess.run([sys.executable, "-c", code, tiny, data, tmp_path / "killed"])
     assert done.returncode == -signal.SIGKILL

@@ -82,7 +82,7 @@ def test_each_architecture_keeps_records_apart(tiny, tmp_path, name):
 
 def test_short_records_share_a_step_and_lengths_share_a_compiled_model(tiny, chats, tmp_path):
     finetune(tiny, chats, tmp_path / "usual", RECIPE, FLOAT)
-    compiled = {each.path for each in cache.list_entries(tiny.resolve())}
+    compiled = {*cache.cache_folder().glob("*.qpf")}
     assert compiled
     settings = read_stored_run(tmp_path / "usual").settings
     assert settings["batch"] > 4 and settings["steps"] == -(-36 // settings["batch"])
@@ -96,7 +96,7 @@ def test_short_records_share_a_step_and_lengths_share_a_compiled_model(tiny, cha
         ).history
         for context in (45, 128)
     ]
-    assert {each.path for each in cache.list_entries(tiny.resolve())} == compiled
+    assert {*cache.cache_folder().glob("*.qpf")} == compiled
     assert_close(*([record.loss for record in each[1:]] for each in histories))
 
 

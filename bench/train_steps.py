@@ -46,7 +46,7 @@ def load_peer(folder: Path, recompute: bool = False) -> Any:
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     if recompute:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable()
     config = peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear")
     return peft.get_peft_model(model, config).train()
 

@@ -12,7 +12,7 @@ from quant_peft.errors import Error
 class Source:
     checkpoint: Checkpoint
     config: dict[str, Any]
-    """With transformers' defaults."""
+    """With transformers' defaults. Of a model that also takes images, it may be the text's part."""
     stored: dict[str, str]
     """The stored name of each parameter. Tied ones have the same."""
     layers: list[Layer]
@@ -24,8 +24,7 @@ def describe_source(checkpoint: Checkpoint) -> Source:
     from quant_peft.architectures.weights import bind_weights, list_layers
 
     try:
-        config = read_config(checkpoint.name, checkpoint.config)
-        model = define_model(config)
+        model = define_model(read_config(checkpoint.name, checkpoint.config))
         bound = bind_weights(model, checkpoint.name, checkpoint.list_tensors())
     except (Error, OSError):
         raise
@@ -34,4 +33,4 @@ def describe_source(checkpoint: Checkpoint) -> Source:
         raise Error(f"cannot export {checkpoint.name}, a '{kind}' model: {error}") from error
     stored = {name: at for name, (at, _) in bound.items()}
     layers = [layer for layer in list_layers(model, bound) if not layer.is_lookup]
-    return Source(checkpoint, config.to_dict(), stored, layers)
+    return Source(checkpoint, model.config.to_dict(), stored, layers)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from quant_peft.adapters.adapter import Adapter
 from quant_peft.checkpoints.checkpoint import Checkpoint
@@ -27,6 +27,9 @@ from quant_peft.support.files import check_apart, check_output, drafting
 from quant_peft.tensors.codes import Weight, read_weights
 from quant_peft.training.merge_layout import MergedLayout
 from quant_peft.training.merging import choose_adapter
+
+if TYPE_CHECKING:
+    from quant_peft.foreign.gguf.writer import GgufExport
 
 TABLES = {"gguf": "q8_0", "compressed-tensors": "none"}
 """The formats, each with the default scheme of the vocabulary table."""
@@ -95,18 +98,22 @@ def _fit_budget(options: CompileOptions, format: str, extra_bytes: int) -> Compi
     )
 
 
-def _fall_back(checkpoint: Checkpoint, options: CompileOptions) -> tuple[CompileOptions, Fallbacks]:
+def _fall_back(
+    checkpoint: Checkpoint, options: CompileOptions, runs: Mapping[str, int]
+) -> tuple[CompileOptions, Fallbacks]:
     """Adds rules for the rows that GGUF cannot hold in their schemes.
 
-    Only the compiler knows which rule selects a layer, so it rounds the model once.
+    Only the compiler knows which rule selects a layer, so it rounds the model once. `runs` are the
+    lengths of the pieces in which llama.cpp reorders the rows of some weights.
     """
     if not any(map(may_fall_back, options.list_schemes())):
         return options, {}
     scheme = EIGHT_BITS if options.budget is not None else options.quantize
     trial = CompileOptions(scheme, options.table, options.list_rules()).resolve()
     found = {
-        entry.weight: (entry.scheme, fit_to_rows(entry.scheme, entry.shape[entry.axes[-1]]))
-        for entry in list_codes(find_codes(checkpoint, trial).path)
+        x.weight: (x.scheme, fit_to_rows(x.scheme, runs.get(x.weight, x.shape[x.axes[-1]])))
+        for x in list_codes(find_codes(checkpoint, trial).path)
+        if not x.order
     }
     fallbacks = {name: (wanted, used) for name, (wanted, used) in found.items() if wanted != used}
     rules = write_rules({name: used for name, (_, used) in fallbacks.items()})
@@ -114,13 +121,15 @@ def _fall_back(checkpoint: Checkpoint, options: CompileOptions) -> tuple[Compile
 
 
 def _settle_for_gguf(
-    checkpoint: Checkpoint, options: CompileOptions
+    checkpoint: Checkpoint, options: CompileOptions, runs: Mapping[str, int]
 ) -> tuple[CompileOptions, Fallbacks]:
     if checkpoint.is_quantized:
-        return _fall_back(checkpoint, settle_options(checkpoint, options))
+        return _fall_back(checkpoint, settle_options(checkpoint, options), runs)
     # A budget has to count the layers that it does not choose for at their final size.
     options, fallbacks = _fall_back(
-        checkpoint, spell_out_mix(checkpoint, choose_scheme(checkpoint, options), falls_back=False)
+        checkpoint,
+        spell_out_mix(checkpoint, choose_scheme(checkpoint, options), falls_back=False),
+        runs,
     )
     return settle_options(checkpoint, options, whole_blocks=True), fallbacks
 
@@ -181,7 +190,9 @@ def _export(
     if chosen.budget is not None:
         chosen = _fit_budget(chosen, format, export.count_extra_bytes())
     if format == "gguf":
-        chosen, fallbacks = _settle_for_gguf(checkpoint, chosen)
+        chosen, fallbacks = _settle_for_gguf(
+            checkpoint, chosen, cast("GgufExport", export).list_runs()
+        )
     else:
         chosen = settle_options(checkpoint, choose_scheme(checkpoint, chosen, fine=EIGHT_BITS))
         fallbacks = {}
@@ -239,6 +250,8 @@ def export_model(
     require(format, f"writing {format}")
     path, chosen = Path(output), CompileOptions(**options)
     check_output(path, is_folder=format != "gguf")
+    if adapter_only and (held_out is not None or chosen.quantize or chosen.budget):
+        raise ValueError("an adapter alone is neither quantized nor judged")
     checkpoint = open_checkpoint(model, revision)
     chosen.check()
     named = checkpoint.adapter_folder if adapter is None else adapter
@@ -255,7 +268,8 @@ def export_model(
     if adapter_only:
         return _export_adapter(path, checkpoint, adapter)
     given = None if held_out is None else Path(held_out)
-    judge = functools.partial(Judge, checkpoint, adapter, source, given, threads)
+    run = source.parent if source and source.is_file() else source
+    judge = functools.partial(Judge, checkpoint, adapter, run, given, threads)
     done, losses = export_tuned(
         checkpoint, adapter, chosen, path.resolve().parent, judge, force, export
     )

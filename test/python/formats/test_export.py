@@ -382,8 +382,8 @@ def test_bad_arguments(wide, tmp_path, refuse):
     with pytest.raises(ValueError, match="gguf or compressed-tensors, not 'awq'"):
         quant_peft.export_model(wide, output, "awq")
     save_model(tmp_path, "mistral")
-    edit_json(tmp_path / "config.json", model_type="granite")
-    refuse("is a 'granite' model; GGUF is written for", "export", tmp_path, "-o", output)
+    edit_json(tmp_path / "config.json", model_type="helium")
+    refuse("is a 'helium' model; GGUF is written for", "export", tmp_path, "-o", output)
     edit_json(tmp_path / "config.json", hidden_size="wide")
     refuse("cannot export .*hidden_size", "export", tmp_path, "-o", output)
     assert not output.exists()

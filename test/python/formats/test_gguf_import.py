@@ -214,7 +214,7 @@ INFINITE = np.full((32, 18), 0x7C, np.uint8) * (np.arange(18) == 1), Type.Q4_0
     ("settings", "tensors", "cause"),
     [
         ({"general.architecture": "mamba"}, {}, "the architecture 'mamba'"),
-        ({"llama.expert_count": 8}, {}, "mixture of experts"),
+        ({"llama.expert_count": 8}, {}, "lacks the setting 'llama.expert_used_count'"),
         ({"llama.attention.causal": False}, {}, "bidirectional"),
         ({"llama.block_count": None}, {}, "lacks the setting 'llama.block_count'"),
         ({"llama.block_count": "1"}, {}, "'llama.block_count' in .* has the type str"),

@@ -10,22 +10,12 @@ import quant_peft
 from helpers.environment import ROOT
 from helpers.format_checks import TOKENS, compute_logits, own_cache, run_compiled  # noqa: F401
 from helpers.format_models import GEMMA_3_ROPE, MODELS, TEXT, make_tokenizer, save_model
+from helpers.llama_peer import load_peer, run_peer
 from helpers.reference import assert_close
 from quant_peft.checkpoints.text import load_tokenizer
 from quant_peft.language import open_checkpoint
 
 pytestmark = pytest.mark.full
-
-
-def load_peer(path):
-    import llama_cpp
-
-    return llama_cpp.Llama(str(path), n_ctx=512, n_threads=1, logits_all=True, verbose=False)
-
-
-def run_peer(peer, tokens):
-    peer.eval(list(map(int, tokens)))
-    return np.array(peer.scores[: len(tokens)])
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -41,7 +31,7 @@ def test_it_runs_each_architecture(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "kind", [*sorted({m[1] for m in MODELS.values()}), "smaug-bpe", "metaspace"]
+    "kind", [*sorted({m[1] for m in MODELS.values()}), "smaug-bpe", "metaspace", "qwen35", "gpt-4o"]
 )
 def test_it_finds_the_same_tokens(tmp_path, kind):
     save_model(tmp_path, "llama", kind)

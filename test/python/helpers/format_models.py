@@ -77,6 +77,13 @@ PATTERNS = {
     "qwen2": _LLAMA_3.replace("{1,3}", ""),
     "tekken": "|".join(r"[^\r\n\p{L}\p{N}]?" + _CASES % each for each in [("*", "+"), ("+", "*")])
     + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    "qwen35": r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    "gpt-4o": "|".join(
+        r"[^\r\n\p{L}\p{N}]?" + _CASES % each + "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+        for each in [("*", "+"), ("+", "*")]
+    )
+    + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 }
 # Many of these cross a boundary that only some of the pre-tokenizers draw.
 _MERGES = "h e,_ t,_t he,i n,_ i,_i n,r e,1 2,12 3,4 5,123 45,' t,' M,l C,_ _,! !,m e,_ 6,_ /"

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from quant_peft.adapters.adapter import Adapter
 from quant_peft.errors import Error
-from quant_peft.foreign.gguf.config import describe_config, read_config
-from quant_peft.foreign.gguf.file import Settings
-from quant_peft.foreign.gguf.tensors import HEAD, TABLE, list_links
+from quant_peft.foreign.gguf.config import describe_config
+from quant_peft.foreign.gguf.link import move_columns
+from quant_peft.foreign.gguf.tensors import TABLE, list_links
 from quant_peft.foreign.gguf.writer import as_checked_bytes
 from quant_peft.foreign.source import Source
 
@@ -19,19 +19,22 @@ from quant_peft.foreign.source import Source
 def write_adapter(path: Path, source: Source, adapter: Adapter) -> dict[str, int]:
     """Returns the number of elements of each type."""
     name, tensors = source.checkpoint.name, dict[str, NDArray[Any]]()
-    settings = describe_config(source.config, name)
-    is_tied = any(layer.is_head and layer.tied_to for layer in source.layers)
-    optional = [] if is_tied else [HEAD]
-    config = read_config(Settings(settings, name), optional, source.config["vocab_size"], None)
-    links = {link.name: (key, link) for key, link in list_links(config)}
+    settings, config = describe_config(source)
+    is_tied, links = config["tie_word_embeddings"], dict(list_links(config))
     for module, factors in adapter.layers.items():
-        key, link = links.get(f"{module}.weight", (None, None))
-        if link is None or (link.is_table and (is_tied or key != TABLE)):
-            cause = "is tied to the table" if is_tied else "takes no adapter"
+        own = {key: link for key, link in links.items() if link.name == f"{module}.weight"}
+        if not own or not all(
+            link.is_layer and not (link.is_table and (is_tied or key != TABLE))
+            for key, link in own.items()
+        ):
+            is_table = module == "lm_head" or TABLE in own
+            cause = "is tied to the table" if is_tied and is_table else "takes no adapter"
             raise Error(f"in llama.cpp, '{module}' of {name} {cause}; leave out --adapter-only")
         folded = factors.fold_scale()
-        tensors[f"{key}.lora_a"] = folded.a if key == TABLE else folded.a.T
-        tensors[f"{key}.lora_b"] = folded.b.T[slice(None) if key == TABLE else link.order_rows()]
+        for key, link in own.items():
+            a = folded.a if key == TABLE else folded.a.T
+            tensors[f"{key}.lora_a"] = move_columns(a, link.columns()) if link.columns else a
+            tensors[f"{key}.lora_b"] = folded.b.T[link.rows() if link.rows else slice(None)]
 
     writer = gguf.GGUFWriter(path, settings["general.architecture"])
     try:

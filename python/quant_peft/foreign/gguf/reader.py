@@ -1,74 +1,33 @@
 """From a GGUF file to the model that transformers would have."""
 
+import itertools
 import json
 import math
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Type
-from numpy.typing import NDArray
 
 from quant_peft.errors import Error
 from quant_peft.foreign.converted import Converted
-from quant_peft.foreign.gguf.blocks import SCHEMES, unpack_codes, unpack_scale
-from quant_peft.foreign.gguf.config import read_config
+from quant_peft.foreign.gguf.config import read_config, read_family
 from quant_peft.foreign.gguf.file import GgufTensor, Settings, read_gguf
-from quant_peft.foreign.gguf.rope import FACTORS
+from quant_peft.foreign.gguf.layer_settings import DELTA_EPSILON
+from quant_peft.foreign.gguf.rope import FACTOR_TENSORS, SWITCHING
 from quant_peft.foreign.gguf.sampling import list_other_samplers, read_sampling
-from quant_peft.foreign.gguf.tensors import TABLE, Link, list_links
+from quant_peft.foreign.gguf.tensors import TABLE, list_links
 from quant_peft.foreign.gguf.tokenizer_reader import read_tokenizer
-from quant_peft.foreign.gguf.variants import apply_scales, drop_tied_head, split_attention
+from quant_peft.foreign.gguf.variants import (
+    apply_scales,
+    drop_draft_layers,
+    drop_tied_head,
+    split_layers,
+)
 from quant_peft.foreign.gguf.vocabulary import read_vocabulary
+from quant_peft.foreign.gguf.weight_reader import FLOATS, Part, read_floats, read_weight
 from quant_peft.support.formatting import format_size
-from quant_peft.tensors.codes import Coded, Weight, check_finite, transpose
-from quant_peft.tensors.dtypes import find_dtype
-from quant_peft.tensors.files import Deferred
-
-_FLOATS = Type.F32, Type.F16, Type.BF16, Type.F64
-
-
-def _read_floats(tensor: GgufTensor, place: str) -> NDArray[Any]:
-    if tensor.type in _FLOATS:
-        return tensor.rows.view(find_dtype(tensor.type.name.encode())).reshape(tensor.shape)
-    try:
-        return gguf.dequantize(tensor.rows, tensor.type).reshape(tensor.shape)
-    except NotImplementedError:
-        raise Error(f"{place} has the type {tensor.type.name}, which cannot be read") from None
-
-
-def _read_codes(tensor: GgufTensor, rows: NDArray[np.intp] | slice, place: str) -> Coded:
-    def read_scale(chosen: NDArray[np.intp] | slice = rows) -> NDArray[Any]:
-        scale = unpack_scale(tensor.rows[chosen], tensor.type, tensor.factor)
-        check_finite(scale, f"the scale of {place}")
-        return scale
-
-    first = read_scale(slice(1))
-    scale = Deferred((tensor.shape[0], *first.shape[1:]), first.dtype, read_scale)
-    codes = Deferred(
-        tensor.shape, np.dtype(np.int8), lambda: unpack_codes(tensor.rows[rows], tensor.type)
-    )
-    return Coded(SCHEMES[tensor.type], (1,), codes, scale)
-
-
-def _read_weight(tensor: GgufTensor, link: Link, place: str) -> Weight:
-    order = link.order_rows()
-    rows = order if isinstance(order, slice) else np.argsort(order)
-    holds_factor = tensor.factor == 1 or tensor.type == Type.NVFP4
-    if tensor.type in SCHEMES and len(tensor.shape) == 2 and holds_factor:
-        return _read_codes(tensor, rows, place)
-    if tensor.factor != 1:
-
-        def read() -> NDArray[np.float32]:
-            return _read_floats(tensor, place)[rows].astype(np.float32) * np.float32(tensor.factor)
-
-        return Deferred(tensor.shape, np.dtype(np.float32), read)
-    if link.shift:
-        return _read_floats(tensor, place).astype(np.float32) - link.shift
-    dtype = find_dtype(tensor.type.name.encode() if tensor.type in _FLOATS else b"F32")
-    return Deferred(tensor.shape, dtype, lambda: _read_floats(tensor, place)[rows])
+from quant_peft.tensors.codes import Coded
 
 
 def _explain_dequantizing(tensors: dict[str, GgufTensor]) -> str:
@@ -102,38 +61,59 @@ def _add_text_files(model: Converted, settings: Settings) -> None:
     model.side_files["generation_config.json"] = json.dumps(generation)
 
 
+def _add_weights(
+    model: Converted, config: dict[str, Any], tensors: dict[str, GgufTensor], name: str
+) -> dict[str, GgufTensor]:
+    """Takes them out of `tensors`, and returns those that lose their codes."""
+    dequantized = {}
+    for own, links in itertools.groupby(list_links(config), lambda each: each[1].name):
+        parts = {}
+        for key, link in links:
+            if (tensor := tensors.pop(key, None) if link.is_known else None) is None:
+                if not link.is_optional:
+                    raise Error(f"{name} has no tensor '{key}'")
+                model.weights[own] = np.zeros(link.shape, np.float32)
+                continue
+            parts[key] = Part(tensor, link, f"'{key}' in {name}")
+            # llama.cpp's converter leaves the gate of a shared expert as a matrix of one row.
+            if tensor.shape != link.shape and not tensor.shape == (1, *link.shape) == link.whole:
+                shapes = f"{list(tensor.shape)}, but the settings call for {list(link.shape)}"
+                raise Error(f"{parts[key].place} has the shape {shapes}")
+        if not parts:
+            continue
+        model.weights[own] = weight = read_weight([*parts.values()])
+        coded = {key: part.tensor for key, part in parts.items() if part.tensor.type not in FLOATS}
+        if coded and not isinstance(weight, Coded):
+            dequantized |= coded
+            model.dequantized.append(own)
+    return dequantized
+
+
 def import_gguf(parts: list[Path], name: str) -> Converted:
     settings, tensors = read_gguf(parts)
     settings.name = name
-    prefix = settings.get("general.architecture", str)
-    apply_scales(tensors, name)
-    drop_tied_head(tensors, prefix, name)
-    has_factors = FACTORS in tensors and prefix == "llama"
-    factors = _read_floats(tensors.pop(FACTORS), name) if has_factors else None
+    family = read_family(settings)
+    prefix = family.architecture
+    apply_scales(tensors, family, name)
+    drop_tied_head(tensors, family, name)
+    held = tensors.keys() & FACTOR_TENSORS.get(prefix, [])
+    factors = {key: read_floats(tensors.pop(key), f"'{key}' in {name}") for key in held}
     config = read_config(
         settings, tensors, tensors[TABLE].shape[0] if TABLE in tensors else 0, factors
     )
-    split_attention(tensors, config, name)
+    if family.recurrence == "delta":
+        settings.require(f"{prefix}.attention.layer_norm_rms_epsilon", DELTA_EPSILON)
+    if family.has_draft_layers:
+        blocks = settings.get_size(f"{prefix}.block_count")
+        drop_draft_layers(tensors, range(config["num_hidden_layers"], blocks))
+    split_layers(tensors, config, name)
     roles = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
     model = Converted("gguf", {}, config | roles | {"dtype": "float32"})
     _add_text_files(model, settings)
+    if prefix == "phi3" and factors:
+        model.notices.append(f"{SWITCHING}; here the text decides, as in transformers")
 
-    dequantized = {}
-    for key, link in list_links(config):
-        if (tensor := tensors.pop(key, None) if link.is_known else None) is None:
-            if not link.is_optional:
-                raise Error(f"{name} has no tensor '{key}'")
-            model.weights[link.name] = np.zeros(link.shape, np.float32)
-            continue
-        place = f"'{key}' in {name}"
-        if tensor.shape != link.shape:
-            shapes = f"{list(tensor.shape)}, but the settings call for {list(link.shape)}"
-            raise Error(f"{place} has the shape {shapes}")
-        weight = _read_weight(tensor, link, place)
-        model.weights[link.name] = transpose(weight) if link.is_transposed else weight
-        if tensor.type not in _FLOATS and not isinstance(weight, Coded):
-            dequantized[key] = tensor
-            model.dequantized.append(link.name)
+    dequantized = _add_weights(model, config, tensors, name)
     if tensors:
         kind = config["model_type"]
         raise Error(f"'{next(iter(tensors))}' in {name} has no place in a '{kind}' model")

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,14 @@ from numpy.typing import NDArray
 
 from quant_peft.errors import Error
 from quant_peft.foreign.gguf.blocks import FLOAT4_UNIT, TYPES, pack_blocks
-from quant_peft.foreign.gguf.config import describe_config, list_differences, read_config
-from quant_peft.foreign.gguf.file import Settings
-from quant_peft.foreign.gguf.rope import FACTORS, compute_factors
+from quant_peft.foreign.gguf.config import describe_config, note_differences
+from quant_peft.foreign.gguf.families import BY_KIND
+from quant_peft.foreign.gguf.link import Link, as_matrix
+from quant_peft.foreign.gguf.rope import list_factors
 from quant_peft.foreign.gguf.sampling import describe_sampling
-from quant_peft.foreign.gguf.tensors import ALWAYS_TIED, HEAD, TABLE, Link, list_links
+from quant_peft.foreign.gguf.tensors import HEAD, TABLE, list_links
 from quant_peft.foreign.gguf.tokenizer_writer import describe_tokenizer
+from quant_peft.foreign.gguf.variants import takes_scale
 from quant_peft.foreign.losses import Losses
 from quant_peft.foreign.source import Source
 from quant_peft.foreign.steps import (
@@ -37,12 +39,10 @@ from quant_peft.tensors.codes import (
     check_finite,
     read_values,
     read_weights,
-    transpose,
 )
 from quant_peft.tensors.dtypes import spell_type
 from quant_peft.tensors.files import read_tensor
 
-_BIASES = {"q_proj.bias": "blk.0.attn_q.bias", "up_proj.bias": "blk.0.ffn_up.bias"}
 _ROWS_AT_ONCE, _BYTES_PER_ENTRY = 1024, 96
 BLOCK = 32
 """Of the types that take the codes of other schemes."""
@@ -113,8 +113,8 @@ def _plan_blocks(weight: Coded, link: Link, losses: Losses) -> _Tensor:
         losses.add(explain_rounding(weight, f"the f16 of {kind.name}"), link.name)
 
     def read() -> NDArray[Any]:
-        codes = read_tensor(weight.codes)
-        return pack_blocks(codes + shift if shift else codes, parameters, kind)[link.order_rows()]
+        codes = link.pick(read_tensor(weight.codes))
+        return pack_blocks(codes + shift if shift else codes, link.pick(parameters), kind)
 
     return _Tensor(kind, link.shape, read)
 
@@ -141,10 +141,11 @@ def _share_floats(weight: Coded, kind: Type, factor: float) -> tuple[NDArray[Any
     return scale, np.array_equal(scale[..., 0], wanted)
 
 
-def _plan_own_type(weight: Coded, kind: Type, link: Link, losses: Losses) -> _Tensor:
+def _plan_own_type(
+    weight: Coded, kind: Type, link: Link, losses: Losses, has_factor: bool
+) -> _Tensor:
     factor, has_floats = 1.0, kind not in (Type.MXFP4, Type.NVFP4)
-    # Only a layer can have a factor.
-    if kind == Type.NVFP4 and not link.is_table:
+    if kind == Type.NVFP4 and has_factor:
         factor = float(np.abs(read_tensor(weight.scale)[..., 1]).max()) / FLOAT4_UNIT or 1
     if not has_floats and not _share_floats(weight, kind, factor)[1]:
         losses.add(
@@ -153,38 +154,52 @@ def _plan_own_type(weight: Coded, kind: Type, link: Link, losses: Losses) -> _Te
 
     def read() -> NDArray[Any]:
         scale = read_tensor(weight.scale) if has_floats else _share_floats(weight, kind, factor)[0]
-        return pack_blocks(read_tensor(weight.codes), scale, kind)[link.order_rows()]
+        return pack_blocks(link.pick(read_tensor(weight.codes)), link.pick(scale), kind)
 
     return _Tensor(kind, link.shape, read, factor)
 
 
-def _plan_tensor(
-    weight: Weight, link: Link, losses: Losses, has_early_bias: bool = False
-) -> _Tensor:
-    """`has_early_bias` says that llama.cpp adds the layer's bias before it applies a factor."""
-    if not isinstance(weight, Coded):
-        # llama.cpp adds and multiplies elementwise in f32 only.
-        is_narrow = len(link.shape) == 2 and weight.dtype.itemsize == 2
-        dtype = weight.dtype if is_narrow else np.dtype(np.float32)
-        if weight.dtype.itemsize > 4:
-            losses.add("f64 is rounded to f32", link.name)
-    elif has_early_bias and _find_own_type(weight) == Type.NVFP4:
-        dtype = np.dtype(np.float16)
-        reason = "llama.cpp would scale the bias by NVFP4's factor"
-        losses.add(f"{reason}, so the values are written as F16", link.name)
-    elif (kind := _find_own_type(weight)) is not None:
-        return _plan_own_type(weight, kind, link, losses)
-    elif obstacle := _find_block_obstacle(weight):
-        dtype = np.dtype(np.float16)
-        losses.add(f"{obstacle}, so the values are written as F16", link.name)
-    else:
-        return _plan_blocks(weight, link, losses)
-
+def _plan_floats(weight: Weight, link: Link, dtype: np.dtype[Any]) -> _Tensor:
     def read() -> NDArray[Any]:
-        values = _narrow(read_values(weight), dtype.type, f"'{link.name}'")[link.order_rows()]
+        values = _narrow(read_values(weight), dtype.type, f"'{link.name}'")
+        values = link.pick(values.reshape(-1, *link.row_shape))
+        if link.is_logarithm:
+            with np.errstate(over="ignore"):
+                return _narrow(-np.exp(values), dtype.type, f"-exp of '{link.name}'")
         return values + link.shift if link.shift else values
 
     return _Tensor(Type[spell_type(dtype).upper()], link.shape, read)
+
+
+def _plan_tensor(
+    weight: Weight,
+    link: Link,
+    losses: Losses,
+    has_factor: bool = False,
+    has_early_bias: bool = False,
+) -> _Tensor:
+    """`has_early_bias` says that llama.cpp adds the layer's bias before it applies its factor."""
+    if not isinstance(weight, Coded) and weight.dtype.itemsize > 4:
+        losses.add("f64 is rounded to f32", link.name)
+    if not link.is_layer:  # llama.cpp adds and multiplies elementwise in f32 only.
+        return _plan_floats(weight, link, np.dtype(np.float32))
+    weight = as_matrix(weight, link)
+    if not isinstance(weight, Coded):
+        is_narrow = weight.dtype.itemsize == 2
+        return _plan_floats(weight, link, weight.dtype if is_narrow else np.dtype(np.float32))
+    if link.columns and weight.order is not None and np.array_equal(weight.order, link.columns()):
+        weight, link = replace(weight, order=None), replace(link, columns=None)
+    kind, obstacle = _find_own_type(weight), None
+    if link.columns and link.run % (block := gguf.GGML_QUANT_SIZES[kind or Type.Q4_0][0]):
+        obstacle = f"llama.cpp reorders heads of {link.run}, which are no whole blocks of {block}"
+    elif has_factor and has_early_bias and kind == Type.NVFP4:
+        obstacle = "llama.cpp would scale the bias by NVFP4's factor"
+    elif kind is not None:
+        return _plan_own_type(weight, kind, link, losses, has_factor)
+    if not (obstacle := obstacle or _find_block_obstacle(weight)):
+        return _plan_blocks(weight, link, losses)
+    losses.add(f"{obstacle}, so the values are written as F16", link.name)
+    return _plan_floats(weight, link, np.dtype(np.float16))
 
 
 def _is_copy(head: Weight, table: Weight) -> bool:
@@ -220,25 +235,20 @@ class GgufExport:
         """Refuses what no choice of codes can mend."""
         config, name = source.config, source.checkpoint.name
         self._source, self._losses = source, losses
-        self._settings = describe_config(config, name)
-        self._tensors: dict[str, _Tensor] = {}
+        self._settings, written = describe_config(source)
+        self._family = BY_KIND[written["model_type"]]
         self._architecture = self._settings["general.architecture"]
-
-        optional = [
-            key for end, key in _BIASES.items() if any(x.endswith(end) for x in source.stored)
-        ]
-        if not any(layer.is_head and layer.tied_to for layer in source.layers):
-            optional.append(HEAD)
-        written = read_config(Settings(self._settings, name), optional, config["vocab_size"], None)
-        rope = config.get("rope_parameters") or {}
-        if rope.get("rope_type") == "llama3" and self._architecture == "llama":
-            factors = compute_factors(rope, written["head_dim"])
-            self._tensors[FACTORS] = _Tensor(Type.F32, factors.shape, lambda: factors)
-            written["rope_parameters"] = rope
-        for difference in list_differences(config, written):
-            losses.add(difference)
+        self._tensors = {
+            key: _Tensor(Type.F32, factors.shape, factors.copy)
+            for key, factors in list_factors(config).items()
+        }
+        note_differences(config, written, losses)
 
         links = dict(list_links(written))
+        for key, link in list(links.items()):
+            if link.is_optional and link.name not in source.stored:  # llama.cpp needs some of them.
+                zeros = np.zeros(links.pop(key).shape, np.float32)
+                self._tensors[key] = _Tensor(Type.F32, zeros.shape, zeros.copy)
         self._links = {key: link for key, link in links.items() if link.is_known}
         self._check_tensors(links)
         self._settings |= describe_tokenizer(source.checkpoint, config["vocab_size"], losses)
@@ -248,6 +258,12 @@ class GgufExport:
     def _check_tensors(self, links: Mapping[str, Link]) -> None:
         stored, name = self._source.stored, self._source.checkpoint.name
         weights = read_weights(self._source.checkpoint.weight_files)
+        for link in links.values():
+            if link.name not in stored:
+                raise Error(f"{name} has no '{link.name}', which llama.cpp's model needs")
+            if (shape := weights[stored[link.name]].shape) != link.own_shape:
+                shapes = f"{list(shape)}, and llama.cpp needs {list(link.own_shape)}"
+                raise Error(f"'{stored[link.name]}' in {name} has the shape {shapes}")
         # A bias of zeros needs no place.
         kept = {
             stored[link.name]
@@ -256,7 +272,7 @@ class GgufExport:
         }
         if others := sorted(set(stored.values()) - kept):
             raise Error(f"'{others[0]}' in {name} has no place in llama.cpp's model")
-        is_tied = self._architecture in ALWAYS_TIED
+        is_tied = self._family.head == "tied"
         if is_tied and HEAD in links and not _is_copy(*self._find_head_and_table(weights)):
             cause = f"llama.cpp ties that of a '{self._architecture}'"
             raise Error(f"the head of {name} differs from its table, and {cause}")
@@ -268,7 +284,7 @@ class GgufExport:
         """A head that is stored apart is written only if it differs from the table."""
         head, table = self._find_head_and_table(weights)
         if not _is_copy(head, table):
-            if self._architecture not in ALWAYS_TIED:
+            if self._family.head != "tied":
                 return
             cause = "llama.cpp takes the table for the head, whose copy is quantized otherwise"
             # A method such as gptq chooses other codes for a layer than for a lookup.
@@ -284,30 +300,34 @@ class GgufExport:
             for x in (each if isinstance(each, list) else [each])
         )
         settings = sum(8 + len(x.encode()) if isinstance(x, str) else 4 for x in values)
-        vectors = sum(2 * link.shape[0] for link in self._links.values() if len(link.shape) == 1)
+        vectors = sum(2 * math.prod(x.shape) for x in self._links.values() if not x.is_layer)
         return settings + vectors + _BYTES_PER_ENTRY * (len(self._settings) + len(self._links))
+
+    def list_runs(self) -> dict[str, int]:
+        """For each weight whose columns llama.cpp has in another order, how many stay together."""
+        return {self._source.stored[x.name]: x.run for x in self._links.values() if x.columns}
 
     def plan(self, weights: Mapping[str, Weight]) -> dict[str, int]:
         """Notes the losses, and returns the number of elements of each type."""
-        if HEAD in self._links:
+        if HEAD in self._links and self._family.head != "required":
             self._tie_head(weights)
         for key, link in self._links.items():
             weight = weights[self._source.stored[link.name]]
-            weight = transpose(weight) if link.is_transposed else weight
-            has_early_bias = ".ffn_" in key and f"{key.removesuffix('weight')}bias" in self._links
-            self._tensors[key] = tensor = _plan_tensor(weight, link, self._losses, has_early_bias)
+            layer = key.removesuffix(".weight")
+            has_early_bias = ".ffn_" in key and f"{layer}.bias" in self._links
+            self._tensors[key] = tensor = _plan_tensor(
+                weight, link, self._losses, takes_scale(layer, self._family), has_early_bias
+            )
             if tensor.factor != 1:
                 factor = np.array([tensor.factor], np.float32)
-                self._tensors[f"{key.removesuffix('weight')}scale"] = _Tensor(
-                    Type.F32, (1,), factor.copy
-                )
+                self._tensors[f"{layer}.scale"] = _Tensor(Type.F32, (1,), factor.copy)
         counts: Counter[str] = Counter()
         for tensor in self._tensors.values():
             counts[tensor.type.name] += math.prod(tensor.shape)
         return dict(counts.most_common())
 
     def _start(self, writer: gguf.GGUFWriter) -> None:
-        usual = self._tensors["blk.0.ffn_up.weight"].type.name
+        usual = next(x.type.name for key, x in self._tensors.items() if ".ffn_up" in key)
         writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES.get(usual, f"MOSTLY_{usual}")])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in self._settings.items():

@@ -2,15 +2,18 @@
 
 import functools
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from quant_peft.checkpoints.rearranging import find_rearrangement
 from quant_peft.checkpoints.resolution import Resolution, resolve
 from quant_peft.checkpoints.resolving import list_side_files
 from quant_peft.errors import Error
 from quant_peft.query.files import list_codes, read_header
 from quant_peft.support.files import read_json, read_text
+from quant_peft.tensors.rearrangement import Rearrangement, View
 
 DEQUANTIZED_KEY = "dequantized"
 """The metadata of a file whose floats were quantized once."""
@@ -33,6 +36,31 @@ class StoredTensor:
     shape: tuple[int, ...]
     scheme: str | None = None
     """If it is stored as codes."""
+    view: View | None = None
+    """If it is a piece or a transpose of a tensor in the files."""
+
+
+def _list_tensors(files: Sequence[Path]) -> dict[str, StoredTensor]:
+    headers = list(map(read_header, files))
+    tensors = {
+        name: StoredTensor(entry["dtype"], tuple(entry["shape"]))
+        for header in headers
+        for name, entry in sorted(header.tensors.items())
+    }
+    entries = [entry for path in files for entry in list_codes(path)]
+    hidden = {name for each in entries for name in (each.codes, each.scale, each.order)}
+    for entry in entries:
+        if not entry.view:
+            tensors.setdefault(entry.weight, StoredTensor("F32", tuple(entry.shape), entry.scheme))
+    made = {}
+    for plan in (Rearrangement.from_metadata(header.metadata) for header in headers):
+        plan.check_sources(tensors)
+        hidden |= plan.list_sources()
+        for name, join in plan.joins.items():
+            made[name] = replace(tensors[join.parts[0]], shape=tuple(join.shape))
+        for name, view in plan.views.items():
+            made[name] = replace(tensors[view.source], shape=tuple(view.shape), view=view)
+    return {name: tensor for name, tensor in tensors.items() if name not in hidden} | made
 
 
 def check_depth(layers: object, name: str) -> None:
@@ -54,7 +82,9 @@ class Checkpoint:
             raise Error(f"{self.name} has no config.json")
         check_depth(self._find_setting("num_hidden_layers", "n_layer"), self.name)
         self._resolution = resolve(self.folder, self.name)
-        self.weight_files = [self.folder / file for file in self._resolution.weight_files]
+        self.stored_files = [self.folder / file for file in self._resolution.weight_files]
+        """The weights files in the folder."""
+        self.has_conversions = self._resolution.has_conversions
         for file in self._resolution.weight_files:
             if not (self.folder / file).is_file():
                 raise Error(
@@ -66,6 +96,16 @@ class Checkpoint:
         """Of the adapter that is part of the model, as it is for transformers."""
         if (self.folder / ADAPTER_CONFIG).is_file():
             self.adapter_folder = self.folder
+
+    @functools.cached_property
+    def weight_files(self) -> list[Path]:
+        """With a last file that says how to join and split the tensors, if transformers would."""
+        if not self.has_conversions or self.quantization_config:
+            return self.stored_files
+        types = {name: (x.dtype, x.shape) for name, x in _list_tensors(self.stored_files).items()}
+        # While the entry is held, it is not evicted.
+        self._entry = find_rearrangement(self.name, self.config, types)
+        return [*self.stored_files, self._entry.path] if self._entry else self.stored_files
 
     def attach_adapter(self, folder: Path) -> None:
         """A tokenizer that was saved with the adapter is the one that it was trained with."""
@@ -94,7 +134,7 @@ class Checkpoint:
 
     def list_files(self) -> list[Path]:
         """All that the model is read from."""
-        files = [*self.weight_files, *list_side_files(self.folder)]
+        files = [*self.stored_files, *list_side_files(self.folder)]
         if self.adapter_folder:
             files += [*list_side_files(self.adapter_folder), *self.adapter_folder.glob("adapter_*")]
         origin = self.read_json(ORIGIN_FILE).get("sources", [])
@@ -122,7 +162,9 @@ class Checkpoint:
             raise Error(f"the quantization_config of {self.name} is not a JSON object")
         for file, method in QUANTIZATION_FILES.items():
             apart = self.read_json(file) if config.get("quant_method", method) == method else {}
-            if apart and any(name.endswith(".qweight") for name in self.list_tensors()):
+            if apart and any(
+                name.endswith(".qweight") for name in _list_tensors(self.stored_files)
+            ):
                 return {"quant_method": method} | apart | config
         return config
 
@@ -138,18 +180,7 @@ class Checkpoint:
 
     def list_tensors(self) -> dict[str, StoredTensor]:
         """Reads no weight's values. Codes count as the floats that they stand for."""
-        tensors = {
-            name: StoredTensor(entry["dtype"], tuple(entry["shape"]))
-            for path in self.weight_files
-            for name, entry in sorted(read_header(path).tensors.items())
-        }
-        entries = [entry for path in self.weight_files for entry in list_codes(path)]
-        parts = {name for each in entries for name in (each.codes, each.scale, each.order)}
-        for entry in entries:
-            if not entry.view:
-                coded = StoredTensor("F32", tuple(entry.shape), entry.scheme)
-                tensors.setdefault(entry.weight, coded)
-        return {name: tensor for name, tensor in tensors.items() if name not in parts}
+        return _list_tensors(self.weight_files)
 
     def _find_setting(self, *keys: str) -> Any:
         """A model that also takes images keeps its language settings apart."""
@@ -161,7 +192,21 @@ class Checkpoint:
     def max_context(self) -> int | None:
         """The most positions that the model has, if its config says so."""
         limit = self._find_setting("max_position_embeddings", "n_positions")
-        return limit if isinstance(limit, int) and limit > 0 else None
+        if not isinstance(limit, int) or limit < 1:
+            return None
+        # Dynamic scaling starts where the usual positions end.
+        scaling = self._find_setting("rope_scaling", "rope_parameters")
+        if isinstance(scaling, dict) and "dynamic" in (
+            scaling.get("rope_type"),
+            scaling.get("type"),
+        ):
+            factor = scaling.get("factor")
+            limit = (
+                int(limit * factor)
+                if isinstance(factor, int | float) and 1 < factor < 1e3
+                else limit
+            )
+        return limit
 
     @property
     def end_tokens(self) -> list[int]:

@@ -19,6 +19,8 @@ _SUFFIX = ".resolved"
 @dataclass(frozen=True)
 class Resolution:
     weight_files: list[str] = field(default_factory=list)
+    has_conversions: bool = False
+    """Whether transformers stacks, splits or otherwise changes tensors of such a model."""
     generation: dict[str, Any] = field(default_factory=dict)
     """The settings of its GenerationConfig that are set."""
     tokenizer: str | None = None

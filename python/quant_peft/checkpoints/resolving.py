@@ -129,6 +129,24 @@ def _find_weights(folder: Path, name: str, commit: str | None) -> list[str]:
     return [file.partition(f"{root}/")[2] for file in map(str, files or ())]
 
 
+def _has_conversions(folder: Path) -> bool:
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+    from transformers.core_model_loading import WeightConverter
+
+    from quant_peft.checkpoints.classes import load_config
+
+    try:
+        config = load_config(read_json(folder / "config.json"))
+        kinds = config.model_type, config.get_text_config(decoder=True).model_type
+    except Exception:  # Compiling says what is wrong.
+        return False
+    return any(
+        isinstance(rule, WeightConverter)
+        for kind in (*kinds, *map(str, config.architectures or ()))
+        for rule in get_checkpoint_conversion_mapping(kind) or ()
+    )
+
+
 def resolve(folder: str, name: str, commit: str | None, is_adapter: bool) -> dict[str, Any]:
     """The fields of a `Resolution`. An adapter's folder has only a tokenizer to ask about."""
     path = Path(folder)
@@ -136,6 +154,7 @@ def resolve(folder: str, name: str, commit: str | None, is_adapter: bool) -> dic
     if not is_adapter:
         answer["generation"] = _describe_generation(path)
         answer["weight_files"] = _find_weights(path, name, commit)
+        answer["has_conversions"] = _has_conversions(path)
     return answer
 
 

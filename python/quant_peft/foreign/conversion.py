@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from quant_peft.checkpoints.checkpoint import DEQUANTIZED_KEY, ORIGIN_FILE, Checkpoint
+from quant_peft.checkpoints.rearranging import ask_for_rearrangement
 from quant_peft.errors import Error
 from quant_peft.foreign.awq import import_awq
 from quant_peft.foreign.bitsandbytes import import_bitsandbytes
@@ -17,10 +18,11 @@ from quant_peft.foreign.compressed_reader import import_compressed
 from quant_peft.foreign.converted import Converted
 from quant_peft.foreign.fp8 import import_fp8
 from quant_peft.foreign.gptq import import_gptq
+from quant_peft.foreign.mxfp4 import import_mxfp4
 from quant_peft.support import cache
 from quant_peft.support.extras import require
 from quant_peft.support.files import parse_json, stamp_file, write_text, write_texts
-from quant_peft.tensors.codes import write_weights
+from quant_peft.tensors.codes import rearrange, write_weights
 
 _IMPORTERS = {
     "gptq": import_gptq,
@@ -29,6 +31,7 @@ _IMPORTERS = {
     "bitsandbytes": import_bitsandbytes,
     "fp8": import_fp8,
     "fbgemm_fp8": import_fp8,
+    "mxfp4": import_mxfp4,
 }
 
 
@@ -50,7 +53,12 @@ def read_gguf_model(path: Path, name: str) -> Converted:
 def read_quantized_folder(checkpoint: Checkpoint) -> Converted:
     config = checkpoint.quantization_config
     if (method := str(config.get("quant_method")).lower()) in _IMPORTERS:
-        return _IMPORTERS[method](checkpoint, config)
+        model = _IMPORTERS[method](checkpoint, config)
+        if checkpoint.has_conversions:
+            shapes = {name: weight.shape for name, weight in model.weights.items()}
+            plan = ask_for_rearrangement(checkpoint.name, model.config, shapes)
+            model.weights = rearrange(model.weights, plan)
+        return model
     floats = "F64", "F32", "F16", "BF16"
     others = [name for name, each in checkpoint.list_tensors().items() if each.dtype not in floats]
     subject = f"'{others[0]}' in {checkpoint.name}" if others else checkpoint.name

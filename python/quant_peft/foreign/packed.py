@@ -120,24 +120,35 @@ def _is_conv1d(config: Mapping[str, Any], module: str) -> bool:
     return config.get("model_type") in ("gpt2", "gpt-sw3") and module.endswith(names)
 
 
+def finish_import(
+    checkpoint: Checkpoint,
+    format: str,
+    pattern: str,
+    coded: Mapping[str, Weight],
+    others: Mapping[str, Weight],
+) -> Converted:
+    """`pattern` describes the names of the tensors that `coded` was read from."""
+    if not coded:
+        raise Error(
+            f"{checkpoint.name} is quantized already by its config ({format}), "
+            f"but has no tensor called '{pattern}'"
+        )
+    if twice := coded.keys() & others.keys():
+        raise Error(f"{checkpoint.name} holds '{min(twice)}' both packed and not")
+    config = {k: v for k, v in checkpoint.config.items() if k != "quantization_config"}
+    return Converted(format, {**coded, **others}, config, checkpoint.read_side_files())
+
+
 def import_modules(
     checkpoint: Checkpoint, format: str, packed: str, read: Callable[[Module], Coded]
 ) -> Converted:
     """`read` gets each layer that has a tensor called `packed`."""
     tensors = map_tensors(checkpoint.weight_files)
     names = [name.removesuffix(f".{packed}") for name in tensors if name.endswith(f".{packed}")]
-    if not names:
-        raise Error(
-            f"{checkpoint.name} is quantized already by its config ({format}), "
-            f"but has no tensor called '*.{packed}'"
-        )
     weights: dict[str, Weight] = {}
     for name in names:
         weight = read(Module(name, tensors, checkpoint.name))
         weights[f"{name}.weight"] = (
             transpose(weight) if _is_conv1d(checkpoint.config, name) else weight
         )
-    if twice := weights.keys() & tensors.keys():
-        raise Error(f"{checkpoint.name} holds '{min(twice)}' both packed and not")
-    config = {k: v for k, v in checkpoint.config.items() if k != "quantization_config"}
-    return Converted(format, weights | tensors, config, checkpoint.read_side_files())
+    return finish_import(checkpoint, format, f"*.{packed}", weights, tensors)

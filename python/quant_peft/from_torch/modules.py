@@ -25,8 +25,20 @@ from quant_peft.from_torch.values import Value, constant
 from quant_peft.from_torch.varying import narrow_axes
 from quant_peft.signatures.axes import DynamicAxis, read_axes
 from quant_peft.tensors import saving
+from quant_peft.tensors.rearrangement import View
 
 Stored = Mapping[str, tuple[str, torch.dtype]]
+
+
+class ViewName(str):
+    """As a stored name, it makes a weight a view of the argument `view.source`."""
+
+    view: View | None
+
+    def __new__(cls, name: str, view: View | None = None) -> "ViewName":
+        self = super().__new__(cls, name)
+        self.view = view
+        return self
 
 
 @dataclass(frozen=True)
@@ -93,6 +105,13 @@ def _declare(
     return Value(function, value, tuple(shape), dtype)
 
 
+def _take_view(value: Value, view: View) -> Value:
+    value = value.transpose(view.permutation)
+    for axis, part in enumerate(view.box):
+        value = value.slice(axis, part.start, part.stop)
+    return value
+
+
 def _declare_weights(
     function: Function,
     weights: Mapping[str, torch.Tensor],
@@ -107,12 +126,15 @@ def _declare_weights(
     values = {}
     for name, tensor in weights.items():
         key, dtype = places.get(name, (name, tensor.dtype))
+        view = key.view if isinstance(key, ViewName) else None
+        key, shape = (view.source, view.source_shape) if view else (key, tensor.shape)
         if key not in arguments:
-            arguments[key] = _declare(function, key, tensor.shape, dtype, is_weight=True)
+            arguments[key] = _declare(function, key, shape, dtype, is_weight=True)
         if any(aliases.get(table, table) == name for table in tables):
             function.tables.add(arguments[key].name)
         function.location = name
-        values[name] = arguments[key].to(tensor.dtype)
+        value = arguments[key].to(tensor.dtype)
+        values[name] = _take_view(value, view) if view else value
     return values | {alias: values[name] for alias, name in aliases.items()}, list(arguments)
 
 

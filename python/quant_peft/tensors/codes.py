@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,13 @@ from quant_peft.query.schemes import Scheme, compute_values, parse_scheme
 from quant_peft.tensors.dtypes import find_dtype, spell_type
 from quant_peft.tensors.files import (
     Deferred,
-    map_tensors,
+    join_tensors,
+    map_file,
+    read_rearrangement,
     read_tensor,
     write_tensors,
 )
+from quant_peft.tensors.rearrangement import Join, Rearrangement, View
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,69 @@ def transpose(weight: Weight) -> Weight:
     axes = tuple(sorted(1 - axis for axis in weight.axes))
     codes, scale = _swap_axes(weight.codes), _swap_axes(weight.scale)
     return dataclasses.replace(weight, axes=axes, codes=codes, scale=scale)
+
+
+def _cut(
+    tensor: NDArray[Any] | Deferred, order: Sequence[int], box: tuple[slice, ...]
+) -> NDArray[Any] | Deferred:
+    """Any further axes stay as they are."""
+    order = [*order, *range(len(order), len(tensor.shape))]
+    if not isinstance(tensor, Deferred):
+        return tensor.transpose(order)[box]
+    shape = np.broadcast_to(False, tensor.shape).transpose(order)[box].shape
+    return Deferred(shape, tensor.dtype, lambda: tensor.read().transpose(order)[box])
+
+
+def _view(weight: Weight, view: View) -> Weight:
+    order = view.permutation
+    if not isinstance(weight, Coded):
+        return _cut(weight, order, view.box)
+    axes = tuple(sorted(map(order.index, weight.axes)))
+    is_whole = [size == weight.shape[axis] for size, axis in zip(view.shape, order, strict=True)]
+    if not all(is_whole[axis] for axis in axes):
+        raise Error(f"'{view.source}' cannot be split along the axis on which it is quantized")
+    box = tuple(
+        slice(None) if weight.scale.shape[axis] == 1 else part
+        for axis, part in zip(order, view.box, strict=True)
+    )
+    codes, scale = _cut(weight.codes, order, view.box), _cut(weight.scale, order, box)
+    return dataclasses.replace(weight, axes=axes, codes=codes, scale=scale)
+
+
+def _join(weights: Mapping[str, Weight], join: Join) -> Weight:
+    """Codes are joined as rows, each with its own scales."""
+    first, coded, floats = weights[join.parts[0]], list[Coded](), []
+    for name in join.parts:
+        part, pair = weights[name], f"'{join.parts[0]}' and '{name}' cannot be stacked"
+        kinds = [*count_elements([first, part])]
+        if len(kinds) > 1:
+            raise Error(f"{pair}, because one is {kinds[0]} and the other {kinds[1]}")
+        if not isinstance(part, Coded):
+            floats.append(part)
+            continue
+        coded.append(part)
+        if part.axes != (1,) or len(part.shape) != 2 or part.scale.shape[0] != part.shape[0]:
+            raise Error(f"'{name}' cannot be stacked, because it is not quantized row by row")
+        if not np.array_equal(np.asarray(part.order), np.asarray(coded[0].order)):
+            raise Error(f"{pair}, because they group their inputs in different orders (g_idx)")
+    if floats:
+        return join_tensors(floats, join.shape)
+    shape = *join.shape[:-1], *coded[0].scale.shape[1:]
+    return dataclasses.replace(
+        coded[0],
+        axes=(len(join.shape) - 1,),
+        codes=join_tensors([part.codes for part in coded], join.shape),
+        scale=join_tensors([part.scale for part in coded], shape),
+    )
+
+
+def rearrange(weights: Mapping[str, Weight], plan: Rearrangement) -> dict[str, Weight]:
+    """Nothing is read. A joined weight that is there already, as codes, stays."""
+    plan.check_sources(weights)
+    sources = plan.list_sources()
+    joined = {name: _join(weights, join) for name, join in plan.joins.items()}
+    views = {name: _view(weights[view.source], view) for name, view in plan.views.items()}
+    return joined | {name: x for name, x in weights.items() if name not in sources} | views
 
 
 def read_values(weight: Weight) -> NDArray[Any]:
@@ -160,7 +226,7 @@ def write_weights(path: Path, weights: Mapping[str, Weight], metadata: Mapping[s
 
 def map_unpacked(path: Path) -> dict[str, NDArray[Any] | Deferred]:
     """The tensors of a file, with codes and scales in the form that layers take."""
-    stored = map_tensors([path])
+    stored = map_file(path)
     tensors: dict[str, NDArray[Any] | Deferred] = {**stored}
     for entry in list_codes(path):
         storage = Storage(entry.weight, entry.scheme, entry.axes, entry.shape, entry.is_packed)
@@ -169,8 +235,11 @@ def map_unpacked(path: Path) -> dict[str, NDArray[Any] | Deferred]:
     return tensors
 
 
-def read_weights(paths: Iterable[Path]) -> dict[str, Weight]:
-    """Codes take the place of floats, and later files that of earlier ones."""
+def read_weights(paths: Sequence[Path]) -> dict[str, Weight]:
+    """Codes take the place of floats, and later files that of earlier ones.
+
+    The weights are joined and split as the files' metadata says.
+    """
     weights: dict[str, Weight] = {}
     for path in paths:
         tensors, coded = map_unpacked(path), dict[str, Coded]()
@@ -183,4 +252,4 @@ def read_weights(paths: Iterable[Path]) -> dict[str, Weight]:
             order = read_tensor(tensors.pop(entry.order)) if entry.order else None
             coded[entry.weight] = Coded(entry.scheme, tuple(entry.axes), codes, scale, order)
         weights |= tensors | coded
-    return weights
+    return rearrange(weights, read_rearrangement(paths))

@@ -1,6 +1,7 @@
 """Safetensors files that need not fit in memory."""
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -12,6 +13,7 @@ from quant_peft.errors import Error
 from quant_peft.query.files import Layout, lay_out, read_header
 from quant_peft.support.files import replacing
 from quant_peft.tensors.dtypes import find_dtype, name_dtype
+from quant_peft.tensors.rearrangement import Rearrangement
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,34 @@ class Deferred:
     dtype: np.dtype[Any]
     read: Callable[[], NDArray[Any]]
 
+    def astype(self, dtype: Any, copy: bool = True) -> NDArray[Any]:
+        return self.read().astype(dtype, copy=copy)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.read(), dtype)
+
 
 Tensors = Mapping[str, NDArray[Any] | Deferred]
 
 
 def read_tensor(tensor: NDArray[Any] | Deferred) -> NDArray[Any]:
     return tensor.read() if isinstance(tensor, Deferred) else tensor
+
+
+def join_tensors(parts: Sequence[NDArray[Any] | Deferred], shape: Sequence[int]) -> Deferred:
+    """The elements of the parts, end to end."""
+
+    def read() -> NDArray[Any]:
+        whole, start = np.empty(shape, parts[0].dtype), 0
+        for part in map(read_tensor, parts):
+            whole.reshape(-1)[start : start + part.size].reshape(part.shape)[...] = part
+            start += part.size
+        return whole
+
+    found = sum(math.prod(part.shape) for part in parts)
+    if found != math.prod(shape) or len({part.dtype for part in parts}) != 1:
+        raise Error(f"{len(parts)} tensors do not make up one of the shape {list(shape)}")
+    return Deferred(tuple(shape), parts[0].dtype, read)
 
 
 def _lay_out(tensors: Tensors, metadata: Mapping[str, str]) -> Layout:
@@ -60,19 +84,31 @@ def write_hollow(path: Path, shapes: Mapping[str, tuple[int, ...]], dtype: Any) 
         file.truncate(len(layout.start) + layout.data_bytes)
 
 
-def map_tensors(paths: Iterable[Path]) -> dict[str, NDArray[Any]]:
-    """Read-only arrays, whose data stays in the files."""
-    tensors = {}
-    for path in paths:
-        header = read_header(path)
-        content = np.asarray(np.memmap(path, mode="r"))
-        for name, entry in header.tensors.items():
-            try:
-                dtype = find_dtype(entry["dtype"].encode())
-            except KeyError:
-                raise Error(f"'{name}' in {path} has the unknown type {entry['dtype']}") from None
-            data = content[entry["begin"] : entry["end"]]
-            tensors[name] = data.view(dtype).reshape(entry["shape"])
+def map_file(path: Path) -> dict[str, NDArray[Any]]:
+    """Read-only arrays, whose data stays in the file."""
+    tensors, header = {}, read_header(path)
+    content = np.asarray(np.memmap(path, mode="r"))
+    for name, entry in header.tensors.items():
+        try:
+            dtype = find_dtype(entry["dtype"].encode())
+        except KeyError:
+            raise Error(f"'{name}' in {path} has the unknown type {entry['dtype']}") from None
+        data = content[entry["begin"] : entry["end"]]
+        tensors[name] = data.view(dtype).reshape(entry["shape"])
+    return tensors
+
+
+def read_rearrangement(paths: Iterable[Path]) -> Rearrangement:
+    metadata = {key: text for path in paths for key, text in read_header(path).metadata.items()}
+    return Rearrangement.from_metadata(metadata)
+
+
+def map_tensors(paths: Sequence[Path]) -> dict[str, Any]:
+    """The tensors as the compiler names them: arrays, and a `Deferred` for each joined one."""
+    tensors: dict[str, Any] = {name: x for path in paths for name, x in map_file(path).items()}
+    (plan := read_rearrangement(paths)).check_sources(tensors)
+    for name, join in plan.joins.items():
+        tensors[name] = join_tensors([tensors.pop(part) for part in join.parts], join.shape)
     return tensors
 
 

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from quant_peft.tensors.files import Deferred
+
 
 def is_key(leaf: Any) -> bool:
     """Whether `leaf` is a typed key of JAX, which is not imported to find out."""
@@ -23,7 +25,7 @@ def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         children = zip(tree._fields, tree, strict=True)
     elif isinstance(tree, list | tuple):
         children = enumerate(tree)
-    elif dataclasses.is_dataclass(tree):
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, Deferred):
         children = ((field.name, getattr(tree, field.name)) for field in dataclasses.fields(tree))
     else:
         if tree is not None:

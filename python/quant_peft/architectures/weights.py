@@ -5,31 +5,23 @@ from collections.abc import Mapping
 
 import torch
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from quant_peft.checkpoints.checkpoint import StoredTensor
+from quant_peft.checkpoints.conversions import check_is_unconverted, match_names
 from quant_peft.checkpoints.layers import Layer
 from quant_peft.errors import Error
+from quant_peft.from_torch.modules import ViewName
 
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def _match_names(model: PreTrainedModel, stored_names: list[str]) -> dict[str, str]:
     """From names in the model to names in the files, by transformers' rules for renaming."""
-    state, rules = model.state_dict(), get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     matches = {}
-    for stored in stored_names:
-        name, converted = rename_source_key(
-            stored, renamings, converters, model.base_model_prefix, state
-        )
-        if name in state and converted is not None:
-            raise NotImplementedError(f"transformers rearranges '{stored}' as it loads it")
-        if name in state or stored in state:
-            matches[name if name in state else stored] = stored
+    for match in match_names(model, stored_names):
+        check_is_unconverted(match)
+        matches[match.name] = match.stored
     return matches
 
 
@@ -65,7 +57,8 @@ def bind_weights(
         # Their values may differ, and then transformers does not tie them either.
         if len(candidates) > 1:
             untie(model, name)
-        bound[name] = stored, _FLOATS[tensor.dtype]
+        key = ViewName(stored, tensor.view) if tensor.view else stored
+        bound[name] = key, _FLOATS[tensor.dtype]
     return bound
 
 

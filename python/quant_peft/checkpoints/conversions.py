@@ -87,7 +87,8 @@ class _Planner:
         self.plan.joins[name] = Join(self._wanted[name], parts)
 
     def _concatenate(self, name: str, matches: Sequence[Match]) -> None:
-        parts, (rows, *rest) = sum(self._group(matches), []), self._wanted[name]
+        parts = [part for group in self._group(matches) for part in group]
+        rows, *rest = self._wanted[name]
         for part in parts:
             self._check_shape(part, [*(self._stored[part][:1] or [1]), *rest])
         if (found := sum(self._stored[part][0] for part in parts)) != rows:

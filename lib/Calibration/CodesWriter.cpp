@@ -48,8 +48,8 @@ qpf::Status CodesWriter::write(ArrayRef<LayerCodes> found,
                           ArrayRef(layer->axes).vec(),
                           quantized.relativeError};
     entry.name = entry.weight;
-    if (const qpf::TensorData *floats = store.find(entry.weight))
-      entry.floats = StoredCodes::digest(*floats);
+    if (store.find(entry.weight))
+      entry.floats = store.digest(entry.weight);
     for (int number = 2;
          store.find(entry.getCodesName()) || store.find(entry.getScaleName()) ||
          !metadata.try_emplace(entry.getKey(), entry.describe()).second;

@@ -19,6 +19,9 @@ static constexpr int64_t minRowsOfNoise = 256;
 static int64_t countDraws(func::FuncOp function, int64_t samples) {
   int64_t rows = minRowsOfNoise;
   function.walk([&](LayerOpInterface op) {
+    // The layer that chooses them has as many rows.
+    if (op.getExperts())
+      return;
     Contraction contraction = op.getContraction();
     int64_t own = 1;
     for (int64_t axis :

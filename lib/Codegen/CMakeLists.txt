@@ -1,9 +1,11 @@
 quant_peft_library(QuantPeftBuilders
   Builders/Attention.cpp
   Builders/Codes.cpp
+  Builders/Experts.cpp
   Builders/ExtentProduct.cpp
   Builders/InverseErf.cpp
   Builders/PlainQuantizer.cpp
+  Builders/Recurrence.cpp
   Builders/ScalarBuilder.cpp
   Builders/Sorting.cpp
   Builders/TensorBuilder.cpp

@@ -84,6 +84,7 @@ quant_peft_library(QuantPeftExecToLLVM
   ExecToLLVM/MatmulGenerator.cpp
   ExecToLLVM/PanelReader.cpp
   ExecToLLVM/ProductGenerator.cpp
+  ExecToLLVM/RecurrenceGenerator.cpp
   ExecToLLVM/RoundedStrip.cpp
   ExecToLLVM/RowGenerator.cpp
   ExecToLLVM/ScatterGenerator.cpp
@@ -112,6 +113,7 @@ quant_peft_library(QuantPeftExecToNVVM
   ExecToNVVM/MatmulGrid.cpp
   ExecToNVVM/MatmulShape.cpp
   ExecToNVVM/MemoryBarrier.cpp
+  ExecToNVVM/RecurrenceGrid.cpp
   ExecToNVVM/ReductionGrid.cpp
   ExecToNVVM/RowGrid.cpp
   ExecToNVVM/ScalarAttention.cpp

@@ -8,6 +8,7 @@ quant_peft_library(QuantPeftDialect
   QuantPeft/PruningOps.cpp
   QuantPeft/QuantPeftDialect.cpp
   QuantPeft/QuantizationOps.cpp
+  QuantPeft/RecurrenceOps.cpp
   QuantPeft/SamplerOps.cpp
   QuantPeft/ScatterOps.cpp
   QuantPeft/Scheme.cpp

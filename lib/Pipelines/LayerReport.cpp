@@ -172,6 +172,11 @@ LayerReport::LayerReport(ModuleOp module)
   };
   DenseSet<Value> sources, convolved;
   module.walk([&](Operation *op) {
+    // Adapters and gradients make experts of their own.
+    if (isa<ExpertsOp>(op) && !op->hasAttr(floatReasonAttrName) &&
+        !op->getOperand(1).getDefiningOp<SimulateQuantOp>() &&
+        !getLayerPath(op))
+      return;
     if (isa<LayerOpInterface, EmbedOp>(op))
       add(describeLayer(op, sources));
     else if (auto kernel = op->hasAttr(depthwiseAttrName)

@@ -85,9 +85,6 @@ void quant_peft::buildRaisePipeline(OpPassManager &passes,
                                     const CompileOptions &options) {
   if (!options.trainable.empty() && !options.simulate)
     passes.addPass(createExposeWeightsPass({toList(options.trainable)}));
-  if (options.keepsControlFlow() &&
-      (options.scheme != "none" || !options.rules.empty()))
-    passes.addPass(createBranchOnStacksPass());
   // Nothing may follow from the data of weights that can be replaced.
   passes.addPass(createRaisePass(
       {options.externalWeights ? SmallVector<std::string>()

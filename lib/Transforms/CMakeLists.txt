@@ -18,17 +18,19 @@ quant_peft_library(QuantPeftTransforms
   Plan/Fusion.cpp
   Plan/GroupKernels.cpp
   Plan/KernelOps.cpp
+  Plan/Matrix.cpp
   Plan/Normalize.cpp
   Plan/OutlineGlobals.cpp
+  Plan/PackExperts.cpp
   Plan/PackLayers.cpp
   Plan/PackWeights.cpp
   Plan/Patches.cpp
   Plan/RowValues.cpp
   Plan/Schedule.cpp
   Plan/SimplifyViews.cpp
-  Raise/BranchOnStacks.cpp
   Raise/Dequantization.cpp
   Raise/Elements.cpp
+  Raise/Experts.cpp
   Raise/PlainLowering.cpp
   Raise/Raise.cpp
   Raise/RaiseAttention.cpp
@@ -47,6 +49,7 @@ quant_peft_library(QuantPeftTransforms
   Training/Lora.cpp
   Training/OpGradients.cpp
   Training/Optimizer.cpp
+  Training/RecurrenceGradient.cpp
   Training/ScalarGradients.cpp
   Training/Signature.cpp
   Training/Tape.cpp

@@ -10,8 +10,17 @@
 
 #include "mlir/IR/Diagnostics.h"
 
+#include "quant-peft/Support/Json.h"
+
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/JSON.h"
+#include "llvm/Support/xxhash.h"
+
 using namespace mlir;
 using namespace mlir::quant_peft;
+
+/// Of the metadata that describes a joined tensor, before its name.
+static constexpr StringLiteral joinedPrefix = "quant_peft.joined:";
 
 static std::string getDtype(Type type, bool isUnsigned) {
   if (type.isIndex())
@@ -75,10 +84,87 @@ FailureOr<WeightStore> WeightStore::open(ArrayRef<std::string> paths,
       entries.getValue().push_back(std::move(stored));
     }
   }
+  for (const qpf::SafetensorsFile &file : store.files)
+    for (const auto &[key, description] : file.getMetadata())
+      if (StringRef name = key;
+          name.consume_front(joinedPrefix) &&
+          failed(store.addJoined(name, description, location)))
+        return failure();
   return store;
 }
 
+LogicalResult WeightStore::addJoined(StringRef name, StringRef description,
+                                     Location location) {
+  auto reject = [&] {
+    return emitError(location) << "the joined tensor '" << name << "' ";
+  };
+  std::vector<std::string> parts;
+  qpf::TensorSpec spec;
+  llvm::json::Path::Root root;
+  std::optional<llvm::json::Value> fields;
+  if (qpf::checkJsonNesting(description))
+    fields = llvm::expectedToOptional(llvm::json::parse(description));
+  if (!fields)
+    return reject() << "is not described in JSON";
+  if (llvm::json::ObjectMapper mapper(*fields, root);
+      !mapper || !mapper.map("parts", parts) ||
+      !mapper.map("shape", spec.shape) || parts.empty() || find(name))
+    return reject() << "needs a shape, parts, and a name of its own";
+
+  Joined tensor;
+  double missing = 1;
+  for (int64_t extent : spec.shape)
+    missing *= extent > 0 ? static_cast<double>(extent) : NAN;
+  Builder types(location.getContext());
+  const std::array<Type, 4> floats = {types.getF16Type(), types.getBF16Type(),
+                                      types.getF32Type(), types.getF64Type()};
+  Type element;
+  for (const std::string &part : parts) {
+    const qpf::TensorData *data = joined.contains(part) ? nullptr : find(part);
+    if (!data)
+      return reject() << "lacks its part '" << part << "'";
+    const Type *own = llvm::find_if(floats, [&](Type type) {
+      return getDtype(type, false) == data->spec.dtype;
+    });
+    if (own == floats.end() || (element && element != *own))
+      return reject() << "needs floats of one type, but '" << part << "' is "
+                      << data->spec.str();
+    std::tie(element, spec.dtype) = std::pair(*own, data->spec.dtype);
+    tensor.parts.push_back(data->bytes);
+    missing -= static_cast<double>(data->bytes.size()) * 8 /
+               element.getIntOrFloatBitWidth();
+  }
+  if (missing != 0)
+    return reject() << "has parts that do not make up " << spec.str();
+  tensor.whole.spec = spec;
+  tensor.type = RankedTensorType::get(spec.shape, element);
+  auto &entry = *joined.try_emplace(name, std::move(tensor)).first;
+  tensors[name] = &entry.getValue().whole;
+  respelled.try_emplace(respell(name), entry.getKey());
+  return success();
+}
+
+std::string WeightStore::digest(StringRef name) const {
+  auto found = joined.find(name);
+  if (found == joined.end())
+    return StoredCodes::digest(*find(name));
+  std::string all;
+  for (qpf::Bytes part : found->getValue().parts)
+    all += StoredCodes::digest({{}, part});
+  return llvm::formatv("{0} {1:x-}", find(name)->spec.str(),
+                       llvm::xxh3_64bits(all));
+}
+
 std::optional<HostTensor> WeightStore::unpack(StringRef name) const {
+  if (auto whole = joined.find(name); whole != joined.end()) {
+    HostTensor tensor(whole->getValue().type);
+    char *next = tensor.mutableAt(0);
+    for (qpf::Bytes part : whole->getValue().parts) {
+      next = llvm::copy(part, next);
+      qpf::MappedFile::evict(part);
+    }
+    return tensor;
+  }
   auto found = packed.find(name);
   if (found == packed.end())
     return std::nullopt;

@@ -42,9 +42,9 @@ struct TargetTraits {
   bool hasDynamicOffsets = true;
   /// Whether matmuls take 16-bit rows, and so may round f32 to those.
   bool multipliesHalves = false;
-  /// If matmuls can read a convolution's patches in place, their tiles' height
-  /// for floats and for bytes.
-  std::optional<std::array<int64_t, 2>> windowTileHeights = std::nullopt;
+  /// If matmuls can read rows wherever they lie, such as a convolution's
+  /// patches, their tiles' height for floats and for bytes.
+  std::optional<std::array<int64_t, 2>> looseTileHeights = std::nullopt;
   /// A matrix that is known only at run time is not packed if it is narrower.
   int64_t minColumnsToPack = 8;
   /// Whether it pays to pack codes that are known only at run time.

@@ -97,18 +97,8 @@ def BindWeightsPass : Pass<"quant-peft-bind-weights", "ModuleOp"> {
 // Raise and rewrite
 //===----------------------------------------------------------------------===//
 
-def BranchOnStacksPass : Pass<"quant-peft-branch-on-stacks", "ModuleOp"> {
-  let summary = "Give each weight that data may pick from a stack its own layer";
-  let description = [{
-    A contraction with `stack[i]`, where `i` is known only at run time, becomes
-    a branch for each `i`, up to 1,024 of them. So a routed expert, or a layer in
-    a loop that may end early, can be raised and quantized.
-  }];
-  let dependentDialects = !listconcat(builderDialects, ["::mlir::scf::SCFDialect"]);
-}
-
 def RaisePass : Pass<"quant-peft-raise", "ModuleOp"> {
-  let summary = "Find the dense, einsum and embedding layers";
+  let summary = "Find the dense, einsum, expert and embedding layers";
   let description = [{
     A weight is a `quant_peft.weight` or a constant, seen through transposes,
     reshapes, static slices and float conversions. A linalg contraction with a

@@ -28,13 +28,18 @@ public:
 
   bool empty() const { return tensors.empty(); }
 
-  /// The tensor with exactly this name, or null.
+  /// The tensor with exactly this name, or null. A joined one has no bytes.
   const qpf::TensorData *find(StringRef name) const {
     return tensors.lookup(name);
   }
 
-  /// The codes or the scales of this name, if they are packed in their file.
+  /// The tensor of this name, if it is not stored as it is read: codes or
+  /// scales that are packed in their file, or floats that are joined from
+  /// parts.
   std::optional<HostTensor> unpack(StringRef name) const;
+
+  /// Identifies the values of a tensor that find() gives.
+  std::string digest(StringRef name) const;
 
   /// Whether there is anything but the codes of constants.
   bool hasNamedWeights() const;
@@ -50,7 +55,18 @@ public:
   std::optional<StringRef> resolve(StringRef argumentName) const;
 
 private:
+  /// Other tensors on end, such as the experts of a layer.
+  struct Joined {
+    qpf::TensorData whole;
+    RankedTensorType type;
+    std::vector<qpf::Bytes> parts;
+  };
+
+  LogicalResult addJoined(StringRef name, StringRef description,
+                          Location location);
+
   std::vector<qpf::SafetensorsFile> files;
+  llvm::StringMap<Joined> joined;
   llvm::StringMap<const qpf::TensorData *> tensors;
   llvm::StringMap<std::vector<StoredCodes>> codes;
   /// The entries of packed tensors, by the tensor's name.

@@ -104,7 +104,13 @@ static Term findExtent(TensorBuilder &b, Value tensor, int64_t axis) {
                    ? measure()
                    : findExtent(b, op.getOperand(0), axis);
       })
+      .Case([&](RecurrenceOp op) {
+        return findExtent(
+            b, tensor == op.getLast() ? op.getState() : op.getValue(), axis);
+      })
       .Case([&](LayerOpInterface op) {
+        if (op.getExperts())
+          return findExtent(b, op.getExperts(), axis);
         Contraction labels = op.getContraction();
         int64_t own =
             Contraction::findAxes(labels.output[axis], labels.input).front();
@@ -409,6 +415,19 @@ Value TensorBuilder::barrier(Value tensor) {
   Value copy = map(tensor, [](ArrayRef<Term> x) { return x[0]; });
   copy.getDefiningOp()->setDiscardableAttr(barrierAttrName, getUnitAttr());
   return copy;
+}
+
+Value TensorBuilder::lookUp(Value table, Value ids) {
+  Shape shape = getShape(ids), rows = getShape(table);
+  int64_t firstFeature = std::ssize(shape);
+  shape.append(rows.begin() + 1, rows.end());
+  return generate(shape, whole(ids), [&](ArrayRef<Term> id) {
+    SmallVector<Value> position = {
+        id[0].to(getIndexType()).clamp(0, term(rows.front()) - 1)};
+    for (int64_t loop : llvm::seq<int64_t>(firstFeature, std::ssize(shape)))
+      position.push_back(loopIndex(loop));
+    return extract(table, position);
+  });
 }
 
 Value TensorBuilder::scatter(ScatterKind kind, Value data, Value positions,

@@ -51,6 +51,20 @@ Term BlockProduct::findInWindows(Term row, Term depth) {
 }
 
 TileRecords BlockProduct::getTile(Term row, int64_t height) {
+  if (matmul.getExperts()) {
+    Term sharers =
+        b.multiply(ArrayRef(elements.getExtents(matmul.getExperts()))
+                       .drop_front(matmul.getRows().getType().getRank() - 1));
+    auto own = llvm::map_to_vector(llvm::seq(height), [&](int64_t offset) {
+      Term place = b.load(b.getIndexType(), 1,
+                          block.places + (row + offset) * indexBytes);
+      return elements.getAddress(matmul.getRows()) +
+             place / sharers * tiles.getRowBytes();
+    });
+    return {own,
+            [this](Term record) { return record * tiles.getRecordBytes(); },
+            b.index(0)};
+  }
   if (!matmul.getWindows()) {
     Term first = block.batch * rows.perBatch + block.firstRow + row;
     return TileRecords::interleave(b, tiles,
@@ -99,7 +113,9 @@ void BlockProduct::forEachFullTile(function_ref<void(Term)> body) {
 void BlockProduct::forShortTile(function_ref<void(Term, int64_t)> body) {
   int64_t height = tiles.getHeight();
   Term fullTiles = block.rowCount / height;
-  std::optional<int64_t> lastHeight = (rows.perBatch % height).getConstant();
+  std::optional<int64_t> lastHeight =
+      matmul.getExperts() ? std::nullopt
+                          : (rows.perBatch % height).getConstant();
   for (int64_t rest : llvm::seq<int64_t>(1, height))
     if (lastHeight.value_or(rest) == rest)
       b.ifElse((block.rowCount % height).equals(rest),

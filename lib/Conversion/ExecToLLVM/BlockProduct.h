@@ -18,6 +18,8 @@ struct MatmulBlock {
   int64_t maxRows = 1, maxPanels = 1, panelsPerStrip = 1;
   Term batch = {}, firstRow = {}, rowCount = {}, firstPanel = {},
        panelCount = {};
+  /// With experts, an index for each row of the block with its place among all.
+  Address places = {};
 };
 
 /// Multiplies a block of one matmul, and leaves the sums on the stack.

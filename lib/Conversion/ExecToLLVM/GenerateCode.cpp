@@ -43,6 +43,7 @@ static void attachGenerators(MLIRContext *context, exec::ExecDialect *) {
   attachGenerator<exec::MapGroupsOp, generateGroups>(*context);
   attachGenerator<exec::MatmulOp, generateMatmul>(*context);
   attachGenerator<exec::QueryGradientOp, generateQueryGradient>(*context);
+  attachGenerator<exec::RecurrenceOp, generateRecurrence>(*context);
   attachGenerator<exec::ScatterOp, generateScatter>(*context);
   attachGenerator<exec::SortOp, generateSort>(*context);
   attachGenerator<exec::TileRowsOp, generateTileRows>(*context);

@@ -8,6 +8,10 @@
 // kernel. The fused elementwise ops run over its sums, and may end in the tiles
 // for the next matmul.
 //
+// With experts, an item takes some runs of one expert's panels. It looks
+// through all rows for those that have chosen this expert, and makes blocks of
+// them.
+//
 //===----------------------------------------------------------------------===//
 
 #include "BlockProduct.h"
@@ -31,6 +35,8 @@ public:
                   const MatmulRows &rows);
 
   Term countItems() override {
+    if (experts)
+      return countChosen() * countParts();
     return rowBlocks * (panels.getBatches() * panelRuns);
   }
   int64_t getGrain() override;
@@ -48,7 +54,20 @@ private:
   bool mayExpand() {
     return products.front().shouldExpand().getConstant() != 0;
   }
+  /// With few rows, each stands for its expert. Otherwise all count as chosen.
+  Term hasFewRows() { return rows.total <= panels.getBatches(); }
+  Term countChosen() { return rows.total.min(panels.getBatches()); }
+  /// The items of an expert. Each has to look through all rows.
+  Term countParts() {
+    constexpr int64_t enoughItems = 256;
+    return hasFewRows().select(
+        b.index(panelRuns),
+        std::min(panelRuns,
+                 llvm::divideCeilSigned(enoughItems, panels.getBatches())));
+  }
   void chooseBlock();
+  void emitRun(Term run);
+  void emitExpert(Term item);
   Position locateColumn(Position position, const LaneIndex &column);
   void bindSums(Term row, Term column);
   void finishPanel(const Position &position, Term row, Term panel);
@@ -61,6 +80,8 @@ private:
   /// What the elementwise ops give, and what packs that, if anything does.
   Value result;
   std::optional<TileWriter> writer;
+  /// Null without. With them, `rows.perBatch` is only an estimate.
+  Value experts;
   /// They have the same rows, and equally many columns.
   SmallVector<BlockProduct, 2> products;
   exec::TilesAttr tiles;
@@ -75,7 +96,8 @@ private:
 MatmulGenerator::MatmulGenerator(const GeneratorContext &context,
                                  exec::MatmulOp matmul, const MatmulRows &rows)
     : b(context.b), elements(context.elements), tuning(b.chip.getTuning()),
-      result(context.result), tiles(matmul.getTilesAttr()),
+      result(context.result), experts(matmul.getExperts()),
+      tiles(matmul.getTilesAttr()),
       panels(cast<PanelsAttr>(matmul.getRightOperand())), rows(rows) {
   for (auto op : matmul->getBlock()->getOps<exec::MatmulOp>())
     products.emplace_back(b, elements, op, rows);
@@ -111,7 +133,7 @@ void MatmulGenerator::chooseBlock() {
       tiles.isQuantized() && products.front().getOp().getTransposed();
   limit = roundsWeights ? maxBlockRows : limit / stripsPerRun;
   // Blocks of equal size, where the rows are known.
-  if (int64_t count = rows.perBatch.getConstant().value_or(0))
+  if (int64_t count = experts ? 0 : rows.perBatch.getConstant().value_or(0))
     limit = llvm::divideCeilSigned(count, llvm::divideCeilSigned(count, limit));
   block.maxRows = llvm::divideCeilSigned(limit, height) * height;
   rowBlocks = rows.perBatch.divideCeil(block.maxRows);
@@ -221,16 +243,9 @@ void MatmulGenerator::writeRecords(Term row, Term rowInAll) {
   });
 }
 
-void MatmulGenerator::emitItem(Term item) {
-  // Panels vary fastest, so that a block of rows stays in the cache.
-  IndexAlgebra &indices = elements.indices;
-  Position at =
-      locateItem(indices, item,
-                 {b.index(panels.getBatches()), rowBlocks, b.index(panelRuns)});
-  block.batch = indices.getBase(at[0]);
-  block.firstRow = indices.getBase(at[1]) * block.maxRows;
-  block.rowCount = (rows.perBatch - block.firstRow).min(block.maxRows);
-  block.firstPanel = indices.getBase(at[2]) * block.maxPanels;
+/// Multiplies the block's rows by a run of panels.
+void MatmulGenerator::emitRun(Term run) {
+  block.firstPanel = run * block.maxPanels;
   block.panelCount = panels.getPanelsPerBatch() % block.maxPanels
                          ? (-block.firstPanel + panels.getPanelsPerBatch())
                                .min(block.maxPanels)
@@ -238,9 +253,13 @@ void MatmulGenerator::emitItem(Term item) {
   for (BlockProduct &product : products)
     product.multiply(block);
 
-  Term firstInAll = block.batch * rows.perBatch + block.firstRow;
+  auto findPlace = [&](Term row) {
+    return experts ? b.load(b.getIndexType(), 1,
+                            block.places + row * sizeof(int64_t))
+                   : block.batch * rows.perBatch + block.firstRow + row;
+  };
   b.forEach(0, block.rowCount, [&](Term row) {
-    Position position = rows.locate(firstInAll + row);
+    Position position = rows.locate(findPlace(row));
     if (writer)
       return computeRecords(position, row);
     b.forEach(0, block.panelCount,
@@ -249,14 +268,66 @@ void MatmulGenerator::emitItem(Term item) {
   // Both are long chains, and a core overlaps only the turns of a short loop.
   if (writer)
     b.forEach(0, block.rowCount,
-              [&](Term row) { writeRecords(row, firstInAll + row); });
+              [&](Term row) { writeRecords(row, findPlace(row)); });
+}
+
+void MatmulGenerator::emitExpert(Term item) {
+  Type index = b.getIndexType();
+  auto getExpert = [&](Term row) {
+    return b
+        .load(b.getI32Type(), 1,
+              elements.getAddress(experts) + row * sizeof(int32_t))
+        .to(index);
+  };
+  Term parts = countParts(), chosen = item / parts, part = item % parts;
+  block.batch = hasFewRows().select(getExpert(chosen), chosen);
+  block.places =
+      b.allocateOnStack(block.maxRows * static_cast<int64_t>(sizeof(int64_t)));
+  // Of the rows that stand for one expert, the first does the work.
+  Term end =
+      b.loop(0, hasFewRows().select(chosen, 0), rows.total,
+             [&](Term row, ArrayRef<Term> old) -> CpuBuilder::Terms {
+               return {getExpert(row).equals(block.batch).select(0, old[0])};
+             })
+          .front();
+  b.loop(0, end, b.index(0),
+         [&](Term row, ArrayRef<Term> found) -> CpuBuilder::Terms {
+           b.store(row, index, block.places + found[0] * sizeof(int64_t));
+           block.rowCount =
+               found[0] +
+               getExpert(row).equals(block.batch).select(b.index(1), 0);
+           Term isDue = block.rowCount.equals(block.maxRows) |
+                        ((row + 1).equals(end) & (block.rowCount > 0));
+           b.ifElse(isDue, [&] {
+             b.forEach(part * panelRuns / parts, (part + 1) * panelRuns / parts,
+                       [&](Term run) { emitRun(run); });
+           });
+           return {isDue.select(0, block.rowCount)};
+         });
+}
+
+void MatmulGenerator::emitItem(Term item) {
+  if (experts)
+    return emitExpert(item);
+  // Panels vary fastest, so that a block of rows stays in the cache.
+  IndexAlgebra &indices = elements.indices;
+  Position at =
+      locateItem(indices, item,
+                 {b.index(panels.getBatches()), rowBlocks, b.index(panelRuns)});
+  block.batch = indices.getBase(at[0]);
+  block.firstRow = indices.getBase(at[1]) * block.maxRows;
+  block.rowCount = (rows.perBatch - block.firstRow).min(block.maxRows);
+  emitRun(indices.getBase(at[2]));
 }
 
 Generated quant_peft::generateMatmul(const GeneratorContext &context,
                                      exec::MatmulOp matmul) {
   CpuBuilder &b = context.b;
-  int64_t batches = matmul.getTilesAttr().getBatches();
-  MatmulRows rows(b, context.elements, matmul.getRows(), batches);
+  MatmulRows rows(b, context.elements,
+                  matmul.getExperts() ? matmul.getResult() : matmul.getRows(),
+                  matmul.getTilesAttr().getBatches());
+  if (matmul.getExperts())
+    rows.perBatch = rows.total.divideCeil(matmul.getPanels().getBatches());
   auto generate = [&]() -> Generated {
     return std::make_unique<MatmulGenerator>(context, matmul, rows);
   };

@@ -38,6 +38,7 @@ static void attachPlanners(MLIRContext *context, exec::ExecDialect *) {
   attachPlanner<exec::MapGroupsOp, planGroups>(*context);
   attachPlanner<exec::MatmulOp, planMatmul>(*context);
   attachPlanner<exec::QueryGradientOp, planQueryGradient>(*context);
+  attachPlanner<exec::RecurrenceOp, planRecurrence>(*context);
   attachPlanner<exec::ScatterOp, planScatter>(*context);
   attachPlanner<exec::SlabRowsOp, planSlabRows>(*context);
 }

@@ -19,12 +19,18 @@ static func::FuncOp getKernel(const GridContext &context) {
   return context.result.getDefiningOp()->getParentOfType<func::FuncOp>();
 }
 
+/// Those of the rows.
+static Term countBatches(const GridContext &context, exec::MatmulOp op) {
+  return op.getExperts() ? context.elements.getExtent(op.getExperts(), 0)
+                         : context.b.index(op.getPanels().getBatches());
+}
+
 MatmulGrid::MatmulGrid(const GridContext &context, const Tiling &tiling)
     : context(context), b(context.b), elements(context.elements),
       ops(getKernel(context).getOps<exec::MatmulOp>()),
       shape(MatmulProblem(getKernel(context)), tiling),
-      layout(shape.getLayout()),
-      rows(b, elements, ops.front().getRows(), layout.getBatches()),
+      layout(shape.getLayout()), batches(countBatches(context, ops.front())),
+      rows(b, elements, ops.front().getRows(), batches.max(1)),
       columnExtents(
           ArrayRef(elements.getExtents(ops.front()))
               .drop_front(ops.front().getRows().getType().getRank() - 1)) {}
@@ -48,9 +54,19 @@ Address MatmulGrid::getRows() const {
       exec::getViewedTensor(exec::MatmulOp(ops.front()).getRows()));
 }
 
+Term MatmulGrid::findWeights(Term batch) const {
+  Value experts = exec::MatmulOp(ops.front()).getExperts();
+  if (!experts)
+    return batch;
+  return b
+      .load(b.getI32Type(), 1,
+            elements.getAddress(exec::getViewedTensor(experts)) + batch * 4)
+      .to(b.getIndexType());
+}
+
 bool MatmulGrid::hasConstantWeights() const {
   return llvm::all_of(ops, [](exec::MatmulOp op) {
-    return isConstantArgument(op.getPacked());
+    return isConstantArgument(op.getPacked()) && !op.getExperts();
   });
 }
 
@@ -83,7 +99,7 @@ Grids quant_peft::planMatmul(GridContext context, exec::MatmulOp op) {
   };
 
   Term count = MatmulRows(context.b, context.elements, op.getRows(),
-                          op.getPanels().getBatches())
+                          countBatches(context, op).max(1))
                    .perBatch;
   if (std::optional<int64_t> known = count.getConstant())
     return {plan(std::max<int64_t>(*known, 1), count > 0)};

@@ -24,6 +24,8 @@ protected:
   Grid describeGrid() const;
   Address getPacked(int64_t product) const;
   Address getRows() const;
+  /// The batch of the weights by which a batch of the rows is multiplied.
+  Term findWeights(Term batch) const;
   /// Whether weights may be fetched before the launch before has ended.
   bool hasConstantWeights() const;
 
@@ -39,6 +41,7 @@ protected:
   MatmulShape shape;
   /// For what all products have in common.
   exec::FragmentsAttr layout;
+  Term batches;
   MatmulRows rows;
   SmallVector<Term> columnExtents;
 };

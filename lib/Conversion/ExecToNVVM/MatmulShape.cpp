@@ -22,6 +22,7 @@ MatmulProblem::MatmulProblem(func::FuncOp kernel)
   for (auto op : kernel.getOps<exec::MatmulOp>()) {
     layouts.push_back(cast<FragmentsAttr>(op.getPanels()));
     rows = op.getRows().getType();
+    hasExperts = op.getExperts() != nullptr;
   }
   type = rows.getElementType();
   parts = type.isFloat() ? rows.getShape().back() / getLayout().getSlotsPerRow()

@@ -24,6 +24,8 @@ struct MatmulProblem {
   /// Of one part in memory.
   int64_t rowBytes;
   bool hasChecks;
+  /// If so, the number of batches is known only at run time.
+  bool hasExperts = false;
 
   /// For what all have in common.
   exec::FragmentsAttr getLayout() const { return layouts.front(); }

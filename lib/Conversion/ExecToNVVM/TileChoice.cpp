@@ -99,7 +99,7 @@ int64_t Search::countTiles(Tiling &tiling) const {
 std::optional<Tiling> Search::fitDirect(MatmulTile tile) const {
   if (!maxRows || rows * first.parts > SharedRows::tileRows ||
       rows * first.parts * first.rowBytes > maxDirectBytes ||
-      first.getLayout().getBatches() > 1)
+      first.getLayout().getBatches() > 1 || first.hasExperts)
     return std::nullopt;
   int64_t steps = divideCeilSigned(slabs, tile.warps), products = 1;
   for (const MatmulProblem &problem : problems)
@@ -178,7 +178,8 @@ bool Search::shareOut(Tiling &tiling) const {
   tiling.splits = 1;
   // Clusters are counted out while compiling, and so are other splits'
   // counters.
-  if (maxRows && (chip.hasBulkCopies || tiles <= maxSplitTiles))
+  if (maxRows && !first.hasExperts &&
+      (chip.hasBulkCopies || tiles <= maxSplitTiles))
     for (int64_t splits = 2;
          splits <= std::min(chip.maxSplits, slabs / minSlabsPerSplit); ++splits)
       if (tiles * splits <=

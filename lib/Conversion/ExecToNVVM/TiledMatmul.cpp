@@ -22,7 +22,7 @@ TiledMatmul::TiledMatmul(const MatmulGrid &matmul) : MatmulGrid(matmul) {
 
 /// Blocks that run together share their weights, which then stream only once.
 SmallVector<Term> TiledMatmul::getGridExtents() const {
-  return {b.index(layout.getBatches()), b.index(shape.getColumnTiles()),
+  return {batches, b.index(shape.getColumnTiles()),
           shape.hasOneRowTile() ? b.index(1)
                                 : rows.perBatch.divideCeil(shape.tile.rows)};
 }
@@ -57,7 +57,7 @@ Address TiledMatmul::getRecords(const Work &work, Term slab,
                                 int64_t product) const {
   return getPacked(product) +
          shape.layouts[product].getRecordOffset(
-             work.batch, work.firstSlab + slab, work.firstPanel);
+             findWeights(work.batch), work.firstSlab + slab, work.firstPanel);
 }
 
 Term TiledMatmul::advanceBuffer(Term number, int64_t distance) const {
@@ -129,7 +129,7 @@ void TiledMatmul::storeSums(const Work &work, ArrayRef<Term> unscaled) {
     return multiplier.scaleOnce(unscaled, [&](int64_t panel) {
       Term real = (warp % getWarpsPerProduct() * shape.tile.panels + panel)
                       .min(work.panelCount - 1);
-      return packed + own.getScalesOffset(work.batch, b.index(0),
+      return packed + own.getScalesOffset(findWeights(work.batch), b.index(0),
                                           work.firstPanel + real, b.index(0));
     });
   });

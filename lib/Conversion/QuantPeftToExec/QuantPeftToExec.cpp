@@ -125,6 +125,31 @@ static LogicalResult lowerToGradientKernels(AttentionGradientOp op,
   return success();
 }
 
+static LogicalResult lowerToRecurrenceKernel(RecurrenceOp op,
+                                             PatternRewriter &rewriter) {
+  int64_t depth = op.getKey().getType().getDimSize(3);
+  if (depth > exec::RecurrenceOp::maxDepth)
+    return rewriter.notifyMatchFailure(op, "its state would not stay at hand");
+  TensorBuilder b(getLoweredLoc(op), rewriter);
+  requireRecurrenceExtents(b, op);
+  OpFoldResult tokens = b.getShape(op.getQuery())[1];
+  Term length = b.term(tokens) + depth;
+  SmallVector<int64_t> shape(op.getState().getType().getShape());
+  shape[2] = isa<Value>(tokens) ? ShapedType::kDynamic
+                                : length.getConstant().value_or(0);
+  Value decay = b.map(op.getLogDecay(), [](ArrayRef<Term> x) {
+    return x[0].apply<math::ExpOp>();
+  });
+  Value both = exec::RecurrenceOp::create(
+      b, op.getState().getType().clone(shape), length, op.getQuery(),
+      op.getKey(), op.getValue(), decay, op.getState(), op.getErasure());
+  Value mixed =
+      b.transpose(b.slice(both, 2, b.index(depth), tokens), {0, 2, 1, 3});
+  rewriter.replaceOp(op, {b.castTo(mixed, op.getMixed().getType()),
+                          b.slice(both, 2, b.index(0), b.getIndexAttr(depth))});
+  return success();
+}
+
 namespace {
 template <typename Op>
 struct PruneByRadix : OpRewritePattern<Op> {
@@ -171,6 +196,7 @@ struct ConvertQuantPeftToExec
     });
     patterns.add(lowerToAttentionKernel);
     patterns.add(lowerToGradientKernels);
+    patterns.add(lowerToRecurrenceKernel);
     if (info->traits.sortsByRows)
       addLowering<SortOp>(patterns, [](TensorBuilder &b, SortOp op) {
         return lowerToSortKernel(b, op);

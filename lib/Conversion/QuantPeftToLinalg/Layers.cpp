@@ -7,8 +7,29 @@
 #include "quant-peft/Codegen/Builders/PlainQuantizer.h"
 #include "quant-peft/Conversion/QuantPeftToLinalg/Lowerings.h"
 
+#include "quant-peft/Codegen/Builders/Experts.h"
+
 using namespace mlir;
 using namespace mlir::quant_peft;
+
+/// Each row reads its own matrix of the floats `kernel`.
+static Value multiplyByExperts(TensorBuilder &b, LayerOpInterface op,
+                               Value input, Value kernel, Type sumType) {
+  requireExpertsForRows(b, op);
+  Value experts = checkExperts(b, op);
+  auto rank = static_cast<unsigned>(getTensorType(experts).getRank());
+  Contraction::Labels rows = llvm::to_vector(llvm::seq(rank));
+  Contraction contraction{rows, rows, rows};
+  contraction.input.truncate(getTensorType(input).getRank() - 1);
+  contraction.input.push_back(rank);
+  contraction.kernel.append({rank, rank + 1});
+  contraction.output.push_back(rank + 1);
+  if (op.getContraction().getContractedAxes().front() == 2)
+    std::swap(contraction.kernel[rank], contraction.kernel[rank + 1]);
+  Value picked = b.lookUp(kernel, experts);
+  picked.getDefiningOp()->setDiscardableAttr(unstoredAttrName, b.getUnitAttr());
+  return b.contract(contraction, input, picked, sumType);
+}
 
 Value quant_peft::lower(TensorBuilder &b, LayerOpInterface op) {
   Contraction contraction = op.getContraction();
@@ -19,35 +40,26 @@ Value quant_peft::lower(TensorBuilder &b, LayerOpInterface op) {
     quantizer.requireScaleFits(op, quantized.getScale(), kernel);
     kernel = quantizer.dequantize(kernel, quantized.getScale(), b.getF32Type());
     if (quantized.getInt8Activations()) {
-      input = b.repeatForKernel(contraction, input, kernel);
+      if (!op.getExperts())
+        input = b.repeatForKernel(contraction, input, kernel);
       auto blocks = SchemeAttr::getBuiltIn(b.getContext(), "int8")
                         .withGroups(activationBlockSize);
       axes = Contraction::findAxes(contraction.getKernelLabels(axes),
                                    contraction.input);
+      if (op.getExperts())
+        axes = {getTensorType(input).getRank() - 1};
       input = PlainQuantizer(b, blocks, axes).roundActivations(input);
     }
   }
   Type resultType = getTensorType(op->getResult(0)).getElementType();
   SmallVector<Type> types(op->getOperandTypes());
   types.push_back(resultType);
+  if (op.getExperts())
+    return b.castTo(
+        b.convert(multiplyByExperts(b, op, input, kernel, getSumType(types)),
+                  resultType),
+        op->getResult(0).getType());
   Value sum = b.contract(contraction, input, kernel, getSumType(types));
   return b.addBias(sum, contraction.output, op.getBias(),
                    contraction.getBiasLabels(), resultType);
-}
-
-Value quant_peft::lookUpRows(TensorBuilder &b, Value rows, Value ids) {
-  TensorBuilder::Shape shape = b.getShape(ids), table = b.getShape(rows);
-  int64_t firstFeature = std::ssize(shape);
-  shape.append(table.begin() + 1, table.end());
-  return b.generate(shape, b.whole(ids), [&](ArrayRef<Term> id) {
-    SmallVector<Value> position = {
-        id[0].to(b.getIndexType()).clamp(0, b.term(table.front()) - 1)};
-    for (int64_t loop : llvm::seq<int64_t>(firstFeature, std::ssize(shape)))
-      position.push_back(b.loopIndex(loop));
-    return b.extract(rows, position);
-  });
-}
-
-Value quant_peft::lower(TensorBuilder &b, EmbedOp op) {
-  return lookUpRows(b, op.getTable(), op.getIds());
 }

@@ -81,8 +81,9 @@ static void addLowerings(RewritePatternSet &patterns) {
 
 void quant_peft::populateQuantPeftToLinalgPatterns(
     RewritePatternSet &patterns) {
-  addLowerings<DenseOp, EinsumOp, IntDenseOp, IntEinsumOp, EmbedOp, AttentionOp,
-               AttentionGradientOp>(patterns);
+  addLowerings<DenseOp, EinsumOp, ExpertsOp, IntDenseOp, IntEinsumOp,
+               IntExpertsOp, EmbedOp>(patterns);
+  addLowerings<AttentionOp, AttentionGradientOp, RecurrenceOp>(patterns);
   addLowerings<QuantizeOp, DequantizeOp, SimulateQuantOp, PackQ4_0Op,
                UnpackQ4_0Op, AffineQuantizeOp, AffineDequantizeOp>(patterns);
   addLowerings<KeyOp, WrapKeyOp, KeyDataOp, ToPallasKeyOp, SplitOp, FoldInOp,

@@ -21,6 +21,8 @@ namespace mlir::quant_peft {
 #include "quant-peft/Conversion/Passes.h.inc"
 } // namespace mlir::quant_peft
 
+#include "quant-peft/Codegen/Builders/Experts.h"
+
 using namespace mlir;
 using namespace mlir::quant_peft;
 using Labels = Contraction::Labels;
@@ -241,6 +243,44 @@ static Value multiplyCodes(TensorBuilder &b, IntLayerOpInterface layer,
   return dot.build(b, rows, codes, sumType);
 }
 
+/// A grid cannot choose its blocks by data, so every expert takes every row.
+static Value runAllExperts(TensorBuilder &b, LayerOpInterface layer) {
+  if (!layer.getExperts())
+    return {};
+  requireExpertsForRows(b, layer);
+  Value experts = checkExperts(b, layer);
+  RankedTensorType input = layer.getInput().getType(),
+                   type = getTensorType(layer->getResult(0));
+  auto depth = static_cast<unsigned>(input.getRank() - 1);
+  Contraction all{llvm::to_vector(llvm::seq(depth + 1)),
+                  {depth + 1, depth, depth + 2},
+                  llvm::to_vector(llvm::seq(depth))};
+  all.output.append({depth + 1, depth + 2});
+  if (layer.getContraction().getContractedAxes().front() == 2)
+    std::swap(all.kernel[1], all.kernel[2]);
+  SmallVector<int64_t> shape(input.getShape().drop_back());
+  shape.append(
+      {layer.getKernel().getType().getDimSize(0), type.getShape().back()});
+  auto quantized = dyn_cast<IntLayerOpInterface>(*layer);
+  Value products =
+      quantized
+          ? createLayer(b, layer.getLoc(), type.clone(shape), all,
+                        layer.getInput(),
+                        {layer.getKernel(), quantized.getScale(),
+                         quantized.getScheme(), quantized.getInt8Activations()},
+                        Value(), getLayerPath(layer))
+          : createLayer(b, layer.getLoc(), type.clone(shape), all,
+                        layer.getInput(), layer.getKernel(), Value(),
+                        getLayerPath(layer));
+  return b.generate(b.getShape(layer->getResult(0)), b.whole(experts),
+                    [&](ArrayRef<Term> x) {
+                      SmallVector<Value> position = b.loopIndices(depth);
+                      position.append({x[0].to(b.getIndexType()),
+                                       b.loopIndex(type.getRank() - 1)});
+                      return b.extract(products, position);
+                    });
+}
+
 static Value lowerLayer(TensorBuilder &b, LayerOpInterface layer) {
   Contraction contraction = layer.getContraction();
   Value input =
@@ -268,9 +308,9 @@ static Value lowerLookup(TensorBuilder &b, EmbedOp op) {
   for (int64_t axis : table.getAxes())
     if (axis > 0)
       axes.push_back(axis - 1 + op.getIds().getType().getRank());
-  Value codes = lookUpRows(b, table.getCodes(), op.getIds());
+  Value codes = b.lookUp(table.getCodes(), op.getIds());
   return DequantizeOp::create(b, op.getType(), codes,
-                              lookUpRows(b, table.getScale(), op.getIds()),
+                              b.lookUp(table.getScale(), op.getIds()),
                               table.getScheme(), axes);
 }
 
@@ -278,6 +318,7 @@ namespace {
 struct LowerLayersForTiles
     : quant_peft::impl::LowerLayersForTilesPassBase<LowerLayersForTiles> {
   void runOnOperation() override {
+    replaceAll(runAllExperts);
     // Layers come first, while it shows which codes a lookup shares.
     replaceAll(lowerLayer);
     replaceAll(lowerLookup);

@@ -172,7 +172,8 @@ static LogicalResult verifyRows(MatmulOp op, PanelsAttr panels) {
                            other.getGroup() == tiles.getSlotsPerCorrection()
                      : own.mergeGroups() == other.mergeGroups();
   };
-  if (!tiles || !fits() || tiles.getBatches() != panels.getBatches() ||
+  if (!tiles || !fits() ||
+      tiles.getBatches() != (op.getExperts() ? 1 : panels.getBatches()) ||
       (tiles.isQuantized() && !op.getTransposed() &&
        !(panels.getScheme() && hasIntegerProducts(panels.getScheme()))))
     return op.emitOpError("has tiles that do not fit its panels");
@@ -203,7 +204,7 @@ PackedLayout MatmulOp::getRightOperand() {
 bool MatmulOp::isTwinOf(Operation *op) {
   auto other = dyn_cast<MatmulOp>(op);
   return other && other.getRows() == getRows() &&
-         other.getType() == getType() &&
+         other.getExperts() == getExperts() && other.getType() == getType() &&
          other.getTilesAttr() == getTilesAttr() &&
          other.getTransposed() == getTransposed() &&
          other.getWindows() == getWindows() &&
@@ -222,6 +223,20 @@ LogicalResult MatmulOp::verify() {
                     : verifyRows(*this, cast<FragmentsAttr>(getPanels()))) ||
       failed(verifyPacked(*this, getPacked(), getPanels())))
     return failure();
+  if (getExperts()) {
+    int64_t rank = getExperts().getType().getRank();
+    SmallVector<int64_t> shape(getRows().getType().getShape().drop_back());
+    if (panels && rank >= std::ssize(shape))
+      shape.assign(getExperts().getType().getShape().begin(),
+                   getExperts().getType().getShape().end());
+    shape.push_back(getRightOperand().getColumns());
+    if (getWindows() || getType().getRank() != (panels ? rank + 1 : 3) ||
+        (!panels && rank != 1) ||
+        getType() !=
+            RankedTensorType::get(shape, Float32Type::get(getContext())))
+      return emitOpError("has experts that do not fit its rows and its result");
+    return success();
+  }
   return verifyMatrix(*this, getRows(), getResult(),
                       getRightOperand().getColumns());
 }
@@ -290,6 +305,19 @@ LogicalResult KeyGradientOp::verify() {
                             QueryGradientOp::numStatistics)) &&
       succeeded(verifyWidth(*this, "result", getResult(), getKey(),
                             getWidth(getKey()) + getWidth(getValue()))));
+}
+
+LogicalResult exec::RecurrenceOp::verify() {
+  if (failed(verifyRecurrence(*this, getOperands().drop_front())))
+    return failure();
+  SmallVector<int64_t> shape(getState().getType().getShape());
+  int64_t tokens = getQuery().getType().getDimSize(1);
+  bool fits = shape[2] <= maxDepth;
+  shape[2] = ShapedType::isDynamic(tokens) ? tokens : shape[2] + tokens;
+  if (!fits || getType().getShape() != ArrayRef(shape))
+    return emitOpError("needs a depth of at most ")
+           << maxDepth << ", and the result " << getType().clone(shape);
+  return success();
 }
 
 LogicalResult DrawOp::verifyRegions() {

@@ -71,7 +71,8 @@ OperandRead MatmulOp::getRead(OpOperand &operand) {
   return {.isStored = !getWindows() || &operand != &getRowsMutable()};
 }
 ExtentSource MatmulOp::getExtentSource(int64_t axis) {
-  return {getRows(), axis};
+  bool hasAxis = getExperts() && axis < getExperts().getType().getRank();
+  return {hasAxis ? getExperts() : getRows(), axis};
 }
 KernelCost MatmulOp::getCost() {
   return {getType().getNumElements() * getRightOperand().getDepth().getSize(),
@@ -147,6 +148,28 @@ ExtentSource KeyGradientOp::getExtentSource(int64_t axis) {
 }
 
 bool KeyGradientOp::namesLayer() { return true; }
+
+//===----------------------------------------------------------------------===//
+// Recurrences
+//===----------------------------------------------------------------------===//
+
+/// Work items share out the features, so they all read what has none.
+OperandRead RecurrenceOp::getRead(OpOperand &operand) {
+  bool isWholeDecay = &operand == &getDecayMutable() &&
+                      getDecay().getType().getShape().take_back(2) ==
+                          getState().getType().getShape().take_back(2);
+  if (isWholeDecay || &operand == &getValueMutable() ||
+      &operand == &getStateMutable())
+    return OperandRead::once(OperandRead::All);
+  return {.isStored = false,
+          .wantsContiguousRows = &operand != &getLengthMutable()};
+}
+
+ExtentSource RecurrenceOp::getExtentSource(int64_t axis) {
+  return {axis == 0 ? Value(getState()) : getLength(), 0};
+}
+
+bool RecurrenceOp::namesLayer() { return true; }
 
 //===----------------------------------------------------------------------===//
 // Sorts, histograms, groups, lookups and draws

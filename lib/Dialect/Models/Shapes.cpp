@@ -46,7 +46,13 @@ static Term findExtent(TensorBuilder &b, OpResult result, int64_t axis) {
     return b.term(getMixedValues(op.getTotal(), op.getSizes(), b)[axis]);
   };
   return TypeSwitch<Operation *, Term>(result.getOwner())
+      .Case([&](RecurrenceOp op) {
+        return getExtent(
+            b, result == op.getLast() ? op.getState() : op.getValue(), axis);
+      })
       .Case([&](LayerOpInterface op) {
+        if (op.getExperts())
+          return getExtent(b, op.getExperts(), axis);
         Contraction labels = op.getContraction();
         int64_t own =
             Contraction::findAxes(labels.output[axis], labels.input).front();

@@ -13,8 +13,12 @@
 using namespace mlir;
 using namespace mlir::quant_peft;
 
-static bool allowsInt8Activations(SchemeAttr scheme,
-                                  const Contraction &contraction, Value input) {
+/// `Layer` is an op or its adaptor.
+template <typename Layer>
+static bool allowsInt8Activations(Layer layer, const Contraction &contraction,
+                                  bool hasExperts) {
+  SchemeAttr scheme = layer.getScheme();
+  RankedTensorType input = getTensorType(layer.getInput());
   SmallVector<int64_t> axes = Contraction::findAxes(
       contraction.getKernelLabels(contraction.getContractedAxes()),
       contraction.input);
@@ -24,14 +28,14 @@ static bool allowsInt8Activations(SchemeAttr scheme,
           (scheme.hasBlockScales() &&
            2 * scheme.getGroupSize() == activationBlockSize)) &&
          !axes.empty() && llvm::none_of(axes, [&](int64_t axis) {
-           return axis < getTensorType(input).getRank() &&
-                  getTensorType(input).isDynamicDim(axis);
+           return !hasExperts && axis < input.getRank() &&
+                  input.isDynamicDim(axis);
          });
 }
 
 bool quant_peft::allowsInt8Activations(IntLayerOpInterface layer) {
-  return ::allowsInt8Activations(layer.getScheme(), layer.getContraction(),
-                                 layer.getInput());
+  return ::allowsInt8Activations(layer, layer.getContraction(),
+                                 layer.getExperts() != nullptr);
 }
 
 StringAttr quant_peft::getLayerPath(Operation *op) {
@@ -60,6 +64,18 @@ Value quant_peft::createLayer(OpBuilder &builder, Location location,
   return IntEinsumOp::create(builder, location, resultType, input, kernel.codes,
                              kernel.scale, bias, path, kernel.scheme,
                              kernel.int8Activations, contraction.getEquation());
+}
+
+Value quant_peft::createLayerLike(OpBuilder &builder, LayerOpInterface model,
+                                  Value input, const QuantizedKernel &kernel) {
+  Type type = model->getResult(0).getType();
+  if (auto stack = dyn_cast<ExpertsOp>(*model))
+    return IntExpertsOp::create(builder, model.getLoc(), type, input,
+                                kernel.codes, kernel.scale, stack.getExperts(),
+                                stack.getTransposed(), stack.getPathAttr(),
+                                kernel.scheme, kernel.int8Activations);
+  return createLayer(builder, model.getLoc(), type, model.getContraction(),
+                     input, kernel, model.getBias(), getLayerPath(model));
 }
 
 //===----------------------------------------------------------------------===//
@@ -126,8 +142,8 @@ static LogicalResult verifyQuantizedKernel(std::optional<Location> location,
                              "multiply as integers, which those of ",
                              layer.getScheme().getFormatName(), " are not");
   if (layer.getInt8Activations() &&
-      !::allowsInt8Activations(layer.getScheme(), contraction,
-                               layer.getInput()))
+      !::allowsInt8Activations(layer, contraction,
+                               std::is_same_v<Adaptor, IntExpertsOp>))
     return emitOptionalError(location,
                              "int8 activations need a static contraction, in "
                              "groups that are multiples of ",
@@ -203,6 +219,60 @@ LogicalResult IntEinsumOp::canonicalize(IntEinsumOp op,
       op, op.getType(), op.getInput(), op.getKernel(), op.getScale(),
       op.getBias(), op.getPathAttr(), op.getScheme(), op.getInt8Activations());
   return success();
+}
+
+//===----------------------------------------------------------------------===//
+// Experts
+//===----------------------------------------------------------------------===//
+
+static Contraction contractSortedRows(bool transposed) {
+  return {
+      {0, 1, 2}, {0, transposed ? 3u : 2u, transposed ? 2u : 3u}, {0, 1, 3}};
+}
+
+Contraction ExpertsOp::getContraction() {
+  return contractSortedRows(getTransposed());
+}
+
+Contraction IntExpertsOp::getContraction() {
+  return contractSortedRows(getTransposed());
+}
+
+static LogicalResult verifyExperts(LayerOpInterface op, bool transposed) {
+  RankedTensorType kernel = op.getKernel().getType(),
+                   input = op.getInput().getType();
+  if (kernel.getRank() != 3 || !kernel.hasStaticShape() ||
+      kernel.getNumElements() == 0)
+    return op.emitOpError(
+        "needs a kernel of three static axes that are not empty");
+  ArrayRef<int64_t> rows = op.getExperts().getType().getShape();
+  auto expect = [&](StringRef role, RankedTensorType type,
+                    ArrayRef<int64_t> leading, int64_t last) -> LogicalResult {
+    SmallVector<int64_t> shape(leading);
+    shape.push_back(last);
+    if (succeeded(verifyCompatibleShape(type.getShape(), shape)) &&
+        type.getShape().back() == last)
+      return success();
+    return op.emitOpError("has the ")
+           << role << " " << type << ", expected " << type.clone(shape);
+  };
+  return success(
+      succeeded(
+          expect("input", input,
+                 rows.take_front(std::max<int64_t>(input.getRank() - 1, 0)),
+                 kernel.getDimSize(transposed ? 2 : 1))) &&
+      succeeded(expect("result", getTensorType(op->getResult(0)), rows,
+                       kernel.getDimSize(transposed ? 1 : 2))));
+}
+
+LogicalResult ExpertsOp::verify() {
+  return verifyExperts(*this, getTransposed());
+}
+
+LogicalResult IntExpertsOp::verify() {
+  if (failed(verifyExperts(*this, getTransposed())))
+    return failure();
+  return verifyQuantizedKernel(getLoc(), getContraction(), *this);
 }
 
 //===----------------------------------------------------------------------===//

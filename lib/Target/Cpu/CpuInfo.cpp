@@ -21,7 +21,8 @@ static int64_t getTileHeight(bool int8Activations) {
 /// may be null.
 static bool canEndIn(exec::MatmulOp matmul, exec::TileRowsOp packing) {
   if (!packing ||
-      matmul.getType().getRank() != matmul.getRows().getType().getRank() ||
+      (!matmul.getExperts() &&
+       matmul.getType().getRank() != matmul.getRows().getType().getRank()) ||
       matmul.getType().getRank() != packing.getType().getRank())
     return false;
   exec::DepthAttr depth = packing.getTiles().getDepth();
@@ -32,8 +33,8 @@ static bool canEndIn(exec::MatmulOp matmul, exec::TileRowsOp packing) {
 namespace {
 struct CpuInfo : TargetInfo {
   CpuInfo()
-      : TargetInfo("cpu", {.windowTileHeights = {{getTileHeight(false),
-                                                  getTileHeight(true)}},
+      : TargetInfo("cpu", {.looseTileHeights = {{getTileHeight(false),
+                                                 getTileHeight(true)}},
                            .minColumnsToPack = 2 * PanelsAttr::width,
                            .sortsByRows = true,
                            .computesRowValues = true,

@@ -92,6 +92,8 @@ static Operation *copyInF32(TensorBuilder &b, Operation *op) {
 static SmallVector<int64_t> getRowAxes(Operation *op) {
   if (auto lookup = dyn_cast<EmbedOp>(op))
     return llvm::to_vector(llvm::seq(lookup.getIds().getType().getRank()));
+  if (Value experts = cast<LayerOpInterface>(op).getExperts())
+    return llvm::to_vector(llvm::seq(getTensorType(experts).getRank()));
   Contraction contraction = cast<LayerOpInterface>(op).getContraction();
   return Contraction::findAxes(contraction.getRowLabels(), contraction.output);
 }
@@ -131,6 +133,13 @@ static void addMoments(Tape &tape, Signature &signature,
       continue;
     b.setInsertionPointAfterValue(noise);
     b.setLoc(op->getLoc());
+    if (op.getExperts()) {
+      Value squares = b.map(b.convert(noise, b.getF32Type()),
+                            [](ArrayRef<Term> x) { return x[0] * x[0]; });
+      signature.addResult(factorsPrefix + Twine(number),
+                          b.flatten(sumOverOthers(b, squares, getRowAxes(op))));
+      continue;
+    }
     Contraction contraction = op.getContraction();
     Contraction::Labels labels = contraction.getRowLabels();
     llvm::sort(labels, [&](auto lhs, auto rhs) {
@@ -214,7 +223,7 @@ struct InstrumentDamage
 
     SmallVector<Value> measured;
     for (Operation &op : model.front())
-      if (isa<DenseOp, EinsumOp, EmbedOp>(op))
+      if (isa<DenseOp, EinsumOp, ExpertsOp, EmbedOp>(op))
         measured.push_back(op.getResult(0));
     TensorBuilder b(model.getLoc(), signature.getReturn());
     Tape tape(b, measured);

@@ -13,6 +13,7 @@
 #include "quant-peft/Transforms/OpInputs.h"
 #include "quant-peft/Transforms/Training/Signature.h"
 
+#include "quant-peft/Codegen/Builders/Experts.h"
 #include "quant-peft/Dialect/Exec/Exec.h"
 #include "quant-peft/Transforms/Instrumentation.h"
 #include "quant-peft/Transforms/LayerSelection.h"
@@ -38,9 +39,13 @@ struct Probe {
   Value input;
   SmallVector<int64_t> batchAxes, depthAxes;
   SmallVector<int64_t> layers = {};
+  /// For a stack: what each row picks, and from how many.
+  Value experts = {};
+  int64_t numExperts = 0;
 
   bool measures(const Probe &other) const {
-    return input == other.input && batchAxes == other.batchAxes &&
+    return input == other.input && experts == other.experts &&
+           numExperts == other.numExperts && batchAxes == other.batchAxes &&
            depthAxes == other.depthAxes;
   }
 };
@@ -72,6 +77,31 @@ private:
   DenseMap<Value, size_t> carriedNumbers;
 };
 } // namespace
+
+/// Each expert has the moments of its own rows.
+static void addExpertMoments(TensorBuilder &b, Signature &signature,
+                             const Probe &probe, size_t number, Value input,
+                             Value experts, bool isWeighted) {
+  Type f32 = b.getF32Type();
+  Value terms = input;
+  TensorBuilder::Shape rows = b.getShape(experts), shape = rows;
+  shape.push_back(b.getShape(input).back());
+  if (isWeighted) {
+    Value factors = signature.addArgument(factorsPrefix + Twine(number),
+                                          getTensorType(experts).clone(f32));
+    auto loops = llvm::to_vector(llvm::seq(getTensorType(input).getRank()));
+    loops.back() = std::ssize(rows);
+    terms = b.generate(shape, {b.along(input, loops), b.whole(factors)},
+                       [&](ArrayRef<Term> x) { return x[0].to(f32) * x[1]; });
+  }
+  signature.addResult(momentsPrefix + Twine(number),
+                      ExpertBlocks(b, experts, probe.numExperts)
+                          .sumOuterProducts(input, terms));
+  signature.addResult(
+      rowsPrefix + Twine(number),
+      b.fill({}, b.countElements(rows).to(b.getI64Type()).to(f32) /
+                     probe.numExperts));
+}
 
 static void addMoments(TensorBuilder &b, Signature &signature,
                        const Probe &probe, size_t number, Value input,
@@ -142,8 +172,11 @@ std::string SectionBuilder::nameCarried(Value value) {
 void SectionBuilder::copySlice(size_t number, Signature &signature,
                                IRMapping &mapping) {
   SetVector<Value> needed = sections[number].carried;
-  for (const Probe &probe : sections[number].probes)
+  for (const Probe &probe : sections[number].probes) {
     needed.insert(probe.input);
+    if (probe.experts)
+      needed.insert(probe.experts);
+  }
   SmallVector<NamedValue> arguments = Signature(model).getArguments();
   DenseSet<Operation *> slice;
   for (size_t next = 0; next < needed.size(); ++next) {
@@ -180,8 +213,12 @@ LogicalResult SectionBuilder::build(bool isWeighted) {
     TensorBuilder b(model.getLoc(), signature.getReturn());
     for (const Probe &probe : sections[number].probes) {
       b.setLoc(probe.input.getLoc());
-      addMoments(b, signature, probe, probes++, mapping.lookup(probe.input),
-                 isWeighted);
+      Value input = mapping.lookup(probe.input);
+      if (probe.experts)
+        addExpertMoments(b, signature, probe, probes++, input,
+                         mapping.lookup(probe.experts), isWeighted);
+      else
+        addMoments(b, signature, probe, probes++, input, isWeighted);
     }
     for (Value value : sections[number].carried)
       signature.addResult(nameCarried(value), mapping.lookup(value));
@@ -206,15 +243,22 @@ static std::vector<Section> planSections(func::FuncOp model,
       continue;
     Contraction contraction = op.getContraction();
     Value input =
-        TensorBuilder(op.getLoc(), op)
-            .repeatForKernel(contraction, op.getInput(), op.getKernel());
+        op.getExperts()
+            ? op.getInput()
+            : TensorBuilder(op.getLoc(), op)
+                  .repeatForKernel(contraction, op.getInput(), op.getKernel());
     SmallVector<int64_t> batchAxes = contraction.getBatchAxes(),
                          depthAxes = contraction.getContractedAxes();
     auto findInInput = [&](ArrayRef<int64_t> axes) {
       return Contraction::findAxes(contraction.getKernelLabels(axes),
                                    contraction.input);
     };
-    Probe probe{input, findInInput(batchAxes), findInInput(depthAxes)};
+    Probe probe{input,
+                findInInput(batchAxes),
+                findInInput(depthAxes),
+                {},
+                op.getExperts(),
+                op.getExperts() ? layer.weight.getShape().front() : 0};
 
     Probe *shared = nullptr;
     if (!sections.empty() && sections.back().probes.back().measures(probe))

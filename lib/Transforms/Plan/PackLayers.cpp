@@ -4,7 +4,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Packing.h"
+#include "PackExperts.h"
 #include "Patches.h"
 #include "quant-peft/Transforms/DeadOps.h"
 
@@ -33,45 +33,7 @@ static constexpr int64_t minRowsToPackAtRunTime = 8;
 /// Above this, a matmul of its own is faster than a longer epilogue.
 static constexpr int64_t maxUnrolledRank = 16;
 
-static int64_t multiplyExtents(Value tensor, ArrayRef<int64_t> axes) {
-  int64_t product = 1;
-  for (int64_t axis : axes) {
-    if (getTensorType(tensor).isDynamicDim(axis))
-      return ShapedType::kDynamic;
-    product *= getTensorType(tensor).getDimSize(axis);
-  }
-  return product;
-}
-
 namespace {
-/// A matrix of floats, or of codes with their scale and scheme.
-struct Matrix {
-  Value values, scale = {};
-  SchemeAttr scheme = {};
-
-  /// Null unless the matrix is known at compile time.
-  Attribute getKey() const {
-    Attribute valuesKey = getConstantKey(values);
-    if (!scale || !valuesKey)
-      return valuesKey;
-    Attribute scaleKey = getConstantKey(scale);
-    return scaleKey ? ArrayAttr::get(values.getContext(),
-                                     {valuesKey, scaleKey, scheme})
-                    : Attribute();
-  }
-};
-
-struct Layout {
-  PackedLayout panels;
-  SmallVector<int64_t> order;
-
-  static std::optional<Layout> choose(const TargetInfo &target,
-                                      const Matrix &matrix,
-                                      ArrayRef<int64_t> batchAxes,
-                                      ArrayRef<int64_t> columnAxes,
-                                      ArrayRef<int64_t> depthAxes);
-};
-
 /// A contraction, and what is added to it.
 struct Product {
   Contraction contraction;
@@ -85,84 +47,6 @@ struct Product {
   std::optional<Patches> windows = std::nullopt;
 };
 } // namespace
-
-std::optional<Layout> Layout::choose(const TargetInfo &target,
-                                     const Matrix &matrix,
-                                     ArrayRef<int64_t> batchAxes,
-                                     ArrayRef<int64_t> columnAxes,
-                                     ArrayRef<int64_t> depthAxes) {
-  RankedTensorType type = getTensorType(matrix.values);
-  if (!type.hasStaticShape() || type.getNumElements() == 0 ||
-      type.getElementType().isF64() || depthAxes.empty())
-    return std::nullopt;
-  int64_t depth = multiplyExtents(matrix.values, depthAxes), group = depth;
-  if (matrix.scheme && matrix.scheme.isGrouped())
-    group = std::min(matrix.scheme.getGroupSize(), depth);
-  else if (matrix.scheme && multiplyExtents(matrix.scale, depthAxes) != 1)
-    return std::nullopt;
-
-  MLIRContext *context = type.getContext();
-  Attribute content = matrix.scheme ? Attribute(matrix.scheme)
-                                    : TypeAttr::get(type.getElementType());
-  PackedLayout packed =
-      target.chooseLayout({multiplyExtents(matrix.values, batchAxes),
-                           multiplyExtents(matrix.values, columnAxes),
-                           DepthAttr::get(context, depth, group), content});
-  if (!packed)
-    return std::nullopt;
-  return Layout{packed, llvm::to_vector_of<int64_t>(llvm::concat<const int64_t>(
-                            batchAxes, columnAxes, depthAxes))};
-}
-
-/// A float matrix without the widening that would only double its size.
-static Matrix getNarrowest(TensorBuilder &b, Value values) {
-  std::optional<WeightPath> path = WeightPath::trace(values);
-  if (!path || path->conversions.empty())
-    return {values};
-  path->dropExactConversions();
-  return {path->materialize(b)};
-}
-
-static Value packConstant(TensorBuilder &b, const Matrix &matrix,
-                          const Layout &layout) {
-  return PackOp::create(b, layout.panels.getPackedType(), matrix.values,
-                        matrix.scale, layout.panels, layout.order);
-}
-
-static Value packAtRunTime(TensorBuilder &b, const Matrix &matrix,
-                           const Layout &layout) {
-  Value values = matrix.values;
-  if (matrix.scheme)
-    return buildPacking(b, values, matrix.scale, layout.panels, layout.order);
-  // Panels of floats are a padded transpose, which fuses with its producer.
-  auto panels = cast<PanelsAttr>(layout.panels);
-  int64_t batches = panels.getBatches(), count = panels.getPanelsPerBatch();
-  int64_t depth = panels.getDepth().getSize(),
-          slots = panels.getDepth().getNumSlots();
-  values = b.reshape(b.transpose(values, layout.order),
-                     {batches, panels.getColumns(), depth});
-  values = b.pad(
-      values, b.constant(panels.getElementType(), 0), {0, 0, 0},
-      {0, count * PanelsAttr::width - panels.getColumns(), slots - depth});
-  return b.transpose(
-      b.reshape(values, {batches, count, PanelsAttr::width, slots}),
-      {0, 1, 3, 2});
-}
-
-static Value unpackConstant(TensorBuilder &b, const Matrix &matrix,
-                            const Layout &layout, Type elementType) {
-  PackedLayout panels = layout.panels;
-  auto type = RankedTensorType::get(
-      {panels.getBatches(), panels.getColumns(), panels.getDepth().getSize()},
-      b.getF32Type());
-  Value values =
-      UnpackOp::create(b, type, packConstant(b, matrix, layout), panels);
-  values = b.reshape(
-      values,
-      applyPermutation(getTensorType(matrix.values).getShape(), layout.order));
-  return b.convert(b.transpose(values, invertPermutationVector(layout.order)),
-                   elementType);
-}
 
 /// Windows of bytes are whole records of a pixel's channels, one pixel after
 /// the other. Other convolutions multiply floats.
@@ -180,10 +64,10 @@ static bool canRoundPixels(const Patches &patches, const Matrix &weights) {
 }
 
 /// The same weights, to be packed with the channels last within the depth.
-static std::pair<Matrix, Layout> moveChannelsLast(TensorBuilder &b,
-                                                  const Patches &patches,
-                                                  Matrix weights,
-                                                  Layout layout) {
+static std::pair<Matrix, MatrixLayout> moveChannelsLast(TensorBuilder &b,
+                                                        const Patches &patches,
+                                                        Matrix weights,
+                                                        MatrixLayout layout) {
   ArrayRef<int64_t> parts = patches.getDepthShape();
   int64_t depth = layout.order.pop_back_val(), count = std::ssize(parts),
           channels = patches.findChannels();
@@ -213,7 +97,7 @@ static std::pair<Value, TilesAttr> viewWindows(TensorBuilder &b,
   bool toInt8 = product.int8Activations;
   Type type = toInt8 ? Type(b.getI8Type()) : b.getF32Type();
   auto tiles = TilesAttr::fit(
-      panels, target.traits.windowTileHeights.value()[toInt8], type);
+      panels, target.traits.looseTileHeights.value()[toInt8], type);
   const Patches &patches = product.windows.value();
   if (!toInt8)
     return {patches.viewFloats(b), tiles};
@@ -278,8 +162,8 @@ static Value buildMatmul(TensorBuilder &b, const TargetInfo &target,
     labels.push_back(contraction.kernel[axis]);
   }
   Value sum = MatmulOp::create(b, RankedTensorType::get(shape, b.getF32Type()),
-                               rows, packed, tiles, panels, transposed,
-                               product.windows.has_value());
+                               rows, packed, /*experts=*/Value(), tiles, panels,
+                               transposed, product.windows.has_value());
   sum = b.addBias(sum, labels, product.bias, contraction.getBiasLabels(),
                   getTensorType(product.result).getElementType());
   return b.transpose(sum, Contraction::findAxes(contraction.output, labels));
@@ -346,9 +230,9 @@ static Value buildTransposedMatmul(TensorBuilder &b, const TargetInfo &target,
   if (!matrix.getKey() || contraction.getContractedAxes().empty() ||
       (matrix.scheme.isGrouped() && restored.getAxes() != ArrayRef(depthAxes)))
     return {};
-  std::optional<Layout> layout =
-      Layout::choose(target, matrix, contraction.getBatchAxes(),
-                     contraction.getContractedAxes(), depthAxes);
+  std::optional<MatrixLayout> layout =
+      MatrixLayout::choose(target, matrix, contraction.getBatchAxes(),
+                           contraction.getContractedAxes(), depthAxes);
   if (!layout || !target.canMultiply(layout->panels, /*transposed=*/true))
     return {};
   product.int8Activations = restored->hasAttr(roundedProductsAttrName);
@@ -479,9 +363,13 @@ private:
       return signalPassFailure();
     }
     layouts.clear();
+    ExpertsPacker experts(*info, rounded, layouts);
     getOperation().walk([&](Operation *op) {
       TensorBuilder b(op->getLoc(), op);
-      if (auto layer = dyn_cast<LayerOpInterface>(op))
+      if (auto layer = dyn_cast<LayerOpInterface>(op);
+          layer && layer.getExperts())
+        experts.rewrite(layer);
+      else if (layer)
         rewrite(b, describe(b, layer));
       else if (auto linalgOp = dyn_cast<linalg::LinalgOp>(op))
         if (std::optional<MatchedContraction> matched =
@@ -509,14 +397,14 @@ private:
 
     const Contraction &contraction = product.contraction;
     Matrix weights = product.weights;
-    std::optional<Layout> layout = Layout::choose(
+    std::optional<MatrixLayout> layout = MatrixLayout::choose(
         *info, weights, contraction.getBatchAxes(),
         contraction.getFeatureAxes(), contraction.getContractedAxes());
     if (!layout)
       return say({}, "stays plain: the target has no layout for its weights");
     if (isDepthwise && !fillsPanels(layout->panels))
       return say({}, "stays plain: its few columns would leave panels empty");
-    if (info->traits.windowTileHeights)
+    if (info->traits.looseTileHeights)
       findWindows(product);
     if (const std::optional<Patches> &windows = product.windows;
         windows && product.int8Activations &&
@@ -586,12 +474,13 @@ private:
                          : op.getScale().getType().getDimSize(axis) == 1;
       (isDepth ? depthAxes : columnAxes).push_back(axis);
     }
-    std::optional<Layout> layout =
-        Layout::choose(*info, matrix, {}, columnAxes, depthAxes);
+    std::optional<MatrixLayout> layout =
+        MatrixLayout::choose(*info, matrix, {}, columnAxes, depthAxes);
     if (!layout)
       return;
     // Share a layer's panels, unless they group the codes in another way.
-    const Layout &shared = layouts.try_emplace(key, *layout).first->second;
+    const MatrixLayout &shared =
+        layouts.try_emplace(key, *layout).first->second;
     if (!op.getScheme().isGrouped() ||
         ArrayRef(shared.order).take_back(depthAxes.size()) == op.getAxes())
       layout = shared;
@@ -608,8 +497,7 @@ private:
           b, table, shared->second, op.getType().getElementType()));
   }
 
-  /// The layout of each constant matrix, by its key.
-  DenseMap<Attribute, Layout> layouts;
+  KnownLayouts layouts;
   const TargetInfo *info = nullptr;
   Type rounded;
 };

@@ -173,7 +173,8 @@ static std::optional<OperandAxes> findOperandAxes(Operation *op, int64_t axis) {
   // Tiles interleave their rows, so those can only be made anew.
   auto matmul = dyn_cast<exec::MatmulOp>(op);
   bool takesRows =
-      matmul ? !matmul.getWindows() && matmul.getPanels().getBatches() == 1 &&
+      matmul ? !matmul.getWindows() && !matmul.getExperts() &&
+                   matmul.getPanels().getBatches() == 1 &&
                    (!matmul.getTiles() ||
                     matmul.getRows().getDefiningOp<exec::TileRowsOp>())
              : isa<exec::TileRowsOp, exec::SlabRowsOp>(op);

@@ -5,6 +5,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Dequantization.h"
+#include "Experts.h"
 
 #include "quant-peft/Transforms/DeadOps.h"
 #include "quant-peft/Transforms/GradientMarks.h"
@@ -561,6 +562,7 @@ struct Raise : quant_peft::impl::RaisePassBase<Raise> {
       else
         raiseLookup(dyn_cast<linalg::GenericOp>(*op), data);
     }
+    raiseExperts(getOperation());
     getOperation().walk(
         [&](tensor::ExtractSliceOp op) { raiseRowSlice(op, stackHeights); });
     eraseDeadOps(getOperation());

@@ -106,16 +106,16 @@ Value LayerQuantizer::quantize(const SelectedLayer &layer) {
   Value input = old.getInput();
   // The gather joins the kernel that packs the rows.
   if (parts.size() > 2)
-    input =
-        gather(b, input,
-               Contraction::findAxes(contraction.getKernelLabels(layer.axes),
-                                     contraction.input)
-                   .front(),
-               parts[2], "input");
+    input = gather(
+        b, input,
+        old.getExperts()
+            ? getTensorType(input).getRank() - 1
+            : Contraction::findAxes(contraction.getKernelLabels(layer.axes),
+                                    contraction.input)
+                  .front(),
+        parts[2], "input");
   Value result =
-      createLayer(b, op->getLoc(), op->getResult(0).getType(), contraction,
-                  input, QuantizedKernel{parts[0], parts[1], layer.scheme},
-                  old.getBias(), getLayerPath(op));
+      createLayerLike(b, old, input, {parts[0], parts[1], layer.scheme});
   op->getResult(0).replaceAllUsesWith(result);
   return result;
 }

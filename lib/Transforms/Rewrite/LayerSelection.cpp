@@ -12,6 +12,7 @@
 #include "quant-peft/Analysis/Names.h"
 #include "quant-peft/Analysis/Remarks.h"
 #include "quant-peft/Formats/Rules.h"
+#include "quant-peft/Transforms/OpInputs.h"
 
 using namespace mlir;
 using namespace mlir::quant_peft;
@@ -75,7 +76,7 @@ static FailureOr<std::vector<Rule>> parseRules(ArrayRef<std::string> texts,
 static std::vector<SelectedLayer> findLayers(ModuleOp module) {
   std::vector<SelectedLayer> layers;
   module.walk([&](Operation *op) {
-    if (!isa<DenseOp, EinsumOp, EmbedOp>(op))
+    if (!isa<DenseOp, EinsumOp, ExpertsOp, EmbedOp>(op))
       return;
     OpOperand &operand = op->getOpOperand(isa<EmbedOp>(op) ? 0 : 1);
     auto simulation = operand.get().getDefiningOp<SimulateQuantOp>();
@@ -96,6 +97,29 @@ static bool isFactor(const SelectedLayer &layer) {
                                  (path && namesLoraFactor(path)));
 }
 
+/// The nearest layers behind a choice of experts that give each of those a
+/// score. A small error there would change the choice.
+static DenseSet<Operation *> findRouters(ModuleOp module) {
+  DenseSet<Operation *> routers;
+  module.walk([&](LayerOpInterface stack) {
+    SetVector<Value> seen;
+    if (stack.getExperts())
+      seen.insert(stack.getExperts());
+    for (size_t next = 0; next < seen.size(); ++next) {
+      Operation *op = seen[next].getDefiningOp();
+      ArrayRef<int64_t> shape;
+      if (isa_and_present<LayerOpInterface>(op))
+        shape = getTensorType(seen[next]).getShape();
+      else if (op && !isa<tensor::DimOp>(op))
+        seen.insert_range(getInputs(op));
+      if (llvm::is_contained(shape.take_back(),
+                             stack.getKernel().getType().getDimSize(0)))
+        routers.insert(op);
+    }
+  });
+  return routers;
+}
+
 /// A table is scaled per row, as the head that is tied to it would be.
 static SmallVector<int64_t> getContractedAxes(const SelectedLayer &layer) {
   if (auto op = dyn_cast<LayerOpInterface>(layer.operand->getOwner()))
@@ -106,7 +130,8 @@ static SmallVector<int64_t> getContractedAxes(const SelectedLayer &layer) {
 
 static SmallVector<int64_t> getQuantizedAxes(const SelectedLayer &layer) {
   auto op = dyn_cast<LayerOpInterface>(layer.operand->getOwner());
-  if (!op || layer.scheme.getGranularity() != qpf::Granularity::LastAxis)
+  if (!op || op.getExperts() ||
+      layer.scheme.getGranularity() != qpf::Granularity::LastAxis)
     return getContractedAxes(layer);
   auto axes =
       llvm::to_vector(llvm::seq<int64_t>(std::ssize(layer.weight.getShape())));
@@ -254,6 +279,7 @@ quant_peft::selectLayers(ModuleOp module, StringRef defaultScheme,
   for (SelectedLayer &layer : layers)
     layer.isFactor = isFactor(layer);
   markTables(module, layers, store);
+  DenseSet<Operation *> routers = findRouters(module);
   for (Rule &rule : *rules) {
     auto isSelected = [&](const SelectedLayer &layer) {
       return rule.matches(layer);
@@ -286,6 +312,9 @@ quant_peft::selectLayers(ModuleOp module, StringRef defaultScheme,
       reason = "a constant table, which only a rule selects";
     else if (rule == rules->end() && !layer.simulation && layer.isFactor)
       reason = "a LoRA factor, which only a rule that names it selects";
+    else if (rule == rules->end() && !layer.simulation &&
+             routers.contains(layer.getOp()))
+      reason = "a router, which only a rule selects";
     Operation *op = layer.operand->getOwner();
     op->removeDiscardableAttr(floatReasonAttrName);
     if (!reason.empty()) {

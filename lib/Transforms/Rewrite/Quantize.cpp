@@ -78,7 +78,7 @@ static LogicalResult checkCodesAreCurrent(ArrayRef<SelectedLayer> layers,
       continue;
     std::string &digest = digests[entry->weight];
     if (digest.empty() && !entry->floats.empty())
-      digest = StoredCodes::digest(*floats);
+      digest = store.digest(entry->weight);
     if (entry->floats.empty() ? !hasItsError(layer, store)
                               : entry->floats != digest)
       return emitError(UnknownLoc::get(entry->context))

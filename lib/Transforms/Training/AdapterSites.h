@@ -21,6 +21,11 @@ struct WeightUse {
   bool isLookup() const { return isa<EmbedOp>(op); }
   Value getKernel() const { return op->getOperand(isLookup() ? 0 : 1); }
   Contraction getContraction() const;
+  /// Null unless it is a layer with experts.
+  Value getExperts() const {
+    auto layer = dyn_cast<LayerOpInterface>(op);
+    return layer ? layer.getExperts() : Value();
+  }
 };
 
 /// The uses of one weight by one module, which share an adapter.

@@ -99,7 +99,7 @@ Value RowChunk::repeat(Operation *op) {
   if (Value source = exec::isBufferView(op) ? op->getOperand(0) : Value())
     return getWidth(source) == getWidth(result) ? compute(source) : Value();
   if (auto layer = dyn_cast<LayerOpInterface>(op))
-    return repeatLayer(layer);
+    return layer.getExperts() ? Value() : repeatLayer(layer);
   auto structured = dyn_cast<linalg::LinalgOp>(op);
   if (isMapLike(structured) && !getGradientMark(op))
     return repeatMap(structured);

@@ -67,7 +67,10 @@ static Factoring factor(const Contraction &layer, bool isBatched) {
 /// gemma.peft's einsum of the input and both factors, in the layer's letters.
 static std::string spellEquation(WeightUse layer, const Factoring &factoring) {
   auto given = layer.op->getAttrOfType<StringAttr>("equation");
-  std::string equation = given ? given.str() : Contraction::denseEquation.str();
+  std::string equation = given ? given.str()
+                         : layer.getExperts()
+                             ? layer.getContraction().getEquation()
+                             : Contraction::denseEquation.str();
   llvm::erase(equation, ' ');
   auto [operands, output] = StringRef(equation).split("->");
   auto [input, kernel] = operands.split(',');
@@ -250,7 +253,7 @@ LogicalResult Lora::select(SmallVector<Site> &sites) {
     site.name = findOwner(site);
     if (int count = counts[site.name]++)
       site.name += "/" + std::to_string(count);
-    site.isBatched = site.matches(*general);
+    site.isBatched = site.matches(*general) || site.uses.front().getExperts();
     if (failed(chooseShapes(site)))
       return failure();
   }
@@ -315,24 +318,26 @@ Value Lora::adaptUse(TensorBuilder &b, const Site &site, WeightUse use,
   Contraction contraction = use.getContraction();
   Factoring factoring = factor(contraction, site.isBatched);
   Type type = getElementTypeOrSelf(base), sumType = getSumType(type);
+  auto multiply = [&](const Contraction &product, Value rows,
+                      Value factor) -> Value {
+    if (!use.getExperts())
+      return b.contract(product, rows, factor, sumType);
+    SmallVector<int64_t> shape(getTensorType(base).getShape());
+    shape.back() = getTensorType(factor).getShape().back();
+    return ExpertsOp::create(b, RankedTensorType::get(shape, sumType), rows,
+                             factor, use.getExperts(), /*transposed=*/false,
+                             StringAttr());
+  };
   if (layer) {
     input = drop(skipReordering(layer.getInput(), "input"));
     sumType = getSumType({input.getType(), type});
-    x = b.contract(factoring.down, input, factors.a, sumType);
+    x = multiply(factoring.down, input, factors.a);
   } else {
-    Value ids = cast<EmbedOp>(use.op).getIds();
-    TensorBuilder::Shape shape = b.getShape(ids);
-    shape.push_back(b.getIndexAttr(site.rank));
-    x = b.generate(shape, b.whole(ids), [&](ArrayRef<Term> id) {
-      return b.extract(
-          factors.a,
-          {id[0].to(b.getIndexType()).clamp(0, site.a.getDimSize(0) - 1),
-           b.loopIndex(std::ssize(shape) - 1)});
-    });
+    x = b.lookUp(factors.a, cast<EmbedOp>(use.op).getIds());
   }
   if (getScale(site) != 1)
     x = b.map(x, [&](ArrayRef<Term> each) { return each[0] * getScale(site); });
-  Value update = b.contract(factoring.up, x, factors.b, sumType);
+  Value update = multiply(factoring.up, x, factors.b);
   if (!dora)
     return b.map({base, update}, [&](ArrayRef<Term> each) {
       return (each[0].to(sumType) + each[1]).to(type);
@@ -440,6 +445,8 @@ LogicalResult Lora::addInitializer(ArrayRef<Site> sites) {
   for (const Site &site : sites) {
     double inputs = static_cast<double>(site.a.getNumElements()) /
                     static_cast<double>(site.rank);
+    if (site.uses.front().getExperts())
+      inputs = static_cast<double>(site.a.getDimSize(1));
     float bound = init == "gemma"
                       ? std::sqrt(3 * static_cast<float>(2 / inputs))
                       : static_cast<float>(1 / std::sqrt(inputs));

@@ -5,12 +5,14 @@
 //===----------------------------------------------------------------------===//
 
 #include "Idioms.h"
+#include "RecurrenceGradient.h"
 #include "quant-peft/Transforms/Training/Tape.h"
 
 #include "quant-peft/Analysis/GradientMark.h"
 #include "quant-peft/Analysis/LinalgMatchers.h"
 #include "quant-peft/Analysis/Softmax.h"
 #include "quant-peft/Codegen/Builders/Attention.h"
+#include "quant-peft/Codegen/Builders/Experts.h"
 #include "quant-peft/Codegen/Builders/ExtentProduct.h"
 
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -164,6 +166,31 @@ static LogicalResult checkScale(Tape &tape, Operation *op, Value scale) {
   return success();
 }
 
+/// `kernel` gives the floats that the layer multiplies by.
+static void differentiateExperts(Tape &tape, LayerOpInterface op, Value dy,
+                                 function_ref<Value()> kernel) {
+  TensorBuilder &b = tape.b;
+  Value experts = tape.recall(op.getExperts());
+  bool transposed = op.getContraction().getContractedAxes().front() == 2;
+  tape.add(op.getInput(), [&] {
+    RankedTensorType input = op.getInput().getType();
+    SmallVector<int64_t> shape(getTensorType(experts).getShape()),
+        kept = llvm::to_vector(llvm::seq(input.getRank()));
+    kept.back() = std::ssize(shape);
+    shape.push_back(input.getShape().back());
+    Value each =
+        ExpertsOp::create(b, RankedTensorType::get(shape, getSumType(input)),
+                          dy, kernel(), experts, !transposed, StringAttr());
+    return kept.size() == shape.size() ? each : sumOverOthers(b, each, kept);
+  });
+  tape.add(op.getKernel(), [&] {
+    Value input = tape.recall(op.getInput());
+    ExpertBlocks blocks(b, experts, op.getKernel().getType().getDimSize(0));
+    return transposed ? blocks.sumOuterProducts(dy, input)
+                      : blocks.sumOuterProducts(input, dy);
+  });
+}
+
 static LogicalResult differentiate(Tape &tape, LayerOpInterface op, Value dy) {
   Contraction contraction = op.getContraction();
   auto quantized = dyn_cast<IntLayerOpInterface>(*op);
@@ -173,19 +200,23 @@ static LogicalResult differentiate(Tape &tape, LayerOpInterface op, Value dy) {
                            Contraction::findAxes(contraction.getBiasLabels(),
                                                  contraction.output));
     });
-  differentiateContraction(
-      tape, contraction, dy, op.getInput(), op.getKernel(), [&]() -> Value {
-        if (!quantized)
-          return tape.recall(op.getKernel());
-        auto restored = DequantizeOp::create(
-            tape.b, op.getKernel().getType().clone(tape.b.getF32Type()),
-            op.getKernel(), quantized.getScale(), quantized.getScheme(),
-            contraction.getContractedAxes());
-        if (quantized.getInt8Activations())
-          restored->setDiscardableAttr(roundedProductsAttrName,
-                                       tape.b.getUnitAttr());
-        return restored;
-      });
+  auto kernel = [&]() -> Value {
+    if (!quantized)
+      return tape.recall(op.getKernel());
+    auto restored = DequantizeOp::create(
+        tape.b, op.getKernel().getType().clone(tape.b.getF32Type()),
+        op.getKernel(), quantized.getScale(), quantized.getScheme(),
+        contraction.getContractedAxes());
+    if (quantized.getInt8Activations())
+      restored->setDiscardableAttr(roundedProductsAttrName,
+                                   tape.b.getUnitAttr());
+    return restored;
+  };
+  if (op.getExperts())
+    differentiateExperts(tape, op, dy, kernel);
+  else
+    differentiateContraction(tape, contraction, dy, op.getInput(),
+                             op.getKernel(), kernel);
   return quantized ? checkScale(tape, op, quantized.getScale()) : success();
 }
 
@@ -364,8 +395,10 @@ void quant_peft::registerGradientModels(DialectRegistry &registry) {
         *context);
   });
   registry.addExtension(+[](MLIRContext *context, QuantPeftDialect *) {
-    attachRules<LayerOpInterface, DenseOp, EinsumOp, IntDenseOp, IntEinsumOp>(
-        *context);
+    attachRules<LayerOpInterface, DenseOp, EinsumOp, ExpertsOp, IntDenseOp,
+                IntEinsumOp, IntExpertsOp>(*context);
+    RecurrenceOp::attachInterface<
+        GradientModel<RecurrenceOp, differentiateRecurrence>>(*context);
     attachRules<void, AttentionOp, DequantizeOp, DropoutOp, EmbedOp, QuantizeOp,
                 ScatterOp, SimulateQuantOp>(*context);
   });

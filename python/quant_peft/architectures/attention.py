@@ -1,40 +1,26 @@
 """Attention as the compiler likes it, plugged into transformers' attention interface."""
 
-import contextlib
-from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
+from quant_peft.architectures.context import get_context
+
 GROUPED_ATTENTION = "quant_peft"
-_windows: ContextVar[list[int | None]] = ContextVar("windows")
 
 
-_positions: ContextVar[torch.Tensor | None] = ContextVar("positions", default=None)
-
-
-@contextlib.contextmanager
-def keeping_records_apart(positions: torch.Tensor | None) -> Iterator[None]:
-    """For one sequence of several records. `positions` count the tokens within each."""
-    token = _positions.set(positions)
-    try:
-        yield
-    finally:
-        _positions.reset(token)
-
-
-@contextlib.contextmanager
-def noting_windows() -> Iterator[list[int | None]]:
-    """Collects how far back each attention's mask lets it see. A config may say otherwise."""
-    windows: list[int | None] = []
-    token = _windows.set(windows)
-    try:
-        yield windows
-    finally:
-        _windows.reset(token)
+def _add_sink(
+    key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """A last key and value of zeros, which every query sees."""
+    key, value = (torch.cat([x, x.new_zeros(*x.shape[:2], 1, x.shape[3])], 2) for x in (key, value))
+    return (
+        key,
+        value,
+        torch.cat([mask, mask.new_full((*mask.shape[:3], 1), mask.dtype == torch.bool)], 3),
+    )
 
 
 def _attend(
@@ -46,23 +32,34 @@ def _attend(
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """The heads that share keys form a group, where transformers would repeat the whole cache."""
+    """The heads that share keys form a group, where transformers would repeat the whole cache.
+
+    `s_aux` has the score of each head's sink.
+    """
+    context = get_context()
     for name, other in others.items():
         if isinstance(other, torch.Tensor) and name != "position_ids":
             raise NotImplementedError(f"its attention takes '{name}'")
     if attention_mask is None or attention_mask.shape[1] != 1:
         raise NotImplementedError("its attention has no mask that all heads share")
-    if _positions.get() is not None and not hasattr(attention_mask, "window"):
+    if context.positions is not None and not hasattr(attention_mask, "window"):
         raise NotImplementedError("it makes its own mask")
-    _windows.get([]).append(getattr(attention_mask, "window", None))
+    if context.cache is not None:
+        key, value = context.cache.attend(key, value, getattr(attention_mask, "window", None))
+    if s_aux is not None:
+        key, value, attention_mask = _add_sink(key, value, attention_mask)
     query = query * (query.shape[-1] ** -0.5 if scaling is None else scaling)
     # With the keys on the left, the compiler reads them in the order in which they are stored.
     scores = (key.unsqueeze(2) @ query.unflatten(1, (key.shape[1], -1)).mT).mT
     attention_mask = attention_mask.unsqueeze(1)
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
+    if s_aux is not None:
+        is_sink = torch.arange(key.shape[2], device=key.device) == key.shape[2] - 1
+        scores = scores + torch.where(is_sink, s_aux.view(key.shape[1], -1, 1, 1), 0)
     if attention_mask.dtype == torch.bool:
         scores = torch.where(attention_mask, scores, -torch.inf)
     else:
@@ -85,7 +82,7 @@ def _make_mask(**arguments: Any) -> torch.Tensor | None:
             return is_visible(sequence, head, query + shifts[0], key + shifts[1])
 
         arguments.update(q_offset=0, kv_offset=0, mask_function=shift)
-    if (positions := _positions.get()) is not None:
+    if (positions := get_context().positions) is not None:
 
         def within_record(sequence: Any, head: Any, query: Any, key: Any) -> Any:
             own = positions[None, None, :, None]

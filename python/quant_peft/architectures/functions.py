@@ -1,6 +1,7 @@
 """Exports a checkpoint's model for `Decoder`, or for training. No weight is read."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,11 +12,14 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensorMode,
 )
+from torch.utils._pytree import tree_map
 from transformers import PreTrainedModel
+from transformers.cache_utils import get_layer_types_and_kwargs
 
-from quant_peft.architectures.attention import GROUPED_ATTENTION, noting_windows
+from quant_peft.architectures.attention import GROUPED_ATTENTION
 from quant_peft.architectures.definition import compute_buffers, define_model, read_config
-from quant_peft.architectures.paging import LayerTensors, name_group
+from quant_peft.architectures.paging import STATE_GROUP, LayerTensors, name_group
+from quant_peft.architectures.rotary import name_length
 from quant_peft.architectures.step import Pass, Step
 from quant_peft.architectures.weights import bind_weights, list_layers, untie
 from quant_peft.checkpoints.checkpoint import StoredTensor
@@ -39,17 +43,18 @@ def _naming_the_architecture(name: str, config: dict[str, Any]) -> Iterator[None
         raise Error(f"cannot compile {name}, a '{kind}' model: {cause}") from error
 
 
-def _make_inputs(
-    windows: Sequence[int | None], layers: Sequence[LayerTensors], sequences: int, device: str
-) -> dict[str, Any]:
+Groups = dict[str, dict[str, LayerTensors]]
+"""A cache, by group and by layer."""
+
+
+def _make_inputs(step: Step, cache: Groups, sequences: int, device: str) -> dict[str, Any]:
     def integers(*shape: int) -> torch.Tensor:
         return torch.zeros(sequences, *shape, dtype=torch.int32, device=device)
 
-    cache: dict[str, dict[str, LayerTensors]] = {name_group(each): {} for each in windows}
-    for number, (window, tensors) in enumerate(zip(windows, layers, strict=True)):
-        cache[name_group(window)][str(number)] = tensors
-    pages = {group: integers(3) for group in cache}
-    return {"tokens": integers(5), "start": integers(), "pages": pages, "cache": cache}
+    pages = {group: integers(3) for group in map(name_group, step.windows)}
+    pages |= {STATE_GROUP: integers(1)} if STATE_GROUP in cache else {}
+    inputs = {"tokens": integers(5), "start": integers(), "pages": pages, "cache": cache}
+    return inputs | ({"length": {name: integers()}} if (name := name_length(step)) else {})
 
 
 def _is_pluggable(model: PreTrainedModel) -> bool:
@@ -61,41 +66,64 @@ def _takes_positions(model: PreTrainedModel) -> bool:
     return _is_pluggable(model) and "position_ids" in inspect.signature(model.forward).parameters
 
 
-def _survey(model: PreTrainedModel, needs_mask: bool = False) -> tuple[Step, list[LayerTensors]]:
+def _check_past_is_kept(model: PreTrainedModel, step: Step, found: Groups) -> None:
+    """A layer that keeps its past elsewhere would silently lose it."""
+    config: Any = model.config.get_text_config(decoder=True)
+    kinds = dict(enumerate(get_layer_types_and_kwargs(config)[0]))
+    owners = len(step.updates) - getattr(config, "num_kv_shared_layers", 0)
+    for number, updates in enumerate(step.updates):
+        needs_none = number >= owners or kinds.get(number) == "dummy"
+        if updates > 1 or not (updates or needs_none or str(number) in found.get(STATE_GROUP, {})):
+            raise NotImplementedError("its layers do not each keep keys and values in the cache")
+
+
+def _survey(model: PreTrainedModel, needs_mask: bool = False) -> tuple[Step, Groups]:
     """Finds the cache's shapes and windows by a dry run: each config spells them differently."""
     count = model.config.get_text_config(decoder=True).num_hidden_layers
     step = Step(model, [None] * count, is_batched=False, needs_mask=needs_mask).eval()
     try:
         # Fake tensors tell transformers not to look at values.
-        with FakeTensorMode(allow_non_fake_inputs=True), Shortcuts(), noting_windows() as windows:
-            found = step(**_make_inputs(step.windows, [{}] * count, 1, "meta"))["cache"]
+        with FakeTensorMode(allow_non_fake_inputs=True), Shortcuts():
+            found = step(**_make_inputs(step, {}, 1, "meta"))["cache"]
     except (DataDependentOutputException, DynamicOutputShapeException) as error:
         if not needs_mask and _takes_positions(model):
             return _survey(model, needs_mask=True)
-        cause = f"its shapes or branches depend on data ({error.func}), as with routed experts"
-        raise NotImplementedError(cause) from error
-    if step.updates != [1] * count:
-        raise NotImplementedError("its layers do not each keep keys and values in the cache")
+        raise NotImplementedError(
+            f"its shapes or branches depend on data ({error.func})"
+        ) from error
+    _check_past_is_kept(model, step, found)
+    keys, windows = found.pop(name_group(None), {}), step.seen_windows
     # transformers makes one mask for all layers that have a window.
-    if len(windows) == count and len({*windows} - {None}) == 1:
-        step.windows = windows
-    return step, [*found[name_group(None)].values()]
+    if len(windows) == len(keys) and len({*windows.values()} - {None}) == 1:
+        step.windows = [windows.get(number) for number in range(count)]
+    for number, tensors in keys.items():
+        found.setdefault(name_group(step.windows[int(number)]), {})[number] = tensors
+    return step, found
 
 
-def _export_step(step: Step, layers: Sequence[LayerTensors], stored: Stored) -> str:
-    inputs = _make_inputs(step.windows, layers, 2 if step.is_batched else 1, "cpu")
+def _export_step(step: Step, cache: Groups, stored: Stored) -> str:
+    inputs = _make_inputs(step, cache, 2 if step.is_batched else 1, "cpu")
     rows = {0: "sequences"} if step.is_batched else {}
     shapes = {
         "tokens": rows | {1: "tokens"},
         "start": rows,
-        "pages": {group: rows | {1: f"pages/{group}"} for group in inputs["pages"]},
+        "pages": {
+            group: rows if group == STATE_GROUP else rows | {1: f"pages/{group}"}
+            for group in inputs["pages"]
+        },
         "cache": {
             group: {n: {name: {1: group} for name in layer} for n, layer in members.items()}
             for group, members in inputs["cache"].items()
         },
     }
+    if "length" in inputs:
+        shapes["length"] = dict.fromkeys(inputs["length"], rows)
     options: dict[str, Any] = {"donate": ["cache"], "stored": stored, "differentiable": False}
     return export(step, (), inputs, dynamic_shapes=shapes, **options).text
+
+
+def _make_pages(dtype: torch.dtype, like: torch.Tensor) -> torch.Tensor:
+    return torch.empty(len(like), 7, *like.shape[2:], dtype=dtype)
 
 
 class Architecture:
@@ -113,10 +141,16 @@ class Architecture:
         dtype = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[cache_type]
         with _naming_the_architecture(*self._identity):
             step, found = _survey(model)
-            layers = [
-                {name: torch.empty(len(x), 7, *x.shape[2:], dtype=dtype) for name, x in own.items()}
-                for own in found
-            ]
+            # A state adds up its roundings, so it stays in f32.
+            layers = {
+                group: tree_map(
+                    functools.partial(
+                        _make_pages, torch.float32 if group == STATE_GROUP else dtype
+                    ),
+                    members,
+                )
+                for group, members in found.items()
+            }
             compute_buffers(model)
             # A model with its own attention has one position for all sequences.
             step.is_batched = _is_pluggable(model)

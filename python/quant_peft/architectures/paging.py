@@ -1,14 +1,16 @@
 """A key-value cache in pages, as transformers' layers see it. language/pages.py hands them out."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import Cache, CacheLayerMixin
 
 PAGE_SIZE = 32
 """In positions. The attention kernels take as many keys at a time."""
 LayerTensors = dict[str, torch.Tensor]
-"""`k` and `v`, each as [head, page, position, feature]."""
+"""`k` and `v`, each as [head, page, position, feature]. A state has one page for a sequence."""
+STATE_GROUP = "state"
 
 
 def name_group(window: int | None) -> str:
@@ -77,3 +79,75 @@ class PagedLayer(CacheLayerMixin):
 
     def get_max_length(self) -> int:
         return self._slots.read.shape[1]
+
+
+class PagedCache(Cache):
+    """With the states of recurrent layers. A layer that has none yet makes them."""
+
+    def __init__(
+        self,
+        layers: Sequence[PagedLayer],
+        states: dict[str, LayerTensors],
+        table: torch.Tensor | None,
+        start: torch.Tensor,
+        expands_keys: bool,
+    ) -> None:
+        """`table` has each sequence's page of state.
+
+        A model that `expands_keys` would expand its whole cache in each step. So the cache
+        takes its keys only when they reach the attention.
+        """
+        super().__init__(layers=list(layers))
+        self.states = {number: dict(tensors) for number, tensors in states.items()}
+        self._pages = torch.zeros_like(start).view(-1) if table is None else table[:, 0].long()
+        self._is_new, self._expands_keys = start.view(-1, 1, 1, 1) == 0, expands_keys
+        self._attending: int | None = None
+        self.recurring = -1
+        """The layer that last asked for its state."""
+        self.windows: dict[int, int | None] = {}
+        """How far back each layer's mask lets it see. A config may say otherwise."""
+
+    def update(
+        self,
+        key_states: torch.Tensor,
+        value_states: torch.Tensor,
+        layer_idx: int,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        self._attending = layer_idx
+        return (
+            (key_states, value_states)
+            if self._expands_keys
+            else super().update(key_states, value_states, layer_idx)
+        )
+
+    def attend(self, key: torch.Tensor, value: torch.Tensor, window: int | None) -> Any:
+        """The keys and values for an attention, from those that the model has given it."""
+        number, self._attending = self._attending, None
+        if number is None:  # It shares those of an earlier layer.
+            return key, value
+        self.windows[number] = window
+        return super().update(key, value, number) if self._expands_keys else (key, value)
+
+    def read_state(self, layer: int, name: str, zeros: torch.Tensor) -> torch.Tensor:
+        """Like `zeros`, which has the sequences first."""
+        own = self.states.setdefault(str(layer), {})
+        if name not in own:
+            own[name] = zeros[:1].transpose(0, 1)
+        return torch.where(self._is_new, 0, own[name][:, self._pages].transpose(0, 1))
+
+    def write_state(self, layer: int, name: str, state: torch.Tensor) -> None:
+        own = self.states[str(layer)]
+        own[name] = torch.ops.aten.index_put(own[name], [None, self._pages], state.transpose(0, 1))
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> None:
+        """With none, a layer takes its path for many tokens, where our recurrence reads it."""
+        self.recurring = layer_idx
+
+    def update_recurrent_state(self, recurrent_states: Any, *args: Any, **kwargs: Any) -> Any:
+        if recurrent_states is not None:
+            raise NotImplementedError("it has a recurrent layer of a kind of its own")
+
+    def update_conv_state(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError("it has a convolution of a kind of its own")

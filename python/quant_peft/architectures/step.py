@@ -5,10 +5,17 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.cache_utils import Cache
 
-from quant_peft.architectures.attention import keeping_records_apart
-from quant_peft.architectures.paging import LayerTensors, PagedLayer, Slots, name_group
+from quant_peft.architectures.context import Context, tracing_in
+from quant_peft.architectures.paging import (
+    STATE_GROUP,
+    LayerTensors,
+    PagedCache,
+    PagedLayer,
+    Slots,
+    name_group,
+)
+from quant_peft.architectures.recurrence import replacing_recurrences
 
 
 class Step(torch.nn.Module):
@@ -28,7 +35,9 @@ class Step(torch.nn.Module):
         super().__init__()
         self.windows, self.is_batched, self.needs_mask = windows, is_batched, needs_mask
         self.updates: list[int] = []
-        """How often each layer wrote to its cache in the last call."""
+        """How often each layer wrote keys to its cache in the last call."""
+        self.seen_windows: dict[int, int | None] = {}
+        """Those of the masks in that call."""
         self.model_name = type(model).__name__
         # The path of each layer starts with this name.
         self.add_module(self.model_name, model)
@@ -39,6 +48,7 @@ class Step(torch.nn.Module):
         start: torch.Tensor,
         pages: dict[str, torch.Tensor],
         cache: dict[str, dict[str, LayerTensors]],
+        length: dict[str, torch.Tensor] | None = None,
     ) -> dict[str, Any]:
         count, start = tokens.shape[1], start.long().unsqueeze(1)
         slots = {
@@ -54,16 +64,28 @@ class Step(torch.nn.Module):
             start = start.view(())
         places = [(name_group(window), str(n)) for n, window in enumerate(self.windows)]
         layers = [
-            PagedLayer(cache[group][number], slots[window], start, is_sliding=window is not None)
+            PagedLayer(
+                cache.get(group, {}).get(number, {}),
+                slots[window],
+                start,
+                is_sliding=window is not None,
+            )
             for (group, number), window in zip(places, self.windows, strict=True)
         ]
-        logits = self.get_submodule(self.model_name)(
-            **inputs, cache=Cache(layers=list(layers)), use_cache=True, return_dict=True
-        ).logits
+        model = self.get_submodule(self.model_name)
+        expands_keys = any(hasattr(module, "expand_kv") for module in model.modules())
+        paged = PagedCache(
+            layers, cache.get(STATE_GROUP, {}), pages.get(STATE_GROUP), start, expands_keys
+        )
+        lengths = next(iter(length.values())).long() if length else None
+        with tracing_in(Context(paged, lengths=lengths)), replacing_recurrences(model):
+            logits = model(**inputs, cache=paged, use_cache=True, return_dict=True).logits
         self.updates[:] = [layer.updates for layer in layers]
-        updated: dict[str, dict[str, LayerTensors]] = {group: {} for group in cache}
+        self.seen_windows.update(paged.windows)
+        updated = {STATE_GROUP: paged.states} if paged.states else {}
         for (group, number), layer in zip(places, layers, strict=True):
-            updated[group][number] = layer.tensors
+            if layer.tensors:
+                updated.setdefault(group, {})[number] = layer.tensors
         return {"logits": logits[:, -1], "cache": updated}
 
 
@@ -83,6 +105,6 @@ class Pass(torch.nn.Module):
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
         if positions is not None:
             inputs["position_ids"] = positions.long().unsqueeze(0)
-        with keeping_records_apart(positions):
-            model = self.get_submodule(self.model_name)
+        model = self.get_submodule(self.model_name)
+        with tracing_in(Context(positions=positions)), replacing_recurrences(model):
             return {"logits": model(**inputs, use_cache=False, return_dict=True).logits.squeeze(0)}

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax._src.ad_util import stop_gradient_p
+from jax._src.interpreters.mlir import _lowerings
+from jax._src.lax.lax import ragged_dot_general_p
 from jax.extend.core import ClosedJaxpr, Literal, primitives
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -103,7 +105,29 @@ def _lower_custom_jvp(context: Any, *operands: Any, **params: Any) -> list[Any]:
     ]
 
 
+_lower_ragged_usually = _lowerings[ragged_dot_general_p].rule
+
+
+def _pick_groups(x: Any, stack: Any, sizes: Any, **params: Any) -> Any:
+    owners = (jnp.cumsum(sizes) <= jnp.arange(x.shape[0])[:, None]).sum(1)
+    options = {name: params[name] for name in ("precision", "preferred_element_type")}
+    matrices = jnp.take(stack, owners, 0, mode="clip")
+    products = jax.lax.dot_general(x, matrices, (([1], [1]), ([0], [0])), **options)
+    return jnp.where(owners[:, None] < len(stack), products, 0)
+
+
+def _lower_ragged(context: Any, *operands: Any, **params: Any) -> Any:
+    """JAX would multiply every row by every matrix."""
+    numbers = params["ragged_dot_dimension_numbers"]
+    axes = numbers.dot_dimension_numbers, numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
+    ranks = [aval.ndim for aval in context.avals_in]
+    if (jax.tree.leaves(axes), ranks, params["group_offset"]) != ([1, 1, 0, 0], [2, 3, 1], None):
+        return _lower_ragged_usually(context, *operands, **params)
+    return mlir.lower_fun(_pick_groups, multiple_results=False)(context, *operands, **params)
+
+
 _RULES: Any = (
+    (ragged_dot_general_p, _lower_ragged),
     (stop_gradient_p, _lower_stop),
     (primitives.custom_jvp_call_p, _lower_custom_jvp),
     (primitives.custom_vjp_call_p, _lower_unfollowed),

@@ -95,6 +95,17 @@ class Function:
         self._statements.append(_Statement(value, f"{names} = {text}", operands, self.location))
         return value
 
+    def add_results(self, text: str, operands: Sequence[str], types: Sequence[str]) -> list[str]:
+        """For an op all of whose results may be used. A statement of its own names each."""
+        group = f"%{len(self._statements)}"
+        self._statements.append(
+            _Statement(group, f"{group}:{len(types)} = {text}", operands, self.location)
+        )
+        return [
+            self.add_op(f"tensor.cast {group}#{number} : {type} to {type}", [group])
+            for number, type in enumerate(types)
+        ]
+
     def add_assertion(self, condition: str, message: str) -> None:
         flag = self.add_op(f"tensor.extract {condition}[] : tensor<i1>", [condition])
         text = f"cf.assert {flag}, {quote(message)}"

@@ -66,6 +66,11 @@ class Decoder:
         if position < self.position:
             self._runner.rewind(self._sequence, position)
 
+    def save_state(self) -> None:
+        """Keeps the recurrent state, so that going back to this position computes nothing again."""
+        if isinstance(self._runner, PagedRunner):
+            self._runner.save_state(self._sequence)
+
     def check(self, tokens: Sequence[int]) -> None:
         """Raises what `feed` would."""
         if len(tokens) == 0:

@@ -1,12 +1,13 @@
 """Calls the one function of a compiled language model, whose cache is made of pages."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from quant_peft.language.limits import Limits
-from quant_peft.language.pages import PagePool, PageTable
+from quant_peft.language.pages import STATE_GROUP, PagePool, PageTable
 from quant_peft.runtime.device import DeviceArray
 from quant_peft.runtime.model import BoundCall, Model
 
@@ -15,6 +16,22 @@ _CPU_WINDOW, _GPU_WINDOW = 256, 4096
 _KEPT_CALLS = 4
 _TABLE_STEP = 8
 """Tables are padded to a multiple of so many pages, so that a call's shapes seldom change."""
+
+
+_STATE = f"pages/{STATE_GROUP}"
+
+
+@dataclass
+class _Sequence:
+    tables: dict[str, PageTable]
+    text: list[int] = field(default_factory=list)
+    cached: int = 0
+    """How much of the text the cache holds. The next call first computes the rest again."""
+    is_long: bool = False
+    """Whether its keys have the rotary angles of a long text."""
+    saved: PageTable = field(default_factory=PageTable)
+    saved_at: int = 0
+    """The position whose recurrent state is `saved`."""
 
 
 class PagedRunner:
@@ -30,8 +47,12 @@ class PagedRunner:
             for name in inputs
             if name.startswith("pages/")
         }
-        self._tables = [{name: PageTable() for name in self._pools} for _ in range(self.sequences)]
-        self._texts: list[list[int]] = [[] for _ in range(self.sequences)]
+        self._sequences = [
+            _Sequence({name: PageTable() for name in self._pools}) for _ in range(self.sequences)
+        ]
+        self._length = next((name for name in inputs if name.startswith("length/")), None)
+        switch = (self._length or "").partition("switch_")[2]
+        self._longest_short = int(switch) if switch else self.context
         self._calls: dict[Hashable, BoundCall] = {}
         """By their shapes. Binding takes longer than a small model's step."""
         self._last: tuple[object, BoundCall] | None = None
@@ -54,56 +75,104 @@ class PagedRunner:
 
     def _prepare(self, sequences: Sequence[int], count: int) -> BoundCall:
         """A call that has the tables of `sequences`."""
-        tables = {name: [self._tables[n][name].pages for n in sequences] for name in self._pools}
+        tables = {
+            name: [self._sequences[n].tables[name].pages for n in sequences] for name in self._pools
+        }
         shapes = {"tokens": (len(sequences), count), "start": (len(sequences),)}
+        if self._length:
+            shapes[self._length] = shapes["start"]
         for name, rows in tables.items():
             width = max(map(len, rows))
-            shapes[name] = len(rows), width + -width % _TABLE_STEP
+            shapes[name] = len(rows), width if name == _STATE else width + -width % _TABLE_STEP
         call = self._bind(shapes)
         for name, rows in tables.items():
             for row, pages in enumerate(rows):
                 call.inputs[name][row, : len(pages)] = pages
         return call
 
-    def _append(self, pieces: Mapping[int, Sequence[int]], count: int) -> NDArray[np.float32]:
-        """`pieces` has `count` tokens for each of some sequences."""
-        for sequence in pieces:
-            start = len(self._texts[sequence])
-            for name, table in self._tables[sequence].items():
-                if self._pools[name].cover(table, start, start + count, self._forget_calls):
+    def _append(
+        self, pieces: Mapping[int, Sequence[int]], count: int, more: int = 0
+    ) -> NDArray[np.float32]:
+        """`pieces` has `count` tokens for each of some sequences, and `more` are to follow."""
+        sequences = [self._sequences[number] for number in pieces]
+        for own in sequences:
+            for name, table in own.tables.items():
+                if self._pools[name].cover(
+                    table, own.cached, own.cached + count, self._forget_calls
+                ):
                     self._last = None
         key, earlier = ([*pieces], count), self._last
         call = earlier[1] if earlier and earlier[0] == key else self._prepare(*key)
         self._last = key, call
-        for row, (sequence, piece) in enumerate(pieces.items()):
-            call.inputs["tokens"][row] = piece
-            call.inputs["start"][row] = len(self._texts[sequence])
-        call()
-        for sequence, piece in pieces.items():
-            self._texts[sequence].extend(piece)
+        for row, (own, piece) in enumerate(zip(sequences, pieces.values(), strict=True)):
+            call.inputs["tokens"][row], call.inputs["start"][row] = piece, own.cached
+            if self._length:
+                call.inputs[self._length][row] = own.cached + count + more
+        try:
+            call()
+        except BaseException:
+            # Some layers' states may have taken the tokens.
+            for own in sequences if _STATE in self._pools else ():
+                self._fall_back(own, own.cached)
+            raise
+        for own, piece in zip(sequences, pieces.values(), strict=True):
+            own.text[own.cached : own.cached + count] = piece
+            own.cached += count
         return call.results["logits"]
 
+    def _fall_back(self, own: _Sequence, position: int) -> None:
+        """Empties the cache down to the nearest place, at most `position`, that can go on."""
+        own.saved_at *= own.saved_at <= position
+        kept = own.saved_at if _STATE in self._pools else position
+        pairs = [(pool, own.tables[name]) for name, pool in self._pools.items()]
+        # What a sliding window has dropped is computed again.
+        own.cached = kept if all(pool.can_resume(table, kept) for pool, table in pairs) else 0
+        self._last = None
+        for pool, table in pairs:
+            pool.truncate(table, own.cached)
+        if own.cached and _STATE in self._pools:
+            self._pools[_STATE].copy(own.saved, own.tables[_STATE])
+
+    def _is_behind(self, own: _Sequence, count: int) -> bool:
+        """Whether earlier tokens must be computed again, before `count` new ones."""
+        if (is_long := len(own.text) + count > self._longest_short) != own.is_long:
+            self._fall_back(own, 0)
+            own.is_long = is_long
+        return own.cached < len(own.text)
+
     def get_position(self, sequence: int) -> int:
-        return len(self._texts[sequence])
+        return len(self._sequences[sequence].text)
+
+    def save_state(self, sequence: int) -> None:
+        own = self._sequences[sequence]
+        if (pool := self._pools.get(_STATE)) and own.cached:
+            pool.cover(own.saved, 0, 1, self._forget_calls)
+            own.saved_at = 0
+            pool.copy(own.tables[_STATE], own.saved)
+            own.saved_at = own.cached
 
     def rewind(self, sequence: int, position: int) -> None:
-        pairs = [(pool, self._tables[sequence][name]) for name, pool in self._pools.items()]
-        text = self._texts[sequence][:position]
-        # What a sliding window has dropped is computed again.
-        kept = position if all(pool.can_resume(table, position) for pool, table in pairs) else 0
-        self._texts[sequence], self._last = text[:kept], None
-        for pool, table in pairs:
-            pool.truncate(table, kept)
-        if kept < position:
-            self.feed(sequence, text)
+        own = self._sequences[sequence]
+        own.saved_at *= own.saved_at <= position
+        del own.text[position:]
+        if position < own.cached:
+            self._fall_back(own, position)
 
     def feed(self, sequence: int, tokens: Sequence[int]) -> NDArray[np.float32]:
+        own = self._sequences[sequence]
+        if self._is_behind(own, len(tokens)):
+            tokens = [*own.text[own.cached :], *tokens]
         for first in range(0, len(tokens), self.window):
             piece = tokens[first : first + self.window]
-            logits = self._append({sequence: piece}, len(piece))
+            logits = self._append({sequence: piece}, len(piece), len(tokens) - first - len(piece))
         return logits[0]
 
     def feed_together(self, tokens: Mapping[int, int], logits: NDArray[np.float32]) -> None:
-        pieces = {sequence: [token] for sequence, token in tokens.items()}
-        for part in [pieces] if self._is_batched else ({n: x} for n, x in pieces.items()):
-            logits[[*part]] = self._append(part, 1)
+        pieces = {}
+        for sequence, token in tokens.items():
+            if self._is_batched and not self._is_behind(self._sequences[sequence], 1):
+                pieces[sequence] = [token]
+            else:
+                logits[sequence] = self.feed(sequence, [token])
+        if pieces:
+            logits[[*pieces]] = self._append(pieces, 1)

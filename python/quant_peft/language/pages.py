@@ -1,6 +1,7 @@
 """Hands out the pages of a key-value cache, which grows as they run out."""
 
 import heapq
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -21,14 +22,20 @@ class PageTable:
     dropped: int = 0
 
 
+STATE_GROUP = "state"
+
+
 class PagePool:
     """For the layers that see equally far back. A page's number is the same in all of them."""
 
     def __init__(self, model: Model, group: str, inputs: Sequence[Parameter]) -> None:
         self._model = model
         self._layers = [each for each in inputs if each.name.startswith(f"cache/{group}/")]
-        self._window = None if group == "all" else int(group.removeprefix("last_"))
-        self._page_size = self._layers[0].shape[2]
+        self._window = int(group.removeprefix("last_")) if group.startswith("last_") else None
+        # A recurrent state is one page, however long its sequence is.
+        holds_keys = group != STATE_GROUP and self._layers
+        self._page_size = self._layers[0].shape[2] if holds_keys else sys.maxsize
+        self._fewest = _FEWEST_PAGES.get(model.target, 1) if holds_keys else 1
         self._free: list[int] = []
         """A heap, so that a lone sequence lies in consecutive memory."""
         self.capacity = 0
@@ -72,10 +79,15 @@ class PagePool:
         if (lacking := missing - len(self._free)) > 0:
             before_growing()
             # Small steps waste little memory, and a copy costs no more than a token's attention.
-            fewest = _FEWEST_PAGES.get(self._model.target, 1)
-            self._grow(self.capacity + max(lacking, self.capacity // 4, fewest))
+            self._grow(self.capacity + max(lacking, self.capacity // 4, self._fewest))
         table.pages += [heapq.heappop(self._free) for _ in range(missing)]
         return True
+
+    def copy(self, source: PageTable, target: PageTable) -> None:
+        for array in self.arrays.values():
+            for head in map(array.get_part, range(array.shape[0])):
+                for old, new in zip(source.pages, target.pages, strict=True):
+                    head.get_part(new).fill_from([head.get_part(old)])
 
     def can_resume(self, table: PageTable, position: int) -> bool:
         return table.dropped <= self._count_dropped(position)

@@ -87,6 +87,8 @@ public:
 
   /// A copy that stays one, and so is laid out or computed anew.
   Value barrier(Value tensor);
+  /// The slices of `table` along its first axis at `ids`, which are clamped.
+  Value lookUp(Value table, Value ids);
   /// Combines each update into the element of `data` whose row-major number
   /// `positions` holds at the same place.
   Value scatter(ScatterKind kind, Value data, Value positions, Value updates);

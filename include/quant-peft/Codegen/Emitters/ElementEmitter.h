@@ -212,7 +212,7 @@ private:
 class MatmulRows {
 public:
   MatmulRows(KernelBuilder &b, ElementEmitter &elements, Value operand,
-             int64_t batches)
+             Term::Operand batches)
       : elements(elements), extents(elements.getExtents(operand)) {
     extents.pop_back();
     total = b.multiply(extents);

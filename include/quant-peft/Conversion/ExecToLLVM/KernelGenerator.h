@@ -64,6 +64,7 @@ Generated generateKeyGradient(const GeneratorContext &, exec::KeyGradientOp op);
 Generated generateMatmul(const GeneratorContext &, exec::MatmulOp op);
 Generated generateQueryGradient(const GeneratorContext &,
                                 exec::QueryGradientOp op);
+Generated generateRecurrence(const GeneratorContext &, exec::RecurrenceOp op);
 Generated generateScatter(const GeneratorContext &, exec::ScatterOp op);
 Generated generateSort(const GeneratorContext &, exec::SortOp op);
 Generated generateTileRows(const GeneratorContext &, exec::TileRowsOp op);

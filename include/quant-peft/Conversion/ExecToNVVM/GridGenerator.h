@@ -93,6 +93,7 @@ Grids planMatmul(GridContext context, exec::MatmulOp op);
 Grids planAttention(GridContext context, exec::AttentionOp op);
 Grids planQueryGradient(GridContext context, exec::QueryGradientOp op);
 Grids planKeyGradient(GridContext context, exec::KeyGradientOp op);
+Grids planRecurrence(GridContext context, exec::RecurrenceOp op);
 Grids planGroups(GridContext context, exec::MapGroupsOp op);
 Grids planScatter(GridContext context, exec::ScatterOp op);
 Grids planHistogram(GridContext context, exec::HistogramOp op);

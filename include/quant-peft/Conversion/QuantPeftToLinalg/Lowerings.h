@@ -8,6 +8,7 @@
 #define QUANT_PEFT_CONVERSION_QUANTPEFTTOLINALG_LOWERINGS_H
 
 #include "quant-peft/Codegen/Builders/Attention.h"
+#include "quant-peft/Codegen/Builders/Recurrence.h"
 #include "quant-peft/Codegen/Builders/Sorting.h"
 #include "quant-peft/Conversion/QuantPeftToLinalg/LoweringBuilder.h"
 #include "quant-peft/Dialect/QuantPeft/QuantPeft.h"
@@ -17,9 +18,12 @@
 namespace mlir::quant_peft {
 
 Value lower(TensorBuilder &b, LayerOpInterface op);
-Value lower(TensorBuilder &b, EmbedOp op);
-/// The slices of `rows` along its first axis at `ids`, which are clamped.
-Value lookUpRows(TensorBuilder &b, Value rows, Value ids);
+inline Value lower(TensorBuilder &b, EmbedOp op) {
+  return b.lookUp(op.getTable(), op.getIds());
+}
+inline SmallVector<Value> lower(TensorBuilder &b, RecurrenceOp op) {
+  return decomposeRecurrence(b, op);
+}
 inline Value lower(TensorBuilder &b, AttentionOp op) {
   return decomposeAttention(b, op);
 }

@@ -85,9 +85,14 @@ def Exec_MatmulOp : Exec_PackedOp<"matmul",
 
     With `windows`, the rows are the patches of a convolution, which are read
     where they lie in the image. Each is plain `f32` values, or `i8` records.
+
+    `experts` has the first axes of the result, and says which batch of the
+    weights the rows there take. With panels it has one for each row of the result.
+    The rows are then stored as tiles of one, and may lack its last axes.
   }];
   let arguments = (ins RankedTensorOf<[I8, F16, BF16, F32]>:$rows,
-                       AnyStaticShapeTensor:$packed, OptionalAttr<Exec_TilesAttr>:$tiles,
+                       AnyStaticShapeTensor:$packed, Optional<RankedTensorOf<[I32]>>:$experts,
+                       OptionalAttr<Exec_TilesAttr>:$tiles,
                        Exec_PackedLayout:$panels, UnitAttr:$transposed, UnitAttr:$windows);
   let extraClassDeclaration = [{
     /// `panels`, or if they are transposed, floats of the shape that they stand for.
@@ -171,6 +176,24 @@ def Exec_KeyGradientOp : Exec_AttentionGradientOp<"key_gradient"> {
                             QuantPeft_NarrowFloatTensor:$cotangent));
   let assemblyFormat = !strconcat(QuantPeft_Attention.operandSyntax,
       "`statistics` $statistics `cotangent` $cotangent", QuantPeft_Attention.typeSyntax);
+}
+
+def Exec_RecurrenceOp : Exec_Op<"recurrence", [Pure, Exec_KernelOp<["getRead", "getExtentSource", "namesLayer"]>]> {
+  let summary = "A `quant_peft.recurrence` whose extents are known to agree";
+  let description = [{
+    `decay` is the factor itself. The result is `[sequence, head, length, feature]`,
+    with the rows of the last state, and then a row for each token.
+  }];
+  let arguments = (ins Index:$length, 4DTensorOf<[F32]>:$query, 4DTensorOf<[F32]>:$key,
+                       4DTensorOf<[F32]>:$value, TensorRankOf<[F32], [5]>:$decay,
+                       4DTensorOf<[F32]>:$state, Optional<3DTensorOf<[F32]>>:$erasure);
+  let results = (outs 4DTensorOf<[F32]>:$result);
+  let assemblyFormat = "operands attr-dict `:` functional-type(operands, results)";
+  let extraClassDeclaration = [{
+    /// The largest depth whose columns fit in registers, or in the first cache.
+    static constexpr int64_t maxDepth = 512;
+  }];
+  let hasVerifier = 1;
 }
 
 def Exec_SortOp : Exec_Op<"sort", [Pure, Exec_KernelOp<["getRead", "getExtentSource"]>]> {

@@ -196,6 +196,13 @@ Value createLayer(OpBuilder &builder, Location location, Type resultType,
                   const Contraction &contraction, Value input,
                   const QuantizedKernel &kernel, Value bias, StringAttr path);
 
+/// A layer like the float layer `model`, with another input and kernel.
+Value createLayerLike(OpBuilder &builder, LayerOpInterface model, Value input,
+                      const QuantizedKernel &kernel);
+
+/// `operands` are those of a `recurrence`, in order.
+LogicalResult verifyRecurrence(Operation *op, ValueRange operands);
+
 /// The `path` of a layer or an `embed`, or null.
 StringAttr getLayerPath(Operation *op);
 

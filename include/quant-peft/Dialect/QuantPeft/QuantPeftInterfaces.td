@@ -19,7 +19,12 @@ def QuantPeft_LayerOpInterface : OpInterface<"LayerOpInterface"> {
     InterfaceMethod<"", "TypedValue<RankedTensorType>", "getKernel">,
     InterfaceMethod<"Null if there is none.", "TypedValue<RankedTensorType>",
                     "getBias">,
-    InterfaceMethod<"", "Contraction", "getContraction">,
+    InterfaceMethod<[{
+        With experts, it is that of rows which are sorted by them: input and
+        result then count as `[expert, row, feature]`.
+      }], "Contraction", "getContraction">,
+    InterfaceMethod<"What each row picks from the kernel's first axis, or null.",
+                    "TypedValue<RankedTensorType>", "getExperts", (ins), "", "return {};">,
   ];
 }
 

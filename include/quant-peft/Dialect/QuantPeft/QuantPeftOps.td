@@ -9,10 +9,12 @@
 
 include "quant-peft/Dialect/QuantPeft/AffineOps.td"
 include "quant-peft/Dialect/QuantPeft/AttentionOps.td"
+include "quant-peft/Dialect/QuantPeft/ExpertOps.td"
 include "quant-peft/Dialect/QuantPeft/KeyOps.td"
 include "quant-peft/Dialect/QuantPeft/LayerOps.td"
 include "quant-peft/Dialect/QuantPeft/PruningOps.td"
 include "quant-peft/Dialect/QuantPeft/QuantizationOps.td"
+include "quant-peft/Dialect/QuantPeft/RecurrenceOps.td"
 include "quant-peft/Dialect/QuantPeft/SamplerOps.td"
 include "quant-peft/Dialect/QuantPeft/ScatterOps.td"
 include "quant-peft/Dialect/QuantPeft/SortingOps.td"

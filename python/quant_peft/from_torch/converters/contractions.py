@@ -54,15 +54,14 @@ def _integer_product(call: Call, x: Value, y: Value) -> Value:
 def grouped_product(
     call: Call, x: Value, experts: Value, ends: Value | None, bias: Value | None = None, *_: Any
 ) -> Value:
-    """The rows up to each of `ends` belong to one expert. All experts are run on all rows."""
+    """The rows up to each of `ends` belong to one expert."""
     if (x.rank, experts.rank) != (2, 3) or ends is None or bias is not None:
         raise Unsupported("it needs groups of rows, a stack of matrices and no bias")
     rows = x.shape[0]
     has_ended = ends.to(torch.int64) <= call.positions(rows).reshape([rows, 1])
-    owners = has_ended.to(torch.int64).reduce("add", [1]).reshape([rows, 1, 1])
-    products = x.dot(experts, [], (1, 1), call.dtype)
-    own = products.take_along(1, owners.broadcast(products.resized(1, 1)))
-    return own.where(owners < experts.shape[0], 0)
+    owners = has_ended.to(torch.int64).reduce("add", [1])
+    products = x.dot(experts.take(0, owners.reshape([rows])), [(0, 0)], (1, 1), call.dtype)
+    return products.where(owners < experts.shape[0], 0)
 
 
 def _without_repeated_heads(x: Value) -> Value:

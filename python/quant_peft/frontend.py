@@ -267,6 +267,10 @@ def compile(  # type: ignore[misc]
         bool(simulate) and variables is None and _starts_with_parameters(model, example_inputs)
     )
     if takes_parameters:
+        if lora or lora == {} or trainable not in (None, True):
+            raise ValueError(
+                "to train only some weights or adapters, give the weights as variables="
+            )
         variables, *example_inputs = example_inputs
         trainable = True
     training = read_training(lora, trainable)

@@ -125,8 +125,14 @@ def read_peft(folder: Path) -> Contents:
 
 
 def _split_exceptions(values: Mapping[str, float]) -> tuple[float, dict[str, float]]:
+    """A key is a pattern for the end of a name."""
     usual = Counter(values.values()).most_common(1)[0][0]
-    return usual, {name: value for name, value in values.items() if value != usual}
+
+    def spell(name: str) -> str:
+        is_ambiguous = any(other.endswith(f".{name}") for other in values)
+        return f"^{re.escape(name)}" if is_ambiguous else name
+
+    return usual, {spell(name): value for name, value in values.items() if value != usual}
 
 
 def _replace_both(folder: Path, tensors: Tensors, config: bytes) -> None:

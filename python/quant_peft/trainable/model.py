@@ -3,6 +3,8 @@
 import base64
 import copy
 import os
+import re
+import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -108,6 +110,24 @@ class Trainable(Compiled):
             return self.apply(*args, **kwargs)
         return self.apply(self.parameters, *args, **kwargs)
 
+    def insert(self, parameters: Any, original: Any) -> Any:
+        """A copy of the `original` variables or NNX module, with the weights of `parameters`."""
+        import jax
+
+        nnx, trained = sys.modules.get("flax.nnx"), dict(flatten(parameters))
+        if nnx and isinstance(original, nnx.Module):
+            graph, state = nnx.split(original)
+            nnx.replace_by_pure_dict(state, self.insert(parameters, nnx.to_pure_dict(state)))
+            return nnx.merge(graph, state, copy=True)
+        if any(name.startswith("adapters/") for name in self._trained):
+            raise Error("the original model has no place for adapters; save this one instead")
+
+        def choose(path: Any, leaf: Any) -> Any:
+            own = trained.get(jax.tree_util.keystr(path, simple=True, separator="/"))
+            return leaf if own is None else own.astype(leaf.dtype)
+
+        return jax.tree.map_with_path(choose, original)
+
     def _read_values(self) -> dict[str, NDArray[Any]]:
         return {name: to_numpy(x) for name, x in self._gather(self.parameters).items()}
 
@@ -144,7 +164,11 @@ class Trainable(Compiled):
             raise Error("the model has no adapter; its trained weights are among its parameters")
         trained = {name_in_tree(x): values[x] for x in self._trained if x.startswith("weights/")}
         saved = {name: trained.pop(name) for name in origin.whole if name in trained}
-        return Adapter(layers, origin.peft_options, saved, trained)
+        options = dict(origin.peft_options)
+        if self._signature.framework == "torch" and origin.config is None:
+            # PEFT takes a list as the ends of names, and `0` is also the end of `1.0`.
+            options["target_modules"] = "|".join(map(re.escape, sorted(layers)))
+        return Adapter(layers, options, saved, trained)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes the adapter: in PEFT's layout for a PyTorch model, and else in gemma.peft's."""

@@ -51,6 +51,8 @@ class TrainableModule(torch.nn.Module):
             self.config = PreTrainedConfig.from_dict(dict(origin.config))
         self.accepts_loss_kwargs = origin.loss in ("ForCausalLM", "ForMaskedLM")
         """Tells transformers' `Trainer` to pass the number of a whole step's targets."""
+        self.loss_type = origin.loss
+        """Tells it whether the first label is one of those."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A deep copy has its own model."""
@@ -78,6 +80,14 @@ class TrainableModule(torch.nn.Module):
         key = torch.randint(1 << 32, (2,)).to(torch.uint32) if draws else None
         inputs = compiled._order(self._list_tensors(), key, args, kwargs)
         tensors = [torch.tensor(x) if isinstance(x, np.ndarray) else x for x in inputs]
+        # The module may have been cast, and so may its inputs under `autocast`.
+        wanted = (getattr(torch, each.dtype.name, None) for each in compiled["main"].inputs)
+        tensors = [
+            x.to(dtype)
+            if dtype == torch.float32 and x.dtype in (torch.float16, torch.bfloat16)
+            else x
+            for x, dtype in zip(tensors, wanted, strict=True)
+        ]
         output = compiled._unflatten(call_op(compiled._key, tensors))
         if labels is None or not compiled.origin.loss:
             return output
@@ -88,6 +98,11 @@ class TrainableModule(torch.nn.Module):
         """Moving the module to a device has replaced its tensors."""
         self.compiled.parameters = self._view_parameters()
         return self.compiled
+
+    def gradient_checkpointing_enable(self, *args: Any, **kwargs: Any) -> None:
+        """For transformers' `Trainer`. The backward pass always computes the forward one again."""
+
+    activation_checkpointing_enable = gradient_checkpointing_enable
 
     def as_torch_module(self) -> "TrainableModule":
         return self

@@ -15,7 +15,7 @@ from quant_peft.compiler import compile_files
 from quant_peft.errors import Error
 from quant_peft.language.adapting import describe_adapted
 from quant_peft.language.compilation import compile_checkpoint
-from quant_peft.language.decoder import Decoder, derive_gains
+from quant_peft.language.decoder import Decoder
 from quant_peft.language.graphs import export_pass
 from quant_peft.language.options import CompileOptions
 from quant_peft.language.quantization import settle_options
@@ -111,11 +111,12 @@ def measure_loss(
     export = functools.partial(export_pass, checkpoint, None, False)
     with tempfile.TemporaryDirectory() as scratch, announcing("Measuring the held-out loss"):
         arguments = describe_adapted(checkpoint, options, adapter, export, Path(scratch))
+        arguments.get("lora", {}).pop("stored_gains", None)  # Few calls would share them.
         output = Path(scratch, "loss.qpf")
         report = compile_files(output=output, train={"only_evaluate": True}, **arguments)
         model = load(output, threads)
         function, total, count = model["evaluate"], 0.0, 0.0
-        factors = derive_gains(model, adapter.to_inputs(report)) if adapter else {}
+        factors = adapter.to_inputs(report) if adapter else {}
         for inputs in pack_windows(sample.windows, 0, function):
             sums = function(inputs | factors)
             total, count = total + float(sums["loss"]), count + float(sums["count"])

@@ -111,6 +111,19 @@ def test_an_export_that_loses_the_adapter_is_refused(tuned, tmp_path):
     assert quant_peft.export_model(base, output, "gguf", force=True, **options).losses.kept < 0.5
 
 
+@pytest.mark.full
+def test_dora_is_merged(tuned, tmp_path):
+    layers = Adapter.load(tuned / "run").layers
+    Adapter({name: Factors(x.a, x.b, x.scale, 1 + 0 * x.b[0]) for name, x in layers.items()}).save(
+        tmp_path / "dora"
+    )
+    options = {"adapter": tmp_path / "dora", "held_out": tuned / "data.txt", "quantize": "none"}
+    done = quant_peft.export_model(tuned / "base", tmp_path / "tuned.gguf", "gguf", **options)
+    assert done.losses.file == pytest.approx(done.losses.adapter, 1e-4)
+    adapted = peft.PeftModel.from_pretrained(load_float(tuned / "base"), tmp_path / "dora")
+    assert_close(*(compute_logits(each, TOKENS) for each in (load_gguf(done.path), adapted)), 1e-4)
+
+
 def test_an_adapter_alone(tuned, tmp_path, run):
     run("export", tuned / "run", "--adapter-only", "-o", tmp_path / "lora.gguf")
     for name in "base", "merged":
@@ -156,6 +169,14 @@ def test_what_cannot_be_exported(tuned, tmp_path, refuse):
     output = "-o", tmp_path / "out.gguf"
     refuse("holds no adapter", "export", tuned / "base", "--adapter-only", *output)
     refuse("only a model with an adapter", "export", tuned / "base", "--held-out=data", *output)
+    refuse(
+        "is neither quantized nor judged",
+        "export",
+        tuned / "run",
+        "--adapter-only",
+        "--quantize=q4_0",
+        *output,
+    )
     layers = Adapter.load(tuned / "run").layers
     Adapter({name: Factors(x.a, x.b, 1, x.b[0]) for name, x in layers.items()}).save(
         tmp_path / "dora"

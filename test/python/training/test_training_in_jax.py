@@ -65,7 +65,9 @@ def test_simulated_layers_train_under_optax_and_deploy_with_the_same_values():
     )
     np.testing.assert_allclose(losses, expected, 1e-4)
     assert losses[-1] < 0.8 * losses[0]
-    deployed = quant_peft.compile(Mlp(), X, variables=VARIABLES | trained, quantize="int4")
+    deployed = quant_peft.compile(
+        Mlp(), X, variables=model.insert(trained, VARIABLES), quantize="int4"
+    )
     assert_close(deployed(X), model.apply(trained, X), 1e-6)
     assert_close(model.apply(trained, X[:5]), deployed(X)[:5], 1e-6)
 
@@ -101,6 +103,16 @@ def test_adapters_and_a_head_train_on_an_int4_base(tmp_path):
         model.apply(VARIABLES | {"adapters": first["adapters"]}, X)
     with pytest.raises(quant_peft.Error, match="the parameters lack 'params/head/"):
         model.apply({"adapters": first["adapters"]}, X)
+
+
+def test_trained_weights_go_back_into_an_nnx_module():
+    module = nnx.Sequential(nnx.Linear(16, 4, rngs=nnx.Rngs(0)))
+    before, model = module(X), quant_peft.compile(module, X, trainable=True)
+    parameters = jax.tree.map(lambda x: x + 1, model.parameters)
+    assert_close(model.insert(parameters, module)(X), before + X.sum(1, keepdims=True) + 1)
+    assert_close(module(X), before)
+    with pytest.raises(ValueError, match="give the weights as variables="):
+        quant_peft.compile(Mlp().apply, (VARIABLES, X), simulate="int4", trainable=["head"])
 
 
 def test_dropout_acts_only_with_a_key():

@@ -106,6 +106,21 @@ def test_a_compiled_block_trains_inside_a_module():
     assert torch.equal(compiled.eval()(first(x)), compiled(first(x)))
 
 
+@pytest.mark.full
+def test_peft_finds_modules_whose_names_end_alike(tmp_path):
+    base = nn.Sequential(
+        nn.Linear(32, 32),
+        nn.Sequential(nn.Linear(32, 32), nn.ReLU()),
+        nn.Sequential(nn.ReLU(), nn.Linear(32, 3)),
+    )
+    x, layers = torch.randn(4, 32), ["1.0.weight=4", "2.1.weight=4", "0.weight=2"]
+    model = quant_peft.compile(base, x, lora={"layers": layers})
+    train(model, lambda each: each(x.bfloat16()).square().sum())
+    assert_close(
+        *(each(x).detach().numpy() for each in (model, load_in_peft(base, model, tmp_path)))
+    )
+
+
 def make_classifier():
     sizes = {"dim": 32, "hidden_dim": 64, "n_layers": 1, "n_heads": 2, "initializer_range": 0.2}
     config = transformers.DistilBertConfig(vocab_size=20, num_labels=3, **sizes)
@@ -153,6 +168,7 @@ def test_transformers_trainer_trains_it_as_it_does_peft(tmp_path, make):
         accumulated = 1 if make is make_classifier else 2
         settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": accumulated}
         settings |= {"num_train_epochs": 2, "learning_rate": 0.01, "logging_steps": 1}
+        settings["gradient_checkpointing"] = each is model
         arguments = transformers.TrainingArguments(
             tmp_path / "run",
             report_to=[],

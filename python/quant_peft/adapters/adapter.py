@@ -125,7 +125,8 @@ class Adapter:
             if name not in known:
                 kinds = "linear layer or embedding"
                 raise Error(f"the adapter is for '{name}', which is no {kinds} of {model_name}")
-            self._check_shapes(name, [known[name].inputs, rank], [rank, known[name].outputs])
+            stack = [layer.experts] if (layer := known[name]).experts else []
+            self._check_shapes(name, [*stack, layer.inputs, rank], [*stack, rank, layer.outputs])
 
     def to_inputs(self, report: Mapping[str, Any]) -> dict[str, NDArray[np.float32]]:
         """For the model that the compiler's `report` describes, whatever scales that has."""

@@ -25,7 +25,8 @@ def lora_scale(rank: int, alpha: float | None, rslora: bool = False) -> float:
 @dataclass(frozen=True)
 class Factors:
     a: NDArray[Any]
-    """[in, rank]. For a lookup, `in` counts the rows of its table."""
+    """[in, rank]. For a lookup, `in` counts the rows of its table. A stack of experts has
+    a first axis for them, here and in `b`."""
     b: NDArray[Any]
     """[rank, out]"""
     scale: float = 1.0

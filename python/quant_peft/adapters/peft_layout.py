@@ -15,7 +15,15 @@ from numpy.typing import NDArray
 
 from quant_peft.adapters.factors import Factors, lora_scale, pair_factors, read_floats
 from quant_peft.adapters.peft_resolving import resolve_adapter
+from quant_peft.adapters.peft_stacks import (
+    find_parameters,
+    flatten_stack,
+    name_wrappers,
+    split_stack,
+    stack_experts,
+)
 from quant_peft.checkpoints.checkpoint import ADAPTER_CONFIG
+from quant_peft.checkpoints.layers import STACKS, name_routers
 from quant_peft.errors import Error
 from quant_peft.support.files import read_json, replacing
 from quant_peft.tensors.files import Tensors, put_tensors
@@ -35,7 +43,7 @@ _UNDERSTOOD = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("fan_in_fan_out", "base_model_name_or_path", "revision", "auto_mapping", "task_type"),
     *("inference_mode", "peft_version", "runtime_config", "eva_config"),
-    *("use_dora", "modules_to_save"),
+    *("use_dora", "modules_to_save", "target_parameters"),
     # These have defaults that count only beside another option.
     *("megatron_core", "qalora_group_size"),
 }
@@ -76,7 +84,7 @@ def _sort_tensors(path: Path) -> tuple[dict[str, dict[str, Any]], set[str], dict
         elif name == key or ".lora_" in name:
             raise Error(f"'{key}' in {path} is not a LoRA factor, nor a weight of the model")
         else:
-            others[name.replace(".base_layer.", ".")] = tensor
+            others[re.sub(r"(\.base_layer)+\.", ".", name)] = tensor
     return parts, lookups, others
 
 
@@ -107,9 +115,15 @@ def read_peft(folder: Path) -> Contents:
     if not (folder / WEIGHTS_FILE).is_file():
         raise Error(f"{folder} has no {WEIGHTS_FILE}; pickles such as .bin files are never read")
     parts, lookups, others = _sort_tensors(folder / WEIGHTS_FILE)
-    pairs, layers = pair_factors(parts, folder / WEIGHTS_FILE), {}
-    for name, (rank, scale) in resolve_adapter(config, list(pairs), path).items():
-        factors = _make_factors(pairs[name], rank, scale, f"{path} gives '{name}'")
+    wrapped = find_parameters(parts, config.get("target_parameters") or (), path)
+    modules, layers = [name for name in parts if name not in wrapped], {}
+    parts = {wrapped.get(name, name): own for name, own in parts.items()}
+    pairs = pair_factors(parts, folder / WEIGHTS_FILE)
+    for name, (rank, scale) in resolve_adapter(config, modules, [*wrapped.values()], path).items():
+        is_stack = name not in modules and not name.endswith(".weight")
+        experts = max(len(pairs[name][0]) // rank, 1) if is_stack else 1
+        factors = _make_factors(pairs[name], experts * rank, scale, f"{path} gives '{name}'")
+        factors = split_stack(factors, rank) if is_stack else factors
         magnitude = parts[name].get("magnitude")
         if bool(config.get("use_dora")) != (magnitude is not None):
             state = "lacks the" if magnitude is None else "has a"
@@ -119,7 +133,10 @@ def read_peft(folder: Path) -> Contents:
         layers[name] = dataclasses.replace(factors, magnitude=magnitude, is_lookup=name in lookups)
     if unused := sorted(pairs.keys() - layers.keys()):
         cause = f"{path} does not target '{unused[0]}'"
+        if config.get("target_parameters"):  # They may be those of experts by another name.
+            raise Error(f"{cause}, or its target_parameters do not name that module")
         warnings.warn(f"{cause}; as in PEFT, {len(unused)} adapters are unused", stacklevel=2)
+    layers = stack_experts({name.removesuffix(".weight"): x for name, x in layers.items()}, path)
     saved = {name: tensor for name, tensor in others.items() if _is_saved(name, config)}
     return Contents(layers, saved, {name: others[name] for name in others if name not in saved})
 
@@ -149,6 +166,14 @@ def _replace_both(folder: Path, tensors: Tensors, config: bytes) -> None:
             path.unlink()
 
 
+def _list_parameters(layers: Mapping[str, Factors]) -> dict[str, str]:
+    """For the layers that are no modules to PEFT, the parameter that it adapts instead."""
+    stacks = [x for x, own in layers.items() if own.a.ndim == own.b.ndim == 3]
+    stacks = [name for name in stacks if name.rpartition(".")[2] in STACKS]
+    routers = (name for name in name_routers(stacks) if name in layers)
+    return {name: name for name in stacks} | {name: f"{name}.weight" for name in routers}
+
+
 def _name_tensors(name: str, factors: Factors) -> dict[str, NDArray[Any]]:
     if (factors.a.ndim, factors.b.ndim) != (2, 2):
         raise Error(f"PEFT's layout holds only matrices, and the factors of '{name}' are none")
@@ -166,22 +191,30 @@ def _name_tensors(name: str, factors: Factors) -> dict[str, NDArray[Any]]:
 def write_peft(folder: Path, contents: Contents, options: Mapping[str, Any]) -> None:
     """`options` are further entries of the config."""
     layers, tensors, alphas = contents.layers, dict(contents.saved), {}
+    parameters = _list_parameters(layers)
+    wrappers = name_wrappers({*parameters.values()})
     for name, tensor in contents.replaced.items():
         module, _, own = name.rpartition(".")
-        tensors[f"{module}.base_layer.{own}" if module in layers else name] = tensor
+        depth = sum(x.rpartition(".")[0] == module for x in wrappers) or module in layers
+        tensors[f"{module}{'.base_layer' * depth}.{own}" if depth else name] = tensor
     for name, factors in layers.items():
-        tensors |= _name_tensors(name, factors)
+        target = parameters.get(name, name)
+        flat = Factors(*flatten_stack(factors)) if parameters.get(name) == name else factors
+        tensors |= _name_tensors(wrappers.get(target, name), flat)
         # Rounding undoes that of a square root.
         unit = lora_scale(factors.rank, 1, options.get("use_rslora", False))
         alpha = float(f"{factors.scale / unit:.14g}")
-        alphas[name] = int(alpha) if alpha.is_integer() else alpha
+        alphas[target] = int(alpha) if alpha.is_integer() else alpha
     config: dict[str, Any] = {"peft_type": "LORA", "task_type": "CAUSAL_LM"}
-    config["target_modules"] = sorted(layers)
+    config["target_modules"] = sorted(layers.keys() - parameters.keys())
+    if parameters:
+        # PEFT refuses dropout there, even in a model that only predicts.
+        options = {**options, "target_parameters": sorted(wrappers), "lora_dropout": 0.0}
     if any(factors.magnitude is not None for factors in layers.values()):
         config["use_dora"] = True
     if contents.saved:
         config["modules_to_save"] = sorted({name.rpartition(".")[0] for name in contents.saved})
-    ranks = {name: factors.rank for name, factors in layers.items()}
+    ranks = {parameters.get(name, name): factors.rank for name, factors in layers.items()}
     numbers = [*_split_exceptions(ranks), *_split_exceptions(alphas)]
     keys = "r", "rank_pattern", "lora_alpha", "alpha_pattern"
     content = {**config, **dict(zip(keys, numbers, strict=True)), **options}

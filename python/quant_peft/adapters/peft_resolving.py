@@ -13,17 +13,28 @@ from quant_peft.support.apart import call_apart
 from quant_peft.support.extras import require
 
 
-def _ask(config: dict[str, Any], layers: list[str], place: str) -> dict[str, tuple[int, float]]:
+def _name_target(path: str, module: Any) -> str:
+    own = getattr(module, "parameter_name", None)
+    return f"{path.replace('.base_layer', '')}.{own}" if own else path
+
+
+def _ask(
+    config: dict[str, Any], layers: list[str], parameters: list[str], place: str
+) -> dict[str, tuple[int, float]]:
     """PEFT goes by the names of modules, so a skeleton of the layers stands in for the model."""
     import peft
     import torch
 
     skeleton: Any = torch.nn.Module()
-    for name in layers:
+    for name in *layers, *parameters:
         owner, (*path, last) = skeleton, name.split(".")
         for part in path:
             owner = owner._modules.setdefault(part, torch.nn.Module())
-        owner._modules[last] = torch.nn.Linear(1, 1, device="meta")
+        linear = torch.nn.Linear(1, 1, device="meta")
+        if name in parameters:
+            owner._parameters[last] = linear.weight
+        else:
+            owner._modules[last] = linear
     # Without targets, PEFT takes its usual ones for the architecture, and saves only those.
     changes: dict[str, Any] = {"target_modules": config.get("target_modules") or layers}
     changes["init_lora_weights"] = True
@@ -37,23 +48,24 @@ def _ask(config: dict[str, Any], layers: list[str], place: str) -> dict[str, tup
     except Exception as error:  # PEFT raises whatever a bad value leads to.
         raise Error(f"PEFT cannot load {place}: {type(error).__name__}: {error}") from error
     return {
-        name: (module.r["default"], module.scaling["default"])
+        _name_target(name, module): (module.r["default"], module.scaling["default"])
         for name, module in adapted.named_modules()
         if isinstance(module, peft.tuners.lora.LoraLayer)
     }
 
 
 def resolve_adapter(
-    config: Mapping[str, Any], layers: Sequence[str], path: Path
+    config: Mapping[str, Any], layers: Sequence[str], parameters: Sequence[str], path: Path
 ) -> dict[str, tuple[int, float]]:
-    """The rank and the scale of those of `layers` that the config at `path` adapts."""
+    """The rank and scale of those `layers` and `parameters` that the config at `path` adapts."""
     require("hub", "reading an adapter in PEFT's layout")
+    question = dict(config), list(layers), list(parameters)
 
     def write(output: Path) -> dict[str, Any]:
-        answer = call_apart(f"reading {path}", _ask, dict(config), list(layers), str(path))
+        answer = call_apart(f"reading {path}", _ask, *question, str(path))
         output.write_text(json.dumps(answer), encoding="utf-8")
         return {"model": str(path.parent)}
 
-    inputs = config, layers, importlib.metadata.version("peft"), Path(__file__).read_bytes()
+    inputs = question, importlib.metadata.version("peft"), Path(__file__).read_bytes()
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
     return json.loads(cache.find_or_fill(key, write, ".resolved").path.read_bytes())

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from quant_peft.checkpoints.checkpoint import StoredTensor
 from quant_peft.checkpoints.conversions import check_is_unconverted, match_names
-from quant_peft.checkpoints.layers import Layer
+from quant_peft.checkpoints.layers import Layer, list_stacks
 from quant_peft.errors import Error
 from quant_peft.from_torch.modules import ViewName
 
@@ -63,7 +63,7 @@ def bind_weights(
 
 
 def list_layers(model: PreTrainedModel, bound: dict[str, tuple[str, torch.dtype]]) -> list[Layer]:
-    """With the lookups."""
+    """With the lookups, and then the stacks of experts."""
     layers = []
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear | Conv1D | torch.nn.Embedding):
@@ -78,4 +78,11 @@ def list_layers(model: PreTrainedModel, bound: dict[str, tuple[str, torch.dtype]
                 isinstance(module, torch.nn.Embedding),
             )
             layers.append(Layer(name, stored, axis, *sizes, is_head, others, is_lookup))
+    for name, module in list_stacks(model).items():
+        shape, axis = model.get_parameter(name).shape, 1 if module.is_transposed else 2
+        block = model.get_submodule(name.rsplit(".", 2)[0])
+        counts = [getattr(each, "top_k", None) for each in block.modules()]
+        rows = next(filter(None, counts), getattr(module.config, "num_experts_per_tok", 1))
+        sizes = shape[axis], shape[3 - axis]
+        layers.append(Layer(name, bound[name][0], axis, *sizes, False, [], False, shape[0], rows))
     return layers

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from quant_peft.adapters.adapter import Adapter
 from quant_peft.checkpoints.checkpoint import Checkpoint
-from quant_peft.checkpoints.layers import name_copy
+from quant_peft.checkpoints.layers import Layer, name_copy, name_routers
 from quant_peft.errors import Error
 from quant_peft.language.graphs import list_layers
 from quant_peft.language.options import CompileOptions
@@ -21,6 +21,17 @@ from quant_peft.tensors.files import map_tensors, write_tensors
 
 Export = Callable[[Sequence[str]], CacheEntry]
 """Traces the model, with copies of some parameters."""
+
+
+def add_routers(
+    layers: Sequence[Layer], checkpoint: Checkpoint, parameters: Mapping[str, str]
+) -> list[Layer]:
+    """Most routers are no linear modules, but they multiply in the same way and take adapters."""
+    tensors, known = checkpoint.list_tensors(), {layer.name: layer for layer in layers}
+    for name in name_routers(layer.name for layer in layers if layer.experts):
+        if (key := parameters.get(f"{name}.weight")) and len(shape := tensors[key].shape) == 2:
+            known.setdefault(name, Layer(name, key, 1, shape[1], shape[0], False, []))
+    return [*known.values()]
 
 
 def find_copies(
@@ -61,6 +72,7 @@ def describe_adapted(
     weights, graph = [*find_weights(checkpoint, options)], export(())
     layers, more = list_layers(graph, with_lookups=True), {}
     if adapter:
+        layers = add_routers(layers, checkpoint, graph.details["parameters"])
         adapter.check_fit(layers, checkpoint.name)
         # A pattern selects a lookup only if it matches no other layer.
         lookups, given = {each.name for each in layers if each.is_lookup}, adapter.list_ranks()
@@ -73,7 +85,7 @@ def describe_adapted(
         widened = {name_copy(name): x.astype(np.float32, copy=False) for name, x in copies.items()}
         write_tensors(weights[-1], widened)
         # They were trained in float.
-        patterns = write_patterns(each.name for each in layers if f"{each.name}.weight" in copies)
+        patterns = write_patterns(each.name for each in layers if each.parameter in copies)
         rules = [*options.list_rules(), *(f"{pattern}=none" for pattern in patterns)]
         options = dataclasses.replace(options, rules=rules, rules_file=None)
     arguments = options.to_arguments(graph.details["table_layers"], checkpoint.is_quantized)

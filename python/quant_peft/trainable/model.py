@@ -39,7 +39,7 @@ class Origin:
     class_name: str = "Model"
     peft_options: Mapping[str, Any] = field(default_factory=dict)
     peft_modules: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """The modules that PEFT can adapt, each with its window if it is a convolution."""
+    """The modules and stacks that PEFT can adapt, each with its window if it is a convolution."""
     whole: Sequence[str] = ()
     """The parameters whose modules are trained whole."""
     config: Mapping[str, Any] | None = None

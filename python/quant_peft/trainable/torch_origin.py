@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from quant_peft.checkpoints.layers import drop_routers, list_stacks
 from quant_peft.query.rules import write_patterns
 from quant_peft.trainable.model import Origin
 from quant_peft.trainable.options import Training
@@ -73,7 +74,7 @@ def _join(names: Sequence[str]) -> str:
 
 
 def choose_defaults(model: torch.nn.Module, training: Training, chooses_heads: bool) -> Training:
-    """As in PEFT, adapters go on the linear layers but a language model's head."""
+    """Adapters go on linear layers and experts, but not on routers or a language model's head."""
     if training.lora is None:
         return training
     if chooses_heads and (heads := _list_new_heads(model)):
@@ -84,9 +85,10 @@ def choose_defaults(model: torch.nn.Module, training: Training, chooses_heads: b
     convolutions = [name for name, each in modules.items() if isinstance(each, _CONVOLUTIONS)]
     # A model's only linear layer is its head.
     chosen = linear if len(linear) > 1 else linear + convolutions
-    layers = (
-        {"layers": [_join([f"{name}.weight" for name in chosen])]} if all([chosen, *chosen]) else {}
-    )
+    stacks = list_stacks(model)
+    weights = [f"{name}.weight" for name in drop_routers(chosen, stacks)]
+    weights += () if training.lora.get("dora") else stacks
+    layers = {"layers": [_join(weights)]} if weights and all(chosen) else {}
     seed = int(torch.randint(1 << 62, ())) if training.seed is None else training.seed
     return replace(training, lora={"init": "peft", **layers, **(training.lora or {})}, seed=seed)
 
@@ -139,5 +141,6 @@ def describe_origin(model: Any, trained: set[str], lora: Mapping[str, Any]) -> O
         name: [*each.weight.shape[1:]] if isinstance(each, _CONVOLUTIONS) else []
         for name, each in modules.items()
     }
+    windows |= {name: [] for name in list_stacks(model)}
     whole = _list_whole(model, trained)
     return Origin((), False, kind.__name__, options, windows, whole, config, find_loss(model))

@@ -13,6 +13,7 @@ from quant_peft.checkpoints.checkpoint import Checkpoint
 from quant_peft.checkpoints.layers import Layer, index_adapters
 from quant_peft.compiler import compile_files
 from quant_peft.errors import Error
+from quant_peft.language.adapting import add_routers
 from quant_peft.language.fingerprint import fingerprint
 from quant_peft.language.graphs import export_pass, list_layers
 from quant_peft.language.limits import Limits
@@ -80,6 +81,9 @@ def check_options(checkpoint: Checkpoint, options: CompileOptions, recipe: Recip
     if recipe.method == "qat" or recipe.restart:
         name = "ReLoRA" if recipe.restart else "qat"
         checkpoint.require_float(name)
+        if view := next((x.view for x in checkpoint.list_tensors().values() if x.view), None):
+            cause = f"transformers splits or transposes '{view.source}' as it loads it"
+            raise Error(f"{name} trains whole stored tensors, but {cause}; use plain LoRA")
         if options.method != "rtn":
             cause = "keeps rounding the weights that it trains to the nearest code"
             raise ValueError(f"{name} {cause}, so it cannot use {options.method}")
@@ -129,11 +133,12 @@ def compile_training(
             graph = export_pass(checkpoint, None, copied=[*saved])
         advance(1)
         layers = list_layers(graph, with_lookups=True)
+        layers = add_routers(layers, checkpoint, graph.details["parameters"])
         if recipe.recompute is None:
             recompute = should_recompute(layers, recipe.context or DEFAULT_CONTEXT)
             recipe = dataclasses.replace(recipe, recompute=recompute)
         # What is trained whole is an input, and so no layer that a rule could select.
-        frozen = [layer for layer in layers if f"{layer.name}.weight" not in saved]
+        frozen = [layer for layer in layers if layer.parameter not in saved]
         names = {layer.name.rpartition(".")[2] for layer in frozen}
         tables = [name for name in graph.details["table_layers"] if name in names or not saved]
         arguments = write_arguments(options, recipe, frozen, tables, checkpoint.is_quantized)

@@ -20,8 +20,8 @@ _KEPT_BYTES = 1 << 30
 def should_recompute(layers: Iterable[Layer], tokens: int) -> bool:
     """A step keeps about one float for each input and output of a layer."""
     inner = [layer for layer in layers if not (layer.is_head or layer.is_lookup)]
-    kept = 4 * tokens * sum(layer.inputs + layer.outputs for layer in inner)
-    return kept > max(_KEPT_BYTES, sum(layer.inputs * layer.outputs for layer in inner))
+    kept = 4 * tokens * sum(x.rows_per_token * (x.inputs + x.outputs) for x in inner)
+    return kept > max(_KEPT_BYTES, sum(max(x.experts, 1) * x.inputs * x.outputs for x in inner))
 
 
 def _count_step_bytes(model: Model, tokens: int) -> int:

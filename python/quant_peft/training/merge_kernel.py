@@ -108,20 +108,32 @@ def merge_weight(
     """Adds `scale * a · b` to a matrix, and measures how much of it survives `scheme`.
 
     `a` is [in, rank] and `b` [rank, out]. `contracted_axis` is the axis of `weight` that is `in`.
+    A stack of matrices, and its factors, have a first axis more.
     """
     weight, a, b = np.asarray(weight), np.asarray(a, np.float32), np.asarray(b, np.float32)
-    if weight.ndim != 2 or weight.dtype.name not in _TYPES or not -2 <= contracted_axis < 2:
+    stack = weight.shape[:1] if weight.ndim == 3 else ()
+    axes = range(weight.ndim)[-2:]
+    if (
+        weight.ndim != len(stack) + 2
+        or weight.dtype.name not in _TYPES
+        or contracted_axis not in (-2, -1, *axes)
+    ):
         found = f"{weight.dtype}{list(weight.shape)} along axis {contracted_axis}"
         raise ValueError(f"only a matrix of floats can be merged into, not {found}")
-    axis, rank = contracted_axis % 2, a.shape[-1] if a.ndim else 0
-    expected = [weight.shape[axis], rank], [rank, weight.shape[1 - axis]]
+    axis, rank = axes.index(contracted_axis % weight.ndim), a.shape[-1] if a.ndim else 0
+    shape = weight.shape[-2:]
+    expected = [*stack, shape[axis], rank], [*stack, rank, shape[1 - axis]]
     if (list(a.shape), list(b.shape)) != expected:
         raise Error(
             f"the factors are {list(a.shape)} and {list(b.shape)}, "
             f"but the weight needs {expected[0]} and {expected[1]}"
         )
-    model = _compile(weight.shape, _TYPES[weight.dtype.name], rank, axis, scheme or "none")
-    merged, lost, whole = model(weight=weight, a=a, b=b, scale=np.float32(scale)).values()
+    model = _compile(shape, _TYPES[weight.dtype.name], rank, axis, scheme or "none")
+    merged, lost, whole = np.empty(weight.shape, weight.dtype), 0.0, 0.0
+    for at in np.ndindex(stack):
+        results = model(weight=weight[at], a=a[at], b=b[at], scale=np.float32(scale))
+        merged[at], missed, wanted = results.values()
+        lost, whole = lost + float(missed), whole + float(wanted)
     if not np.isfinite(lost):
         raise Error("the merged weight is not finite, or is too large for its scheme")
-    return MergedWeight(merged, max(0.0, 1 - float(lost / whole)) if whole else 1.0)
+    return MergedWeight(merged, max(0.0, 1 - lost / whole) if whole else 1.0)

@@ -12,7 +12,7 @@ from quant_peft.adapters.adapter import Adapter
 from quant_peft.checkpoints.checkpoint import Checkpoint
 from quant_peft.checkpoints.layers import Layer
 from quant_peft.errors import Error
-from quant_peft.language.adapting import find_copies
+from quant_peft.language.adapting import add_routers, find_copies
 from quant_peft.support.progress import progress_bar
 from quant_peft.tensors.codes import Coded, read_values, read_weights
 from quant_peft.tensors.files import Deferred
@@ -49,14 +49,16 @@ class MergedLayout:
         from quant_peft.architectures.functions import Exporter
 
         known = Exporter(base.name, base.config, base.list_tensors())
-        adapter.check_fit(known.layers, base.name)
-        self.layers = [layer for layer in known.layers if layer.name in adapter.layers]
+        layers = add_routers(known.layers, base, known.parameters)
+        adapter.check_fit(layers, base.name)
+        self.layers = [layer for layer in layers if layer.name in adapter.layers]
+        self.stacks = [layer.name for layer in layers if layer.experts]
         self.copies = find_copies(base, adapter, known.parameters)
-        self._changed = {*self.copies, *(f"{layer.name}.weight" for layer in self.layers)}
-        self.changed_layers = [x for x in known.layers if f"{x.name}.weight" in self._changed]
+        self._changed = {*self.copies, *(layer.parameter for layer in self.layers)}
+        self.changed_layers = [x for x in known.layers if x.parameter in self._changed]
         self._base, self._stored = base, read_weights(base.weight_files)
         self._keep_type, self._sources = keep_type, known.parameters
-        self._heads = {f"{layer.name}.weight" for layer in known.layers if layer.is_head}
+        self._heads = {layer.parameter for layer in known.layers if layer.is_head}
         self._keys = dict(known.parameters)
         for key in {known.parameters[name] for name in self._changed}:
             self._untie(key)
@@ -80,7 +82,7 @@ class MergedLayout:
 
     def write(self, folder: Path, change: Change | None) -> Checkpoint:
         """`change` gives the new weight of each adapted layer. None keeps all the base's values."""
-        layers = {f"{layer.name}.weight": layer for layer in self.layers}
+        layers = {layer.parameter: layer for layer in self.layers}
 
         def compute(name: str) -> NDArray[Any]:
             weight = self.copies.get(name) if change else None

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from quant_peft.adapters.adapter import Adapter
 from quant_peft.checkpoints.checkpoint import Checkpoint
-from quant_peft.checkpoints.layers import Layer
+from quant_peft.checkpoints.layers import Layer, drop_routers
 from quant_peft.errors import Error
 from quant_peft.language.default_scheme import EIGHT_BITS, choose_scheme
 from quant_peft.language.ggml_types import choose_mix_types, fit_to_rows
@@ -111,6 +111,8 @@ def _write_merged(
         scheme = (options.table if is_table else options.quantize) or "none"
         if layer.name in mix and not (is_table and options.table):
             scheme = fit_to_rows(mix[layer.name], layer.inputs)
+        if not drop_routers([layer.name], layout.stacks):
+            scheme = "none"
         merged = merge_layer(adapter, layer, weight, scheme)
         done[layer.name] = MergedLayer(layer.name, scheme, merged.kept)
         return merged.weight

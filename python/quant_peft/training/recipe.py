@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, Literal
 
-from quant_peft.checkpoints.layers import Layer
+from quant_peft.checkpoints.layers import Layer, drop_routers
 from quant_peft.query.rules import write_patterns
 
 _OPTIMIZER = "learning_rate", "beta1", "beta2", "epsilon", "weight_decay", "clip", "warmup"
@@ -21,7 +21,8 @@ class Recipe:
     method: Literal["lora", "qat"] = "lora"
     """Adapters on a quantized base, or the weights themselves under simulated quantization."""
     layers: Sequence[str] = ()
-    """PATTERN, or for adapters also PATTERN=RANK. By default, all linear layers but the head."""
+    """PATTERN, or for adapters also PATTERN=RANK. By default, all linear layers and experts,
+    but neither the head nor routers. DoRA leaves the experts out."""
     rank: int = 8
     alpha: float = 16.0
     rslora: bool = False
@@ -90,7 +91,9 @@ class Recipe:
         train = {name: getattr(self, name) for name in (*_OPTIMIZER, *_RESTARTS)}
         train["recompute"] = bool(self.recompute)
         train["steps"] = (self.steps or 0) if self.schedule == "cosine" else 0
-        inner = [layer for layer in layers if not (layer.is_head or layer.is_lookup)]
+        usual = {x.name: x for x in layers if not (x.is_head or x.is_lookup)}
+        stacks = [layer.name for layer in layers if layer.experts]
+        inner = [usual[x] for x in drop_routers(usual, stacks) if not (self.dora and x in stacks)]
         if self.method == "qat":
             train["weights"] = self.layers or write_patterns(layer.weight for layer in inner)
             return {"train": train}

@@ -39,7 +39,8 @@ def restart(trainer: Trainer, report: Mapping[str, Any], master: Path, merged: P
     for adapter in report["adapters"]:
         name, shape = adapter["weight"], tuple(adapter["kernel_shape"])
         readers = {each["layer"] for each in report["layers"] if each["weight"] == name}
-        if name not in weights or weights[name].shape != shape or len(shape) != 2:
+        is_stack = len(shape) == len(adapter["a_shape"]) == len(adapter["b_shape"]) == 3
+        if name not in weights or weights[name].shape != shape or len(shape) != 2 + is_stack:
             raise Error(f"the weights of '{adapter['name']}' are not a whole matrix in {master}")
         if len(readers) > 1:
             raise Error(f"a restart cannot merge into '{name}', which several layers share")

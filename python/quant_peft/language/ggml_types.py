@@ -1,6 +1,7 @@
 """The types that llama.cpp gives to a model's layers: its mixes, and what rows fall back to."""
 
 import dataclasses
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -18,8 +19,8 @@ _FALLBACKS = {
     "iq4_xs": "iq4_nl",
 }
 _FINER = "q6_k"
-_VALUES = "v_proj", "c_attn", "qkv_proj", "query_key_value", "Wqkv"
-_DOWN = "down_proj", "mlp.c_proj", "dense_4h_to_h", "fc2"
+_VALUES = "v_proj", "c_attn", "qkv_proj", "query_key_value", "Wqkv", "in_proj_qkv", "in_proj_qkvz"
+_DOWN = "down_proj", "mlp.c_proj", "dense_4h_to_h", "fc2", ".w2", "output_linear"
 _DEPTH_OF_70B = 80
 
 
@@ -48,13 +49,16 @@ def _gets_more_bits(number: int, count: int) -> bool:
 def choose_mix_types(mix: str, layers: Sequence[Layer]) -> dict[str, str]:
     """By the layer's name, whatever the length of its rows."""
     chosen = {layer.name: _FINER if layer.is_head else MIXES[mix] for layer in layers}
-    for endings in _VALUES, _DOWN:
-        names = [name for name in chosen if name.endswith(endings)]
-        for number, name in enumerate(names):
-            if _gets_more_bits(number, len(names)):
-                chosen[name] = _FINER
-            elif endings is _VALUES and len(names) == _DEPTH_OF_70B:
-                chosen[name] = "q5_k"
+    values = [name for name in chosen if name.endswith(_VALUES)]
+    for number, name in enumerate(values):
+        if _gets_more_bits(number, len(values)):
+            chosen[name] = _FINER
+        elif len(values) == _DEPTH_OF_70B:
+            chosen[name] = "q5_k"
+    # With shared experts, a block has several ways down, which get the same type.
+    blocks = {x: re.sub(r"(?<=\d)\..*", "", x) for x in chosen if x.endswith(_DOWN)}
+    numbers = {block: number for number, block in enumerate(dict.fromkeys(blocks.values()))}
+    chosen |= {x: _FINER for x, at in blocks.items() if _gets_more_bits(numbers[at], len(numbers))}
     return chosen
 
 

@@ -47,7 +47,7 @@ def test_what_gguf_cannot_say_is_not_dropped(tmp_path):
     with pytest.raises(InexactExportError, match="against split_special_tokens"):
         export(tmp_path)
     (tmp_path / "adapter_config.json").write_text("{}")
-    with pytest.raises(quant_peft.Error, match="exporting would leave out the adapter"):
+    with pytest.raises(quant_peft.Error, match="sets peft_type to null"):
         export(tmp_path, allow_inexact=True)
 
 

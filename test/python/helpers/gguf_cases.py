@@ -14,8 +14,9 @@ Type = gguf.TokenType
 
 
 def rewrite(name, path, settings=None, tensors=None, **options):
-    """A recorded file with changes, in which None removes."""
-    reader, settings = gguf.GGUFReader(RECORDED / f"{name}.gguf"), dict(settings or {})
+    """A file with changes, in which None removes. `name` is a path, or that of a recorded file."""
+    source = RECORDED / f"{name}.gguf" if isinstance(name, str) else name
+    reader, settings = gguf.GGUFReader(source), dict(settings or {})
     architecture = reader.fields["general.architecture"].contents()
     writer = gguf.GGUFWriter(path, settings.pop("general.architecture", architecture), **options)
     for key, field in reader.fields.items():

@@ -19,11 +19,13 @@ from quant_peft.foreign.gguf.families import (
 from quant_peft.foreign.gguf.file import Settings
 from quant_peft.foreign.gguf.layer_settings import (
     DELTA_EPSILON,
+    count_layers,
     describe_layers,
     list_by_layer,
     read_layer_types,
     read_layers,
 )
+from quant_peft.foreign.gguf.nemotron import describe_nemotron, read_nemotron
 from quant_peft.foreign.gguf.rope import (
     Factors,
     compare_ropes,
@@ -51,10 +53,22 @@ _LLAMA_SIZES = {
 _BIAS = r"blk\.\d+\.(attn|ffn)_\w+\.bias"
 _WINDOWED = "gemma2", "gemma3", "gpt-oss"
 _EPSILON = "attention.layer_norm_rms_epsilon"
-_STORED_BIASES = {"q_proj.bias": "blk.0.attn_q.bias", "up_proj.bias": "blk.0.ffn_up.bias"}
+_OPTIONAL_TENSORS = {
+    "q_proj.bias": "blk.0.attn_q.bias",
+    "up_proj.bias": "blk.0.ffn_up.bias",
+    "q_norm.weight": "blk.0.attn_q_norm.weight",
+}
 _SAID_BY_TENSORS = {
     *("model_type", "architectures", "tie_word_embeddings", "attention_bias", "mlp_bias"),
-    *("head_dim", "n_inner", "intermediate_size", "block_auto_adjust_ff_dim", "mamba_conv_bias"),
+    *(
+        "head_dim",
+        "n_inner",
+        "intermediate_size",
+        "block_auto_adjust_ff_dim",
+        "mamba_conv_bias",
+        "use_conv_bias",
+        "num_nextn_predict_layers",
+    ),
 }
 
 
@@ -124,11 +138,7 @@ def _read_llama(
     settings.unread.discard(
         f"{prefix}.feed_forward_length"
     )  # Of no use if all layers have experts.
-    drafts = f"{prefix}.nextn_predict_layers"
-    if family.has_draft_layers and 0 < settings.get(drafts, int, 0) < config["num_hidden_layers"]:
-        config["num_hidden_layers"] -= settings.get(drafts, int)
-    else:
-        settings.require(drafts, 0)
+    config["num_hidden_layers"] = count_layers(settings, family)
     heads, context = config["num_attention_heads"], config["max_position_embeddings"]
     head = settings.get_size(f"{prefix}.attention.key_length", config["hidden_size"] // heads)
     settings.require(f"{prefix}.attention.value_length", head)
@@ -143,6 +153,9 @@ def _read_llama(
         config[family.bias_switch] = "attn" in biased
     if family.kind in ("llama", "granite"):
         config["mlp_bias"] = "ffn" in biased
+    if prefix == "glm4moe":
+        config["use_qk_norm"] = "blk.0.attn_q_norm.weight" in tensors
+        config["num_nextn_predict_layers"] = 0
     if prefix == "phi3":
         key = "original_max_position_embeddings"
         config[key] = rope.get(key, context)
@@ -176,16 +189,18 @@ def read_config(
     if "prism.hadamard.version" in settings.values:
         raise Error(f"{settings.name} rotates the inputs of its layers ('prism.hadamard.version')")
     settings.unread -= {f"{prefix}.vocab_size", f"{prefix}.expert_used_count"}
+    if prefix == "gpt2":
+        own = _read_gpt2(settings)
+    elif family.kind == "nemotron_h":
+        own = read_nemotron(settings, family, tensors)
+    else:
+        own = _read_llama(settings, family, tensors, factors)
     return {
         "model_type": family.kind,
         "architectures": [family.definition],
         "vocab_size": vocabulary,
         "tie_word_embeddings": HEAD not in tensors,
-        **(
-            _read_gpt2(settings)
-            if prefix == "gpt2"
-            else _read_llama(settings, family, tensors, factors)
-        ),
+        **own,
     }
 
 
@@ -225,24 +240,31 @@ def describe_config(source: Source) -> tuple[dict[str, Any], dict[str, Any]]:
     if (family := BY_KIND.get(config["model_type"])) is None:
         known = ", ".join(BY_KIND)
         raise Error(f"{name} is a '{config['model_type']}' model; GGUF is written for {known}")
+    if family.kind == "nemotron_h" and "moe" not in config["layers_block_type"]:
+        family = find_family("nemotron_h") or family
     if (prefix := family.architecture) == "gpt2":
         values = {name: config[key] for name, key in _GPT2_SIZES.items()}
         values["feed_forward_length"] = config["n_inner"] or 4 * config["n_embd"]
         values["attention.layer_norm_epsilon"] = float(config["layer_norm_epsilon"])
+    elif family.kind == "nemotron_h":
+        values = describe_nemotron(config, family)
     else:
         values = _describe_llama(source, family)
     values["vocab_size"] = config["vocab_size"]
     settings = {"general.architecture": prefix} | {f"{prefix}.{k}": v for k, v in values.items()}
     tensors = [
-        k for end, k in _STORED_BIASES.items() if any(x.endswith(end) for x in source.stored)
+        k for end, k in _OPTIONAL_TENSORS.items() if any(x.endswith(end) for x in source.stored)
     ]
     if family.head == "required" or not any(x.is_head and x.tied_to for x in source.layers):
         tensors.append(HEAD)
     # Those of Llama 3 can be written with any parameters, but only the usual ones are recognized.
     factors = list_factors(config) if prefix == "phi3" else {}
     written = read_config(Settings({**settings}, name), tensors, config["vocab_size"], factors)
-    if prefix == "granitehybrid" and {*config["layer_types"]} == {FULL}:
-        # llama.cpp aborts on a hybrid without recurrent layers. Its Granite has the same tensors.
+    types = set(written.get("layer_types") or written.get("layers_block_type", ())) - {"mlp", "moe"}
+    if family.recurrence and len(types) < 2:  # llama.cpp would abort.
+        if (prefix, types) != ("granitehybrid", {FULL}):
+            raise Error(f"llama.cpp needs {name} to have both attention and recurrent layers")
+        # The plain Granite has the same tensors.
         plain = {f"granite.{k}": v for k, v in values.items() if not k.startswith("ssm.")}
         settings = {"general.architecture": "granite"} | plain
     return settings, written
@@ -269,10 +291,11 @@ def note_differences(config: Mapping[str, Any], written: Mapping[str, Any], loss
         "max_position_embeddings", 0
     ):
         unimportant.add("sliding_window")
-    if family.kind != "gpt2":
+    written = {**written, "time_step_limit": [0.0, math.inf]}
+    if "rope_parameters" in written:
         ropes = compare_ropes(config["rope_parameters"], written["rope_parameters"], family, losses)
         config = {**config, "rope_parameters": ropes[0]}
-        written = {**written, "rope_parameters": ropes[1], "time_step_limit": [0.0, math.inf]}
+        written = {**written, "rope_parameters": ropes[1]}
     for key, value in written.items():
         if key in config and key not in unimportant and not _is_same(config[key], value):
             losses.add(f"llama.cpp would take {key} to be {value}, not {config[key]}")

@@ -21,6 +21,10 @@ class Family:
     """What a config may choose, and llama.cpp takes for granted."""
     experts: str | None = None
     """The config's key for their number."""
+    dense_layers: str | None = None
+    """The config's key for the number of layers before the first that has experts."""
+    has_groups: bool = False
+    """Whether its router may choose among groups of experts first, and scale their shares."""
     recurrence: Literal["delta", "mamba", "conv"] | None = None
     feed_forward: str = "mlp"
     """The name of that module."""
@@ -45,7 +49,8 @@ class Family:
 
 _DENSE = {"feed_forward_length": "intermediate_size"}
 _NARROW = {"expert_feed_forward_length": "moe_intermediate_size"}
-_SHARED = _NARROW | {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"}
+SHARED_SIZE = "expert_shared_feed_forward_length"
+_SHARED = _NARROW | {SHARED_SIZE: "shared_expert_intermediate_size"}
 _DELTA = {
     "ssm.conv_kernel": "linear_conv_kernel_dim",
     "ssm.state_size": "linear_key_head_dim",
@@ -84,11 +89,27 @@ _LFM = replace(
     is_square=True,
 )
 _OLDER_MOE = replace(_PLAIN, experts="num_experts", is_square=True, head="required")
+_NEMOTRON = replace(
+    _PLAIN,
+    sizes={
+        "context_length": "max_position_embeddings",
+        "embedding_length": "hidden_size",
+        "attention.head_count": "num_attention_heads",
+        "ssm.conv_kernel": "conv_kernel",
+        "ssm.state_size": "ssm_state_size",
+        "ssm.group_count": "n_groups",
+        "ssm.time_step_rank": "mamba_num_heads",
+    },
+    fixed={"mlp_hidden_act": "relu2", "mamba_hidden_act": "silu", "use_conv_bias": True},
+    recurrence="mamba",
+    bias_switch=None,
+    has_draft_layers=True,
+)
 
 
 def _vary(like: Family, architecture: str, kind: str, stem: str, **changes: Any) -> Family:
-    names = {"architecture": architecture, "kind": kind, "definition": f"{stem}ForCausalLM"}
-    return replace(like, **names, **changes)
+    definition = f"{stem}ForCausalLM"
+    return replace(like, architecture=architecture, kind=kind, definition=definition, **changes)
 
 
 _FAMILIES = [
@@ -117,6 +138,17 @@ _FAMILIES = [
     _vary(_GEMMA, "gemma", "gemma", "Gemma", fixed={"hidden_act": GELU}),
     _vary(_GEMMA, "gemma2", "gemma2", "Gemma2"),
     _vary(_GEMMA, "gemma3", "gemma3_text", "Gemma3", query_norm="head", head="optional"),
+    _vary(
+        _PLAIN,
+        *("glm4moe", "glm4_moe", "Glm4Moe"),
+        sizes=_DENSE | _NARROW | {"expert_shared_count": "n_shared_experts"},
+        experts="n_routed_experts",
+        has_groups=True,
+        dense_layers="first_k_dense_replace",
+        query_norm="head",
+        may_rotate_part=True,
+        has_draft_layers=True,
+    ),
     _vary(_LLAMA, "granite", "granite", "Granite"),
     _vary(_GRANITE, "granitemoe", "granitemoe", "GraniteMoe"),
     _vary(
@@ -142,6 +174,15 @@ _FAMILIES = [
         sizes=_CONV | _NARROW,
         fixed={"use_expert_bias": True, "norm_topk_prob": True, "routed_scaling_factor": 1.0},
         experts="num_experts",
+        dense_layers="num_dense_layers",
+    ),
+    _vary(_NEMOTRON, "nemotron_h", "nemotron_h", "NemotronH"),
+    _vary(
+        _NEMOTRON,
+        *("nemotron_h_moe", "nemotron_h", "NemotronH"),
+        sizes={**_NEMOTRON.sizes, **_NARROW, SHARED_SIZE: "moe_shared_expert_intermediate_size"},
+        has_groups=True,
+        experts="n_routed_experts",
     ),
     _vary(
         _OLDER_MOE,

@@ -7,7 +7,7 @@ from gguf import ExpertGatingFuncType
 
 from quant_peft.checkpoints.checkpoint import check_depth
 from quant_peft.errors import Error
-from quant_peft.foreign.gguf.families import FULL, Family
+from quant_peft.foreign.gguf.families import FULL, SHARED_SIZE, Family
 from quant_peft.foreign.gguf.file import Settings
 
 DELTA_EPSILON = 1e-6
@@ -18,7 +18,6 @@ _MULTIPLIERS = {
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
 }
-_SHARED = "expert_shared_feed_forward_length"
 _SIGMOID = int(ExpertGatingFuncType.SIGMOID)
 
 _Config = Mapping[str, Any]
@@ -34,7 +33,23 @@ def list_by_layer(settings: Settings, key: str, layers: int, default: Any) -> li
     return values
 
 
-def _check_divides(settings: Settings, key: str, total: int) -> int:
+def find_common(settings: Settings, key: str, sizes: list[int], default: int) -> int:
+    """The size that all layers have, but for those that have 0."""
+    if len(found := set(sizes) - {0}) > 1 or min(sizes) < 0:
+        raise Error(f"'{key}' in {settings.name} differs from layer to layer")
+    return max(found, default=default)
+
+
+def count_layers(settings: Settings, family: Family) -> int:
+    """Without those that only guess further tokens."""
+    blocks = settings.get_size(f"{family.architecture}.block_count")
+    key = f"{family.architecture}.nextn_predict_layers"
+    if not family.has_draft_layers or not 0 < (drafts := settings.get(key, int, 0)) < blocks:
+        settings.require(key, drafts := 0)
+    return blocks - drafts
+
+
+def divide(settings: Settings, total: int, key: str) -> int:
     if total % (count := settings.get_size(key)):
         raise Error(f"'{key}' in {settings.name} is {count}, which does not divide {total}")
     return total // count
@@ -56,35 +71,66 @@ def read_layer_types(settings: Settings, family: Family, config: _Config) -> dic
             recurs = [(layer + 1) % period for layer in range(layers)]
     else:
         counts = list_by_layer(settings, key, layers, heads)
-        if len(found := set(counts) - {0}) > 1 or min(counts) < 0:
-            raise Error(f"'{key}' in {settings.name} differs from layer to layer")
-        shared, recurs = max(found, default=heads), [not count for count in counts]
+        shared, recurs = find_common(settings, key, counts, heads), [not count for count in counts]
     kind = "conv" if family.recurrence == "conv" else "linear_attention"
     types = [kind if each else FULL for each in recurs[:layers]]
     return {"num_key_value_heads": shared, "layer_types": types}
 
 
-def _read_experts(settings: Settings, family: Family) -> dict[str, Any]:
+def _read_routing(settings: Settings, prefix: str, count: int) -> dict[str, Any]:
+    groups = settings.get(key := f"{prefix}.expert_group_count", int, 0) or 1
+    used = settings.get(f"{prefix}.expert_group_used_count", int, 0)
+    if groups > 1 and (divide(settings, count, key) < 2 or not 0 < used <= groups):
+        raise Error(f"{settings.name} cannot choose {used} of {groups} groups of {count} experts")
+    return {
+        "n_group": groups,
+        "topk_group": used if groups > 1 else 1,
+        "norm_topk_prob": settings.get(f"{prefix}.expert_weights_norm", bool, False),
+        "routed_scaling_factor": settings.get(f"{prefix}.expert_weights_scale", float, 0.0) or 1.0,
+    }
+
+
+def describe_routing(config: _Config, family: Family) -> dict[str, Any]:
+    if not (count := config.get(family.experts or "")):
+        return {}
+    values = {"expert_count": count, "expert_used_count": config["num_experts_per_tok"]}
+    if family.dense_layers:
+        values["expert_gating_func"] = _SIGMOID
+        values["leading_dense_block_count"] = config[family.dense_layers]
+    if not family.has_groups:
+        return values
+    values["expert_weights_norm"] = bool(config["norm_topk_prob"])
+    values["expert_weights_scale"] = float(config["routed_scaling_factor"])
+    if config["topk_group"] < config["n_group"]:  # llama.cpp refuses to choose all groups.
+        values["expert_group_count"] = config["n_group"]
+        values["expert_group_used_count"] = config["topk_group"]
+    return values
+
+
+def read_experts(settings: Settings, family: Family) -> dict[str, Any]:
     prefix = family.architecture
     count = settings.get(f"{prefix}.expert_count", int, 0)
-    if not family.experts or (not count and family.recurrence == "mamba"):
-        settings.unread.discard(f"{prefix}.{_SHARED}")
+    if not family.experts or (not count and prefix == "granitehybrid"):
+        settings.unread.discard(f"{prefix}.{SHARED_SIZE}")
         return {family.experts: 0} if family.experts else {}
     count, key = settings.get_size(f"{prefix}.expert_count"), f"{prefix}.expert_used_count"
     if (used := settings.get_size(key)) > count:
         raise Error(f"'{key}' in {settings.name} is {used}, and there are {count} experts")
+    config = {family.experts: count, "num_experts_per_tok": used}
+    if family.dense_layers:
+        # These are the families that score their experts with a sigmoid.
+        settings.require(f"{prefix}.expert_gating_func", _SIGMOID)
+        config[family.dense_layers] = settings.get(f"{prefix}.leading_dense_block_count", int, 0)
+    if family.has_groups:
+        return config | _read_routing(settings, prefix, count)
     if settings.get(key := f"{prefix}.expert_group_count", int, 0) > 1:
         raise Error(f"{settings.name} chooses its experts by groups ('{key}')")
-    config = {family.experts: count, "num_experts_per_tok": used}
-    if family.recurrence == "conv":
-        settings.require(f"{prefix}.expert_gating_func", _SIGMOID)
-        config["num_dense_layers"] = settings.get(f"{prefix}.leading_dense_block_count", int, 0)
     return config
 
 
 def read_layers(settings: Settings, family: Family, config: _Config) -> dict[str, Any]:
     """What `config` has more than the sizes and the attention that it holds so far."""
-    prefix, more = family.architecture, _read_experts(settings, family)
+    prefix, more = family.architecture, read_experts(settings, family)
     if prefix.startswith("granite"):
         for name, key in _MULTIPLIERS.items():
             usual = config["head_dim"] ** -0.5 if key == "attention_multiplier" else 1.0
@@ -95,14 +141,14 @@ def read_layers(settings: Settings, family: Family, config: _Config) -> dict[str
     if family.recurrence == "delta":
         head, values = config["linear_key_head_dim"], config["linear_num_value_heads"]
         settings.require(f"{prefix}.ssm.inner_size", values * head)
-        _check_divides(settings, f"{prefix}.ssm.group_count", values)
+        divide(settings, values, f"{prefix}.ssm.group_count")
         more["linear_value_head_dim"] = head
     if family.recurrence == "mamba":
         settings.require(f"{prefix}.ssm.inner_size", inner := 2 * config["hidden_size"])
-        _check_divides(settings, f"{prefix}.ssm.group_count", config["mamba_n_heads"])
-        shared = _SHARED if more["num_local_experts"] else "feed_forward_length"
+        divide(settings, config["mamba_n_heads"], f"{prefix}.ssm.group_count")
+        shared = SHARED_SIZE if more["num_local_experts"] else "feed_forward_length"
         more |= {
-            "mamba_d_head": _check_divides(settings, f"{prefix}.ssm.time_step_rank", inner),
+            "mamba_d_head": divide(settings, inner, f"{prefix}.ssm.time_step_rank"),
             "shared_intermediate_size": settings.get_size(f"{prefix}.{shared}"),
             "position_embedding_type": "rope" if settings.get(rotates, bool, True) else "nope",
         }
@@ -114,9 +160,7 @@ def read_layers(settings: Settings, family: Family, config: _Config) -> dict[str
 
 def describe_layers(config: _Config, family: Family, name: str) -> dict[str, Any]:
     """The settings, without the architecture's prefix. `name` is the model's."""
-    values: dict[str, Any] = {}
-    if count := config.get(family.experts or ""):
-        values |= {"expert_count": count, "expert_used_count": config["num_experts_per_tok"]}
+    values = describe_routing(config, family)
     if family.architecture.startswith("granite"):
         values |= {setting: float(config[key]) for setting, key in _MULTIPLIERS.items()}
     if family.recurrence is None:
@@ -138,10 +182,9 @@ def describe_layers(config: _Config, family: Family, name: str) -> dict[str, Any
             )
         values |= {
             "ssm.inner_size": 2 * config["hidden_size"],
-            _SHARED if count else "feed_forward_length": config["shared_intermediate_size"],
+            SHARED_SIZE if config["num_local_experts"] else "feed_forward_length": config[
+                "shared_intermediate_size"
+            ],
             "rope.scaling.finetuned": config["position_embedding_type"] == "rope",
         }
-    elif count:
-        values["expert_gating_func"] = _SIGMOID
-        values["leading_dense_block_count"] = config["num_dense_layers"]
     return values

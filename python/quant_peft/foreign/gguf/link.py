@@ -44,7 +44,9 @@ class Link:
 
     @property
     def is_table(self) -> bool:
-        return self.name.endswith((".wte.weight", ".wpe.weight", ".embed_tokens.weight"))
+        return self.name.endswith(
+            (".wte.weight", ".wpe.weight", ".embed_tokens.weight", ".embeddings.weight")
+        )
 
     @property
     def is_layer(self) -> bool:

@@ -43,7 +43,9 @@ class Pretokenizer:
     """The first is the one to write."""
     steps: list[Splitter]
     ignores_merges: bool = False
-    """Whether a word that is a token is taken whole. llama.cpp then also adds a first token."""
+    """Whether a word that is a token is taken whole."""
+    adds_first: bool = False
+    """Whether llama.cpp puts a token before each text, unless the file says otherwise."""
     composes: bool = False
     """Whether its models bring text to NFC first, which older files do not say."""
 
@@ -55,12 +57,18 @@ _KNOWN = [
         [{"type": "Digits", "individual_digits": True}, byte_level(use_regex=True)],
     ),
     Pretokenizer(
-        ("llama-bpe", "llama3", "llama-v3", "lfm2"), _split(_WORDS + r"\p{N}{1,3}" + _REST), True
+        ("llama-bpe", "llama3", "llama-v3", "lfm2"),
+        _split(_WORDS + r"\p{N}{1,3}" + _REST),
+        True,
+        adds_first=True,
     ),
+    Pretokenizer(("glm4",), _split(_WORDS + r"\p{N}{1,3}" + _REST), True),
     Pretokenizer(("smaug-bpe", "dbrx"), _split(_WORDS + r"\p{N}{1,3}" + _REST)),
     Pretokenizer(("qwen2", "deepseek-r1-qwen"), _split(_WORDS + r"\p{N}" + _REST), composes=True),
     Pretokenizer(("qwen35",), _split(_MARKED_WORDS + r"\p{N}" + _MARKED_REST), composes=True),
-    Pretokenizer(("tekken", "pixtral"), _split(_split_by_case("", r"\p{N}")), True),
+    Pretokenizer(
+        ("tekken", "pixtral"), _split(_split_by_case("", r"\p{N}")), True, adds_first=True
+    ),
     Pretokenizer(("gpt-4o",), _split(_split_by_case(f"{_SUFFIX}?", r"\p{N}{1,3}"))),
 ]
 BY_NAME = {name: each for each in _KNOWN for name in each.names}

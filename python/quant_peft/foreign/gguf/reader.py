@@ -61,11 +61,16 @@ def _add_text_files(model: Converted, settings: Settings) -> None:
     model.side_files["generation_config.json"] = json.dumps(generation)
 
 
+def _trim(shape: tuple[int, ...]) -> list[int]:
+    """To llama.cpp, leading axes of 1 make no difference, and its quantizer drops them."""
+    return list(itertools.dropwhile(lambda size: size == 1, shape))
+
+
 def _add_weights(
     model: Converted, config: dict[str, Any], tensors: dict[str, GgufTensor], name: str
 ) -> dict[str, GgufTensor]:
     """Takes them out of `tensors`, and returns those that lose their codes."""
-    dequantized = {}
+    dequantized: dict[str, GgufTensor] = {}
     for own, links in itertools.groupby(list_links(config), lambda each: each[1].name):
         parts = {}
         for key, link in links:
@@ -75,8 +80,7 @@ def _add_weights(
                 model.weights[own] = np.zeros(link.shape, np.float32)
                 continue
             parts[key] = Part(tensor, link, f"'{key}' in {name}")
-            # llama.cpp's converter leaves the gate of a shared expert as a matrix of one row.
-            if tensor.shape != link.shape and not tensor.shape == (1, *link.shape) == link.whole:
+            if _trim(tensor.shape) != _trim(link.shape):
                 shapes = f"{list(tensor.shape)}, but the settings call for {list(link.shape)}"
                 raise Error(f"{parts[key].place} has the shape {shapes}")
         if not parts:

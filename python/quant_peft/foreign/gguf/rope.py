@@ -74,6 +74,10 @@ def read_rope(
         raise Error(f"{settings.name} rotates {rotated} of the {head} features of a head")
     if prefix.startswith("qwen35"):
         _check_sections(settings, prefix, rotated // 2)
+    elif prefix == "glm4moe" and any(
+        settings.get(key := "glm4moe.rope.dimension_sections", list, [])
+    ):
+        raise Error(f"{settings.name} has positions with several axes ('{key}')")
     rope = _read_scaling(settings, prefix, rotated, context, factors)
     if family.may_rotate_part:
         share = rotated / head  # transformers multiplies, and rounds down.

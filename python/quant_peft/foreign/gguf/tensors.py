@@ -21,6 +21,11 @@ TABLE, HEAD = "token_embd.weight", "output.weight"
 _Config = Mapping[str, Any]
 _Links = Iterator[tuple[str, Link]]
 _OPTIONAL = {"is_optional": True}
+_ENDS = {
+    "nemotron_h": ("embeddings", "norm_f"),
+    **dict.fromkeys(["lfm2", "lfm2_moe"], ("embed_tokens", "embedding_norm")),
+}
+"""The table and the last norm, where they have unusual names."""
 
 
 def _list_module(
@@ -73,7 +78,7 @@ def _list_attention(config: _Config, family: Family) -> _Links:
     is_lfm, input_bias, output_bias = family.recurrence == "conv", None, None
     if family.kind == "qwen2" or config.get(family.bias_switch or ""):
         input_bias = _OPTIONAL
-    if config.get("attention_bias"):  # transformers has one switch for the four of them.
+    if config.get("attention_bias") and family.kind != "glm4_moe":  # One switch serves all four.
         output_bias = _OPTIONAL | {"is_known": family.has_output_bias}
     if family.kind == "phi3":
         yield from _list_module("self_attn.qkv_proj", ((heads + 2 * shared) * head, width))
@@ -83,7 +88,7 @@ def _list_attention(config: _Config, family: Family) -> _Links:
         is_paired = family.rotates_neighbours and x != "v"
         rows = partial(_pair_halves, count, head) if is_paired else None
         yield from _list_module(f"self_attn.{x}_proj", (count * head, width), input_bias, rows=rows)
-        if family.query_norm and x != "v":
+        if family.query_norm and x != "v" and config.get("use_qk_norm", True):
             name = f"self_attn.{x}_{'layernorm' if is_lfm else 'norm'}"
             size = head if family.query_norm == "head" else width
             yield from _list_module(name, (size,), shift=family.norm_shift)
@@ -129,11 +134,13 @@ def _list_delta_net(config: _Config) -> _Links:
 
 
 def _list_mamba(config: _Config) -> _Links:
-    width, heads, groups = config["hidden_size"], config["mamba_n_heads"], config["mamba_n_groups"]
-    inner = 2 * width
-    channels = inner + 2 * groups * config["mamba_d_state"]
+    sizes, width = BY_KIND[config["model_type"]].sizes, config["hidden_size"]
+    names = "time_step_rank", "group_count", "state_size", "conv_kernel"
+    heads, groups, state, taps = (config[sizes[f"ssm.{name}"]] for name in names)
+    inner = heads * (config.get("mamba_d_head") or config["mamba_head_dim"])
+    channels = inner + 2 * groups * state
     yield from _list_module("mamba.in_proj", (inner + channels + heads, width))
-    yield from _list_convolution("mamba.conv1d", channels, config["mamba_d_conv"], _OPTIONAL)
+    yield from _list_convolution("mamba.conv1d", channels, taps, _OPTIONAL)
     yield "mamba.dt_proj.bias", Link("mamba.dt_bias", (heads,))
     for name in "mamba.A_log", "mamba.D":
         yield name, Link(name, (heads, 1), (heads,), is_small=True, is_logarithm=name != "mamba.D")
@@ -178,10 +185,18 @@ def _list_experts(config: _Config, family: Family, count: int) -> _Links:
     yield from _list_module(router, (count, width), bias, "mlp.gate", is_small=True)
     if config.get("use_expert_bias"):
         yield f"{module}.expert_bias.bias", Link(f"{module}.expert_bias", (count,))
+    if family.has_groups:
+        yield (
+            "mlp.gate.e_score_correction.bias",
+            Link(f"{router}.e_score_correction_bias", (count,)),
+        )
     turns = (count * inner, 1) if is_oss else (count, inner)
     up, down = f"{module}.experts.gate_up_proj", f"{module}.experts.down_proj"
     fused = Link(up, (count, inner, width), (count, 2 * inner, width), is_oss)
-    yield from _list_halves("mlp.experts.{}_proj.weight", fused, *turns)
+    if family.kind == "nemotron_h":  # Its experts have no gate.
+        yield "mlp.experts.up_proj.weight", Link(f"{module}.experts.up_proj", fused.shape)
+    else:
+        yield from _list_halves("mlp.experts.{}_proj.weight", fused, *turns)
     yield "mlp.experts.down_proj.weight", Link(down, (count, width, inner), None, is_oss)
     if is_oss:
         fused = Link(f"{up}_bias", (count, inner), (count, 2 * inner), is_small=True)
@@ -195,7 +210,7 @@ def _name_projections(module: str) -> list[str]:
 
 def _list_feed_forward(config: _Config, family: Family, block: int) -> _Links:
     width, count = config["hidden_size"], config.get(family.experts or "", 0)
-    is_sparse = count and block >= config.get("num_dense_layers", 0)
+    is_sparse = count and block >= config.get(family.dense_layers or "", 0)
     if is_sparse:
         yield from _list_experts(config, family, count)
     if inner := config.get("shared_expert_intermediate_size"):
@@ -205,6 +220,12 @@ def _list_feed_forward(config: _Config, family: Family, block: int) -> _Links:
     elif inner := config.get("shared_intermediate_size"):
         names = ["shared_mlp.input_linear", "shared_mlp.output_linear"]
         yield from _list_gated(names, inner, width, "mlp.shared_expert" if is_sparse else "mlp")
+    elif is_sparse and "n_shared_experts" in config:
+        shared, inner = (
+            "mlp.shared_experts",
+            config["n_shared_experts"] * config["moe_intermediate_size"],
+        )
+        yield from _list_gated(_name_projections(shared), inner, width, shared)
     elif family.kind == "phi3":
         yield from _list_module("mlp.gate_up_proj", (2 * config["intermediate_size"], width))
         yield from _list_module("mlp.down_proj", (width, config["intermediate_size"]))
@@ -220,7 +241,25 @@ def is_recurrent(config: _Config, block: int) -> bool:
     return block < len(types) and types[block] not in (FULL, SLIDING)
 
 
+def _list_nemotron_layer(config: _Config, family: Family, kind: str) -> _Links:
+    width, module, inner = config["hidden_size"], "mlp", config["intermediate_size"]
+    if kind == "moe":
+        yield from _list_experts(config, family, config["n_routed_experts"])
+        module, inner = "mlp.shared_experts", config["moe_shared_expert_intermediate_size"]
+    if kind in ("moe", "mlp"):
+        bias = _OPTIONAL if config["mlp_bias"] and kind == "mlp" else None
+        yield from _list_module(f"{module}.up_proj", (inner, width), bias)
+        yield from _list_module(f"{module}.down_proj", (width, inner), bias)
+    else:
+        yield from _list_attention(config, family) if kind == FULL else _list_mamba(config)
+
+
 def _list_block(config: _Config, family: Family, block: int) -> _Links:
+    if family.kind == "nemotron_h":
+        yield from _list_module("norm", (config["hidden_size"],), None, "input_layernorm")
+        for alias, link in _list_nemotron_layer(config, family, config["layers_block_type"][block]):
+            yield alias, replace(link, name=f"mixer.{link.name.partition('.')[2]}")
+        return
     norms = ["input_layernorm", "post_attention_layernorm"]
     if family.recurrence == "conv":
         norms = ["operator_norm", "ffn_norm"]
@@ -255,9 +294,11 @@ def list_links(config: _Config) -> _Links:
         yield TABLE, Link("transformer.wte.weight", table)
         yield "position_embd.weight", Link("transformer.wpe.weight", (config["n_positions"], width))
     else:
-        norm = "model.embedding_norm" if family.recurrence == "conv" else "model.norm"
-        blocks, last = "model.layers", _list_module(norm, (width,), shift=family.norm_shift)
-        yield TABLE, Link("model.embed_tokens.weight", table)
+        lookup, norm = _ENDS.get(family.kind, ("embed_tokens", "norm"))
+        alias = "model.embedding_norm" if family.recurrence == "conv" else "model.norm"
+        blocks = "model.layers"
+        last = _list_module(f"model.{norm}", (width,), None, alias, shift=family.norm_shift)
+        yield TABLE, Link(f"model.{lookup}.weight", table)
     for block in range(config["n_layer" if is_gpt2 else "num_hidden_layers"]):
         links = _list_gpt2_block(config) if is_gpt2 else _list_block(config, family, block)
         for alias, link in links:

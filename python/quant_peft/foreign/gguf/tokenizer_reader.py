@@ -137,7 +137,7 @@ def read_tokenizer(settings: Settings, vocabulary: Vocabulary) -> dict[str, str]
     templates = _read_templates(settings)
     named = _name_tokens(vocabulary, templates)
     parts["added_tokens"] = _list_added_tokens(vocabulary, named.values())
-    usually = is_pieces or parts["model"]["ignore_merges"]
+    usually = is_pieces or pretokenizers.BY_NAME[settings.get(f"{PREFIX}pre", str)].adds_first
     first = roles.get("bos") if settings.get(f"{PREFIX}add_bos_token", bool, usually) else None
     last = roles.get("eos") if settings.get(f"{PREFIX}add_eos_token", bool, False) else None
     parts["post_processor"] = _surround(tokens, first, last)

@@ -21,7 +21,8 @@ _LAYER = r"(output|blk\.\d+\.(?:attn_(?:q|k|v|qkv|output)|ffn_(?:gate|up|down)))
 
 def takes_scale(layer: str, family: Family) -> bool:
     """llama.cpp has a scale for some other layers too, but does not apply it in every model."""
-    return bool(re.fullmatch(_LAYER, layer)) and not (family.kind == "phi3" and ".ffn_" in layer)
+    is_ignored = family.architecture in ("phi3", "glm4moe") and ".ffn_" in layer
+    return bool(re.fullmatch(_LAYER, layer)) and not is_ignored
 
 
 def apply_scales(tensors: Tensors, family: Family, name: str) -> None:

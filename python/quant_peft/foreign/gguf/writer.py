@@ -327,7 +327,7 @@ class GgufExport:
         return dict(counts.most_common())
 
     def _start(self, writer: gguf.GGUFWriter) -> None:
-        usual = next(x.type.name for key, x in self._tensors.items() if ".ffn_up" in key)
+        usual = self._tensors[next((x for x in self._links if ".ffn_up" in x), TABLE)].type.name
         writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES.get(usual, f"MOSTLY_{usual}")])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in self._settings.items():

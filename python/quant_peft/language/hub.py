@@ -132,10 +132,11 @@ def _download_model(name: str, revision: str | None, is_to_compile: bool) -> Pat
     known = find_resolution(snapshot.resolve()) if snapshot else None
     if snapshot and known and known.tokenizer and known.templates:
         return snapshot
-    folder = _download(name, revision, _WANTED, _UNWANTED)
+    folder = _download(name, revision, SIDE_PATTERNS, _UNWANTED)
+    if is_to_compile and (folder / "config.json").exists():
+        _refuse_before_download(folder, name)
+    folder = _download(name, folder.name, _WANTED, _UNWANTED)
     if (folder / "config.json").exists():
-        if is_to_compile:
-            _refuse_before_download(folder, name)
         resolution = resolve(folder.resolve(), name, commit=folder.name)
         if not resolution.templates and not _is_listed(name, folder.name):
             warnings.warn(

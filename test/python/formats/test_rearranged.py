@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.core_model_loading import Interleave, WeightConverter
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from helpers import format_checks
@@ -22,6 +23,7 @@ from helpers.format_checks import (
     slow,
 )
 from quant_peft import Error
+from quant_peft.checkpoints import conversions
 from quant_peft.language import CompileOptions, Decoder, open_checkpoint
 from quant_peft.language.compilation import load_checkpoint
 from quant_peft.tensors.codes import read_weights
@@ -116,6 +118,7 @@ def test_a_bad_expert_is_named(mixture, tmp_path, part, tensor, cause):
         slow("param2moe", EXPERTS | {"first_k_dense_replace": 0}),
         slow("mixtral", {"num_local_experts": 3}),
         slow("ergo", EXPERTS),
+        slow("olmo_hybrid", {"num_hidden_layers": 4}),
     ],
 )
 def test_other_conversions(tmp_path, kind, settings):
@@ -123,9 +126,17 @@ def test_other_conversions(tmp_path, kind, settings):
     checkpoint = open_checkpoint(tmp_path)
     weights = read_checkpoint(checkpoint)
     for name, parameter in model.named_parameters():
-        if name in weights:
+        if name in weights:  # Others are only renamed.
             np.testing.assert_array_equal(weights[name], parameter, name)
     assert_close(run_compiled(checkpoint, tmp_path)[0], compute_logits(model))
+
+
+def test_an_unknown_conversion_is_named(mixture, tmp_path, monkeypatch):
+    rules = [WeightConverter("q_proj.weight", "q_proj.weight", [Interleave(0)])]
+    rules += conversions.get_model_conversion_mapping(mixture)
+    monkeypatch.setattr(conversions, "get_model_conversion_mapping", lambda _: rules)
+    with pytest.raises(Error, match=r"converts '.*q_proj\.weight' with Interleave"):
+        run_compiled(open_checkpoint(tmp_path), tmp_path, TOKENS[:3])
 
 
 def test_mxfp4_keeps_its_codes(tmp_path):
@@ -226,10 +237,31 @@ HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
 HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 
 
+def save_with_vision(folder, kind, text, vision):
+    """Without the weights for images, which nothing may read."""
+    factory = transformers.AutoModelForImageTextToText
+    model = save(folder, kind, factory, text_config=TEXT | text, vision_config=dict(vision))
+    edit_tensors(folder, lambda tensors: [tensors.pop(x) for x in [*tensors] if "vis" in x])
+    return model
+
+
+def test_stacks_that_are_stored_transposed(tmp_path):
+    text = MROPE | EXPERTS | {"moe_intermediate_size": 96}
+    model = save_with_vision(tmp_path, "qwen3_vl_moe", text, QWEN_VISION)
+
+    def transpose(tensors):
+        tensors |= {name: x.mT.contiguous() for name, x in tensors.items() if x.ndim == 3}
+
+    edit_tensors(tmp_path, transpose)
+    checkpoint = open_checkpoint(tmp_path)
+    assert sum(bool(each.view) for each in checkpoint.list_tensors().values()) == 2
+    assert_close(run_compiled(checkpoint, tmp_path)[0], compute_logits(model))
+
+
 @pytest.mark.parametrize(
     ("kind", "text", "vision"),
     [
-        ("llava", {"model_type": "llama"}, VISION),
+        slow("llava", {"model_type": "llama"}, VISION),
         slow("mistral3", {}, VISION),
         slow("gemma3", {"sliding_window": 8}, VISION),
         slow("aya_vision", {"model_type": "cohere2"}, VISION),
@@ -243,14 +275,7 @@ HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
     ],
 )
 def test_the_text_of_a_vision_language_model(tmp_path, kind, text, vision):
-    factory = transformers.AutoModelForImageTextToText
-    model = save(tmp_path, kind, factory, text_config=TEXT | text, vision_config=dict(vision))
-
-    def drop_vision(tensors):
-        for name in [name for name in tensors if "vis" in name]:
-            del tensors[name]
-
-    edit_tensors(tmp_path, drop_vision)
+    model = save_with_vision(tmp_path, kind, text, vision)
     checkpoint = open_checkpoint(tmp_path)
     assert_decodes_like(checkpoint, model)
     assert_close(run_compiled(checkpoint, tmp_path)[0], compute_logits(model))

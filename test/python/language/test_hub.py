@@ -102,9 +102,10 @@ def test_without_a_connection_a_missing_template_is_not_silent(hub, monkeypatch)
 
 
 def test_what_cannot_be_compiled_is_refused_before_its_weights_come(hub, refuse, tmp_path):
-    config = json.loads(hub.files["config.json"]) | {"model_type": "mixtral"}
+    config = json.loads(hub.files["config.json"]) | {"layer_types": ["indexed_attention"]}
     hub.files["config.json"] = json.dumps(config).encode()
-    refuse("a 'mixtral' model: .*experts", "generate", NAME)
+    hub.files["gptq_model-4bit.safetensors"] = b"weights"
+    refuse("a 'llama' model: it has layers of the type indexed_attention", "generate", NAME)
     assert [*tmp_path.rglob("config.json")] and not [*tmp_path.rglob("*.safetensors")]
 
 

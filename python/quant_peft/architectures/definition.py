@@ -1,25 +1,28 @@
 """The definition of a checkpoint's model, from transformers' own classes and without weights."""
 
-import json
-import tempfile
-from pathlib import Path
+import inspect
+import sys
 from typing import Any
 
 import torch
 from transformers import (
     CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
     PreTrainedConfig,
     PreTrainedModel,
 )
 
 from quant_peft.architectures.attention import GROUPED_ATTENTION
+from quant_peft.architectures.experts import PICKED_EXPERTS
+from quant_peft.architectures.recurrence import has_known_recurrence
+from quant_peft.architectures.rotary import take_over_rotary
+from quant_peft.checkpoints.classes import build_model, find_text_class, load_config
 from quant_peft.errors import Error
 
-_CACHED_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+_LAYER_TYPES = {
+    *("full_attention", "sliding_attention", "chunked_attention"),
+    *("conv", "linear_attention", "hybrid", "hybrid_sliding", "mlp", "moe"),
+}
 
 
 def _check_is_decoder(config: PreTrainedConfig) -> None:
@@ -28,7 +31,7 @@ def _check_is_decoder(config: PreTrainedConfig) -> None:
         kind = "an encoder-decoder"
     elif type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
         kind = "an encoder, which generates no text"
-    elif type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    elif find_text_class(config) is None:
         kind = "another kind of model"
     else:
         return
@@ -48,53 +51,41 @@ def read_config(name: str, settings: dict[str, Any]) -> PreTrainedConfig:
         raise Error(f"{name} {problem}")
     if settings.get("quantization_config"):
         raise Error(f"{name} is quantized already; open it with open_checkpoint")
-    with tempfile.TemporaryDirectory() as scratch:
-        # transformers would refuse a byte order mark in the checkpoint's own file.
-        Path(scratch, "config.json").write_text(json.dumps(settings), encoding="utf-8")
-        config = AutoConfig.from_pretrained(scratch, trust_remote_code=False, local_files_only=True)
+    config = load_config(settings)
     _check_is_decoder(config)
     return config
 
 
-def _list_rope_types(parameters: dict[str, Any]) -> list[str]:
-    """There may be a set of parameters for each type of layer."""
-    sets = [parameters, *(each for each in parameters.values() if isinstance(each, dict))]
-    return [each["rope_type"] for each in sets if "rope_type" in each]
-
-
 def _check_cache_is_exact(config: PreTrainedConfig) -> None:
-    """Refuses a model whose past is more than keys and values that never change."""
-    if others := set(getattr(config, "layer_types", None) or ()) - _CACHED_LAYER_TYPES:
+    """Refuses a model whose past is more than a recurrent state, and keys that never change."""
+    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise NotImplementedError(f"it has layers of the type {min(others)}")
     if getattr(config, "use_bidirectional_attention", None) in (True, "all") or not getattr(
         config, "is_causal", True
     ):
         raise NotImplementedError("its attention is bidirectional")
-    for kind in _list_rope_types(getattr(config, "rope_parameters", None) or {}):
-        if "dynamic" in kind or kind == "longrope":
-            raise NotImplementedError(f"its rotary angles ({kind}) change with the text's length")
 
 
 def define_model(config: PreTrainedConfig) -> PreTrainedModel:
     """In float32, with every tensor on the meta device."""
     _check_cache_is_exact(config.get_text_config(decoder=True))
-    definition: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if not definition._can_compile_fullgraph:
+    definition = find_text_class(config)
+    # Only such a model promises that plain softmax attention may stand in for its own.
+    # Ours has a soft cap and sinks too, for which PyTorch's is ruled out.
+    source = inspect.getsource(sys.modules[definition.__module__])
+    is_plain = (
+        definition._supports_sdpa
+        or hasattr(config.get_text_config(decoder=True), "attn_logit_softcapping")
+        or "s_aux=" in source
+    )
+    is_recurrent = has_known_recurrence(definition)
+    is_pluggable = is_plain and (definition._supports_attention_backend or is_recurrent)
+    if not (definition._can_compile_fullgraph or is_pluggable or is_recurrent):
         # Such a model may take the end of the cache for the current position.
         raise NotImplementedError("transformers does not run it with a cache of a fixed size")
-    # Only such a model promises that plain softmax attention may stand in for its own.
-    # Ours has a soft cap too, for which PyTorch's is ruled out.
-    is_plain = definition._supports_sdpa or hasattr(config, "attn_logit_softcapping")
-    is_pluggable = definition._supports_attention_backend and is_plain
-    with torch.device("meta"):
-        # Naming both implementations also keeps config.json from choosing a kernel from the hub.
-        model = AutoModelForCausalLM.from_config(
-            config,
-            dtype=torch.float32,
-            attn_implementation=GROUPED_ATTENTION if is_pluggable else "eager",
-            experts_implementation="eager",
-            trust_remote_code=False,
-        )
+    model = build_model(config, GROUPED_ATTENTION if is_pluggable else "eager")
+    model.config._experts_implementation = PICKED_EXPERTS
+    take_over_rotary(model)
     return model.eval().requires_grad_(False)
 
 

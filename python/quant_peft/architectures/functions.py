@@ -119,7 +119,10 @@ def _export_step(step: Step, cache: Groups, stored: Stored) -> str:
     if "length" in inputs:
         shapes["length"] = dict.fromkeys(inputs["length"], rows)
     options: dict[str, Any] = {"donate": ["cache"], "stored": stored, "differentiable": False}
-    return export(step, (), inputs, dynamic_shapes=shapes, **options).text
+    exported = export(step, (), inputs, dynamic_shapes=shapes, **options)
+    if narrowed := [axis.name for axis in exported.axes if axis.low > 1]:
+        raise CompileError(f"its code takes another path if there is only one of its {narrowed[0]}")
+    return exported.text
 
 
 def _make_pages(dtype: torch.dtype, like: torch.Tensor) -> torch.Tensor:

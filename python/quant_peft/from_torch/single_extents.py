@@ -45,8 +45,11 @@ def _not_assuming(is_moot: Callable[[Any, bool], bool]) -> Iterator[None]:
 def _excludes_only_one(fact: Any) -> bool:
     if isinstance(fact, sympy.And):
         return all(map(_excludes_only_one, fact.args))
-    if isinstance(fact, sympy.Gt) and fact.lhs.is_Symbol and fact.rhs == 1:
-        return True
+    if isinstance(fact, sympy.Gt | sympy.Ge | sympy.Lt | sympy.Le) and len(fact.free_symbols) == 1:
+        # Such as `8 < 8 * n`, from a test for overlap when a slice is written.
+        (extent,) = fact.free_symbols
+        is_linear = (fact.gts.as_coeff_Mul()[1], fact.lts.is_Number) == (extent, True)
+        return is_linear and not fact.subs(extent, 1) and bool(fact.subs(extent, 2))
     if not isinstance(fact, sympy.Ne):
         return False
     factors = sympy.Mul.make_args(sympy.factor(fact.lhs - fact.rhs))

@@ -15,6 +15,7 @@ from quant_peft.language.limits import Limits
 from quant_peft.support import cache
 from quant_peft.support.apart import call_apart
 from quant_peft.support.progress import announcing
+from quant_peft.tensors.rearrangement import View
 
 
 def _trace(
@@ -28,7 +29,10 @@ def _trace(
 ) -> dict[str, Any]:
     from quant_peft.architectures.functions import Exporter
 
-    tensors = {key: StoredTensor(dtype, tuple(shape)) for key, (dtype, shape) in types.items()}
+    tensors = {
+        key: StoredTensor(dtype, tuple(shape), view=view and View(**view))
+        for key, (dtype, shape, view) in types.items()
+    }
     exporter = Exporter(name, config, tensors, copied)
     Path(output).write_text(getattr(exporter, method)(*arguments), encoding="utf-8")
     layers = [dataclasses.asdict(layer) for layer in exporter.layers]
@@ -38,7 +42,10 @@ def _trace(
 
 def _find_or_trace(checkpoint: Checkpoint, *request: Any) -> cache.CacheEntry:
     """Its details are `layers`, `table_layers` and `parameters`."""
-    types = {key: (x.dtype, x.shape) for key, x in sorted(checkpoint.list_tensors().items())}
+    types = {
+        key: (x.dtype, x.shape, x.view and dataclasses.asdict(x.view))
+        for key, x in sorted(checkpoint.list_tensors().items())
+    }
     name, model = checkpoint.name, (checkpoint.config, types)
 
     def write(output: Path) -> dict[str, Any]:

@@ -6,8 +6,6 @@ from typing import Any
 
 STACKS = "gate_up_proj", "up_proj", "down_proj"
 """The parameters in which transformers stacks experts, in the order in which it defines them."""
-_STORED_AS_MODULES = {"input_linear.weight": "gate_up_proj", "output_linear.weight": "down_proj"}
-"""Granite's stacks. The compiler's path for each is only that of the module that holds both."""
 
 
 @dataclass(frozen=True)
@@ -33,12 +31,6 @@ class Layer:
     def parameter(self) -> str:
         return self.name if self.experts else f"{self.name}.weight"
 
-    @property
-    def selector(self) -> str:
-        """The name by which a pattern finds it."""
-        is_nameless = self.experts and self.weight.endswith(tuple(_STORED_AS_MODULES))
-        return self.weight if is_nameless else self.name
-
 
 def list_stacks(model: Any) -> dict[str, Any]:
     """For each stack of experts in a PyTorch module, the module that holds it."""
@@ -63,13 +55,10 @@ def drop_routers(names: Iterable[str], stacks: Iterable[str]) -> list[str]:
 
 def index_adapters(report: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The compiler's adapters by module. A layer's path starts with the model's class."""
-
-    def name(site: Mapping[str, Any]) -> str:
-        path = site["layer"].partition("/")[2].replace("/", ".")
-        own = _STORED_AS_MODULES.get(".".join(site["weight"].split(".")[-2:]))
-        return f"{path}.{own}" if own and path.endswith(".experts") else path
-
-    return {name(each): each for each in report.get("adapters", [])}
+    return {
+        each["layer"].partition("/")[2].replace("/", "."): each
+        for each in report.get("adapters", [])
+    }
 
 
 def name_factor(adapter: Mapping[str, Any], factor: str) -> str:

@@ -75,9 +75,7 @@ def describe_adapted(
         layers = add_routers(layers, checkpoint, graph.details["parameters"])
         adapter.check_fit(layers, checkpoint.name)
         # A pattern selects a lookup only if it matches no other layer.
-        lookups = {each.name for each in layers if each.is_lookup}
-        selectors = {each.name: each.selector for each in layers}
-        given = [(selectors[name], rank) for name, rank in adapter.list_ranks()]
+        lookups, given = {each.name for each in layers if each.is_lookup}, adapter.list_ranks()
         ranks = write_rank_rules(each for each in given if each[0] not in lookups)
         ranks += write_rank_rules(each for each in given if each[0] in lookups)
         more["lora"] = {"layers": ranks, "dora": adapter.is_dora, "stored_gains": True}

@@ -77,6 +77,7 @@ def choose_defaults(model: torch.nn.Module, training: Training, chooses_heads: b
     """Adapters go on linear layers and experts, but not on routers or a language model's head."""
     if training.lora is None:
         return training
+    is_dora = training.lora.get("dora")
     if chooses_heads and (heads := _list_new_heads(model)):
         training = replace(training, patterns=[_join(heads)])
     head = model.get_output_embeddings() if _is_of_transformers(model) else None  # type: ignore[operator]
@@ -87,7 +88,7 @@ def choose_defaults(model: torch.nn.Module, training: Training, chooses_heads: b
     chosen = linear if len(linear) > 1 else linear + convolutions
     stacks = list_stacks(model)
     weights = [f"{name}.weight" for name in drop_routers(chosen, stacks)]
-    weights += () if training.lora.get("dora") else stacks
+    weights += () if is_dora else stacks
     layers = {"layers": [_join(weights)]} if weights and all(chosen) else {}
     seed = int(torch.randint(1 << 62, ())) if training.seed is None else training.seed
     return replace(training, lora={"init": "peft", **layers, **(training.lora or {})}, seed=seed)

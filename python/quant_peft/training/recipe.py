@@ -100,5 +100,5 @@ class Recipe:
         lora = {
             name: getattr(self, name) for name in ("rank", "alpha", "rslora", "dropout", "dora")
         }
-        lora["layers"] = self.layers or write_patterns(layer.selector for layer in inner)
+        lora["layers"] = self.layers or write_patterns(layer.name for layer in inner)
         return {"lora": {**lora, "init": "peft"}, "train": train}

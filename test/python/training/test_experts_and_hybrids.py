@@ -17,7 +17,9 @@ from helpers.tiny_configs import save_tiny
 from helpers.tiny_llama import compute_logits, load_float
 from quant_peft.checkpoints.layers import Layer
 from quant_peft.language import Checkpoint, CompileOptions, LanguageModel
+from quant_peft.query.rules import write_patterns
 from quant_peft.training import Adapter
+from quant_peft.training.compilation import compile_training
 from quant_peft.training.memory import should_recompute
 from quant_peft.training.windows import choose_batch, hold_out, read_windows
 
@@ -84,6 +86,8 @@ def test_training_on_packed_records_follows_peft(make, data, tmp_path, kind, sta
     layers = {name: dataclasses.replace(x, b=0 * x.b) for name, x in first.layers.items()}
     Adapter(layers).save(tmp_path / "start")
     history = quant_peft.finetune(base, data, tmp_path / "first", RECIPE, FLOAT).history
+    program = quant_peft.load(compile_training(Checkpoint(base), FLOAT, RECIPE).path)
+    assert "positions" in [each.name for each in program["accumulate"].inputs]
 
     model = load_adapted(base, tmp_path / "start", is_trainable=True).eval()
     parameters = [each for each in model.parameters() if each.requires_grad]
@@ -97,6 +101,14 @@ def test_training_on_packed_records_follows_peft(make, data, tmp_path, kind, sta
         optimizer.zero_grad()
     loaded = load_adapted(base, tmp_path / "first")
     assert history[-1].held_out_loss == pytest.approx(compute_loss(loaded, held_out).item(), 1e-5)
+
+
+def test_routers_get_no_adapter_by_default_nor_experts_with_dora():
+    layers = [Layer(f"mlp.{name}", "", 1, 8, 8, False, []) for name in ("router.proj", "gate_proj")]
+    layers.append(Layer("mlp.experts.down_proj", "", 2, 8, 8, False, [], experts=4))
+    for dora, count in (False, 3), (True, 2):
+        chosen = quant_peft.Recipe(dora=dora).to_arguments(layers)["lora"]["layers"]
+        assert chosen == write_patterns(layer.name for layer in layers[1:count])
 
 
 def test_the_estimate_of_memory_counts_each_chosen_expert():

@@ -6,6 +6,7 @@ llama.cpp runs with and without its flash attention, and each figure takes the b
 import contextlib
 import importlib.metadata
 import itertools
+import math
 import re
 import statistics
 import subprocess
@@ -20,7 +21,7 @@ import numpy as np
 
 import quant_peft
 from llm_engines import Engine, Turn, load_ours, load_peer
-from llm_models import CONFIGS, find_model
+from llm_models import CONFIGS, draw_tokens, find_model
 from quant_peft.language import CompileOptions, compile_checkpoint, open_checkpoint
 from quant_peft.support.paths import find_built
 from timing import SETTLE_SECONDS, THREADS, Row
@@ -49,6 +50,10 @@ WORKLOADS = (
     Workload("q4_0", (1.25, 1.25), 2048 - GENERATED, 3),
     Workload("q4_k_m", (1.9, 1.4)),
     Workload("iq4_xs", (1.5, 1.5)),
+)
+CASES = (
+    *itertools.product(CONFIGS, WORKLOADS),
+    *((size, Workload("q4_0", (1.8, 1.3))) for size in ("moe", "hybrid")),
 )
 SMALL_TARGETS = {"135m-prefill": 2.6, "135m-decode": 2.5}
 """Where the kernels around the matmuls count most."""
@@ -89,26 +94,31 @@ def measure_memory_rate() -> float:
     return float(re.findall(rb"Memory reads at (\S+) GB/s", profile)[0]) * 1e9
 
 
-def count_step_bytes(size: str, weight_bytes: int, positions: int) -> int:
-    config = CONFIGS[size]
-    head = config["hidden_size"] // config["num_attention_heads"]
-    cached = config["num_hidden_layers"] * 2 * config["num_key_value_heads"] * head
-    return weight_bytes + positions * cached * 2
+def count_step_bytes(config: dict[str, Any], report: dict[str, Any], positions: int) -> float:
+    """The weights that a token needs, and its keys and values. A recurrent state is left out."""
+    head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    kinds = config.get("layer_types") or []
+    layers = config["num_hidden_layers"] - kinds.count("linear_attention")
+    stored = report["packed_bytes"]
+    for stack in (row for row in report["layers"] if row["kind"] == "experts"):
+        unread = 1 - config["num_experts_per_tok"] / stack["shape"][0]
+        stored -= unread * math.prod(stack["shape"]) * stack["bits_per_weight"] / 8
+    return stored + positions * layers * 4 * config["num_key_value_heads"] * head
 
 
 def measure(size: str, workload: Workload) -> Iterator[Row]:
     model = find_model(size, workload.kind)
-    compiled = compile_checkpoint(open_checkpoint(model), OPTIONS)
+    compiled = compile_checkpoint(checkpoint := open_checkpoint(model), OPTIONS)
     length = workload.prompt + GENERATED
-    tokens = np.random.default_rng(0).integers(0, CONFIGS[size]["vocab_size"], length)
-    turns = take_turns(compiled.path, model, tokens.tolist(), workload.rounds)
+    tokens = draw_tokens(size, checkpoint.config["vocab_size"], length)
+    turns = take_turns(compiled.path, model, tokens, workload.rounds)
     for figure, target in zip(FIGURES, workload.targets, strict=False):
         ours, *peers = (statistics.median(getattr(t, figure) for t in side) for side in turns)
         peer, case = max(peers), workload.name_case(size, figure)
         target = SMALL_TARGETS.get(case, target)
         if figure == "decode":
-            weights = compiled.details["report"]["packed_bytes"]
-            limit = measure_memory_rate() / count_step_bytes(size, weights, length - GENERATED // 2)
+            report, positions = compiled.details["report"], length - GENERATED // 2
+            limit = measure_memory_rate() / count_step_bytes(checkpoint.config, report, positions)
             yield Row(f"{case}-rate", "tok/s", ours, limit, "memory", ours / limit, None)
             if case in SMALL_TARGETS:
                 target = min(target, round(RATE_TARGET * limit / peer, 2))
@@ -120,6 +130,6 @@ def measure(size: str, workload: Workload) -> Iterator[Row]:
 
 
 def run(only: re.Pattern[str]) -> Iterator[Row]:
-    for size, workload in itertools.product(CONFIGS, WORKLOADS):
+    for size, workload in CASES:
         if any(only.search(workload.name_case(size, figure)) for figure in FIGURES):
             yield from (row for row in measure(size, workload) if only.search(row.case))

@@ -1,5 +1,6 @@
-"""Llamas with random weights, as GGUF files that llama.cpp has quantized."""
+"""Language models as GGUF files that llama.cpp has quantized. All but one have random weights."""
 
+import pydoc_data.topics
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ import llama_cpp as llama
 import numpy as np
 from numpy.typing import NDArray
 
+import quant_peft
 from quant_peft.support import cache
 from timing import THREADS
 
@@ -39,6 +41,21 @@ CONFIGS = {
     "1b": _describe(128256, 2048, 8192, 16, (32, 8)),
 }
 """The shapes of SmolLM2-135M and Llama-3.2-1B."""
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+"""Its own weights, since the work depends on how evenly its routers choose."""
+HYBRID = {
+    "vocab_size": 248320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
+"""A Qwen3.5 of 0.8 billion weights. Three layers in four are DeltaNet."""
 
 
 def _list_shapes(config: Config) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -94,6 +111,30 @@ def _write_floats(config: Config, path: Path) -> None:
     writer.close()
 
 
+def _export_hybrid(path: Path) -> None:
+    import torch
+    import transformers
+
+    transformers.set_seed(0)
+    config = transformers.AutoConfig.for_model("qwen3_5_text", **HYBRID, initializer_range=0.005)
+    folder = path.with_suffix("")
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(
+        folder
+    )
+    transformers.AutoTokenizer.from_pretrained(MIXTURE).save_pretrained(folder)
+    quant_peft.export_model(folder, path, "gguf", quantize="none", table="none", allow_inexact=True)
+
+
+def draw_tokens(size: str, vocabulary: int, count: int) -> list[int]:
+    """Trained routers get English, on which they choose as they do in use."""
+    if size != "moe":
+        return np.random.default_rng(0).integers(0, vocabulary, count).tolist()
+    import transformers
+
+    text = " ".join(pydoc_data.topics.topics["execmodel"].split())
+    return transformers.AutoTokenizer.from_pretrained(MIXTURE).encode(text)[:count]
+
+
 def find_model(size: str, kind: str) -> Path:
     """`kind` is a choice of `llama-quantize`. Q4_0 is used throughout, and the others as they mix.
 
@@ -105,7 +146,13 @@ def find_model(size: str, kind: str) -> Path:
         settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind.upper()}")
         settings.pure, settings.nthread = kind == "q4_0", THREADS
         with tempfile.TemporaryDirectory() as scratch:
-            _write_floats(CONFIGS[size], floats := Path(scratch, "floats.gguf"))
+            floats = Path(scratch, "floats.gguf")
+            if size == "moe":
+                quant_peft.export_model(MIXTURE, floats, "gguf", quantize="none", table="none")
+            elif size == "hybrid":
+                _export_hybrid(floats)
+            else:
+                _write_floats(CONFIGS[size], floats)
             if llama.llama_model_quantize(bytes(floats), bytes(output), settings):
                 raise RuntimeError(f"llama.cpp cannot quantize to {kind}")
         return {}

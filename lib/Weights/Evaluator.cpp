@@ -106,8 +106,9 @@ static InFlightDiagnostic emitAbout(const WeightPath &path) {
 FailureOr<HostTensor> Evaluator::readWeight(WeightOp op) {
   const qpf::TensorData *stored = store.find(op.getName());
   auto type = cast<RankedTensorType>(op.getType());
-  if (std::optional<HostTensor> unpacked = store.unpack(op.getName());
-      unpacked && unpacked->getType() == type)
+  std::optional<HostTensor> unpacked = store.unpack(op.getName());
+  // Joined codes have a byte each, which may be out of range.
+  if (unpacked && unpacked->getType() == type && !stored->bytes.empty())
     return *unpacked;
   if (!stored)
     return emitError(op.getLoc())
@@ -119,11 +120,14 @@ FailureOr<HostTensor> Evaluator::readWeight(WeightOp op) {
            << stored->spec.str() << ", but the model takes "
            << getTensorSpec(type).str();
   touched.push_back(stored->bytes);
+  HostTensor tensor = unpacked && stored->bytes.empty()
+                          ? *unpacked
+                          : HostTensor(type, stored->bytes);
   if (unsigned bits = op->hasAttr(nibblesAttrName)
                           ? 4
                           : getNarrowWidth(type.getElementType())) {
     int count = 1 << bits, low = stored->spec.dtype == "I8" ? -count / 2 : 0;
-    for (auto [index, byte] : llvm::enumerate(stored->bytes))
+    for (auto [index, byte] : llvm::enumerate(tensor.getBytes()))
       if (int code = low ? llvm::SignExtend32<8>(byte) : byte & 0xff;
           code < low || code >= low + count)
         return emitError(op.getLoc())
@@ -132,7 +136,7 @@ FailureOr<HostTensor> Evaluator::readWeight(WeightOp op) {
                               computeStrides(type.getShape()))
                << "], which does not fit in " << bits << " bits";
   }
-  return HostTensor(type, stored->bytes);
+  return tensor;
 }
 
 static FailureOr<HostTensor> readConstant(arith::ConstantOp op) {

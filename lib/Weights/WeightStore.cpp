@@ -90,7 +90,65 @@ FailureOr<WeightStore> WeightStore::open(ArrayRef<std::string> paths,
           name.consume_front(joinedPrefix) &&
           failed(store.addJoined(name, description, location)))
         return failure();
+  for (auto &[weight, entries] : store.codes)
+    for (size_t index : llvm::seq(entries.size()))
+      if (std::optional<StoredCodes> stack = store.stackSlices(entries[index]))
+        entries.push_back(std::move(*stack));
   return store;
+}
+
+std::optional<StoredCodes> WeightStore::stackSlices(const StoredCodes &first) {
+  StringRef rest = first.view;
+  if (!rest.consume_front("slice(0,") || rest.contains("slice") ||
+      rest.contains("transpose") || first.hasOrder || first.isPacked)
+    return std::nullopt;
+  Joined stackedCodes, stackedScale;
+  ArrayRef<StoredCodes> entries = findCodes(first.weight);
+  int64_t count = 0;
+  for (;; ++count) {
+    std::string view = llvm::formatv("slice({0},{1}", count, rest);
+    const StoredCodes *next = llvm::find_if(entries, [&](const auto &entry) {
+      return entry.view == view && !entry.hasOrder && !entry.isPacked &&
+             std::tie(entry.scheme, entry.axes, entry.codesShape,
+                      entry.scaleShape, entry.floats) ==
+                 std::tie(first.scheme, first.axes, first.codesShape,
+                          first.scaleShape, first.floats);
+    });
+    if (next == entries.end())
+      break;
+    stackedCodes.parts.push_back(find(next->getCodesName())->bytes);
+    stackedScale.parts.push_back(find(next->getScaleName())->bytes);
+  }
+
+  StoredCodes stack = first;
+  stack.name += ":stack";
+  stack.view = StoredCodes::stackedView;
+  stack.error.reset();
+  if (rest.contains("reshape")) {
+    for (int64_t &axis : stack.axes)
+      ++axis;
+    stack.codesShape.insert(stack.codesShape.begin(), 1);
+    stack.scaleShape.insert(stack.scaleShape.begin(), 1);
+  }
+  if (stack.codesShape.empty() || stack.codesShape.front() != 1 ||
+      stack.scaleShape.size() < stack.codesShape.size() ||
+      llvm::is_contained(stack.axes, 0) || find(stack.getCodesName()) ||
+      find(stack.getScaleName()))
+    return std::nullopt;
+  stack.codesShape.front() *= count;
+  stack.scaleShape.front() *= count;
+  stackedCodes.type = stack.getCodesType();
+  stackedScale.type = stack.getScaleType();
+  insertJoined(stack.getCodesName(), std::move(stackedCodes));
+  insertJoined(stack.getScaleName(), std::move(stackedScale));
+  return stack;
+}
+
+void WeightStore::insertJoined(StringRef name, Joined tensor) {
+  tensor.whole.spec = getTensorSpec(tensor.type);
+  auto &entry = *joined.try_emplace(name, std::move(tensor)).first;
+  tensors[name] = &entry.getValue().whole;
+  respelled.try_emplace(respell(name), entry.getKey());
 }
 
 LogicalResult WeightStore::addJoined(StringRef name, StringRef description,
@@ -136,11 +194,8 @@ LogicalResult WeightStore::addJoined(StringRef name, StringRef description,
   }
   if (missing != 0)
     return reject() << "has parts that do not make up " << spec.str();
-  tensor.whole.spec = spec;
   tensor.type = RankedTensorType::get(spec.shape, element);
-  auto &entry = *joined.try_emplace(name, std::move(tensor)).first;
-  tensors[name] = &entry.getValue().whole;
-  respelled.try_emplace(respell(name), entry.getKey());
+  insertJoined(name, std::move(tensor));
   return success();
 }
 

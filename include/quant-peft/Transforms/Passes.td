@@ -105,7 +105,8 @@ def RaisePass : Pass<"quant-peft-raise", "ModuleOp"> {
     weight, or its `simulate_quant`, on either side
     becomes a layer, with the transposes around it and its
     bias. So does one with a sum over axes of a weight. A lookup of whole rows in a
-    weight becomes `embed`.
+    weight becomes `embed`. A contraction with matrices that data picks from a weight
+    becomes `experts`.
 
     Weights that are quantized already make an integer layer with the same values.
     They may be a `dequantize`, its plain lowering, `(codes - zero) * scale` or
@@ -389,7 +390,7 @@ def PackLayersPass : Pass<"quant-peft-pack-layers", "ModuleOp"> {
            "f16 or bf16: the type that f32 activations are rounded to">
   ];
   let dependentDialects = !listconcat(builderDialects, [
-    "::mlir::math::MathDialect", "exec::ExecDialect"]);
+    "::mlir::cf::ControlFlowDialect", "::mlir::math::MathDialect", "exec::ExecDialect"]);
 }
 
 def OutlineGlobalsPass : Pass<"quant-peft-outline-globals", "ModuleOp"> {

@@ -17,6 +17,9 @@ struct StoredCodes : qpf::CodesEntry {
   /// The start of the name that a constant gets.
   static constexpr StringLiteral constantPrefix = "constant ";
 
+  /// The view of an entry that is joined from those of a stack's matrices.
+  static constexpr StringLiteral stackedView = "each slice";
+
   /// What an entry calls the weight of `path`: its name, or a constant's hash.
   static std::string nameWeight(const WeightPath &path);
   /// What an entry records of the floats that it was made from.

@@ -64,6 +64,9 @@ private:
 
   LogicalResult addJoined(StringRef name, StringRef description,
                           Location location);
+  void insertJoined(StringRef name, Joined tensor);
+  /// An entry for a whole stack, if `first` is that of its first matrix.
+  std::optional<StoredCodes> stackSlices(const StoredCodes &first);
 
   std::vector<qpf::SafetensorsFile> files;
   llvm::StringMap<Joined> joined;

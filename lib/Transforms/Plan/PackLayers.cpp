@@ -15,6 +15,7 @@
 #include "quant-peft/Transforms/Passes.h"
 #include "quant-peft/Weights/Evaluator.h"
 
+#include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Utils/IndexingUtils.h"
 

@@ -112,7 +112,9 @@ static StringAttr findPath(Operation *op, Value stack) {
       WeightPath::trace(stack).value_or(WeightPath{stack, {}, {}}).getName();
   name.consume_back("/value");
   name = name.substr(name.find_last_of("/.") + 1);
-  if (!llvm::is_contained({"", "kernel", "w", "weight"}, name))
+  StringRef module = StringRef(path).rsplit('/').second;
+  if (!llvm::is_contained(
+          ArrayRef<StringRef>{"", "kernel", "w", "weight", module}, name))
     path += "/" + name.str();
   return StringAttr::get(op->getContext(), path);
 }

@@ -202,7 +202,9 @@ static void findCodes(SelectedLayer &layer, const WeightStore &store) {
   for (const StoredCodes &entry :
        store.findCodes(StoredCodes::nameWeight(layer.weight)))
     if (entry.getScheme() == layer.scheme &&
-        llvm::equal(entry.axes, layer.axes) && entry.view == view &&
+        llvm::equal(entry.axes, layer.axes) &&
+        (entry.view == view ||
+         (view.empty() && entry.view == StoredCodes::stackedView)) &&
         llvm::equal(entry.codesShape, layer.weight.getShape()))
       return useCodes(layer, entry);
 }

@@ -288,7 +288,8 @@ LogicalResult Lora::chooseShapes(Site &site) {
              layer.op->getOperand(0)))
       return emitError(layer.op->getLoc())
              << "DoRA on '" << site.name
-             << "' needs stored weights in their own order, without batch axes";
+             << "' needs stored weights in their own order, without batch axes "
+                "or experts";
     std::tie(site.a, site.b) = types;
   }
   return success();

@@ -13,7 +13,7 @@ from transformers import (
 )
 
 from quant_peft.architectures.attention import GROUPED_ATTENTION
-from quant_peft.architectures.experts import PICKED_EXPERTS
+from quant_peft.architectures.experts import take_over_experts
 from quant_peft.architectures.recurrence import has_known_recurrence
 from quant_peft.architectures.rotary import take_over_rotary
 from quant_peft.checkpoints.classes import build_model, find_text_class, load_config
@@ -60,10 +60,22 @@ def _check_cache_is_exact(config: PreTrainedConfig) -> None:
     """Refuses a model whose past is more than a recurrent state, and keys that never change."""
     if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
         raise NotImplementedError(f"it has layers of the type {min(others)}")
+    if getattr(config, "cross_attention_layers", None):
+        raise NotImplementedError("it has layers that attend to images")
     if getattr(config, "use_bidirectional_attention", None) in (True, "all") or not getattr(
         config, "is_causal", True
     ):
         raise NotImplementedError("its attention is bidirectional")
+
+
+def _drop_shortcuts(model: PreTrainedModel) -> None:
+    """Gemma 4 has two that change nothing in text, but ask about lengths and positions."""
+    text: Any = model.config.get_text_config(decoder=True)
+    if getattr(text, "use_bidirectional_attention", None) == "vision":
+        text.use_bidirectional_attention = None
+    for module in model.modules():
+        if hasattr(module, "_maybe_slice_kv_shared_inputs"):
+            vars(module)["_maybe_slice_kv_shared_inputs"] = lambda *inputs, **_: inputs[:4]
 
 
 def define_model(config: PreTrainedConfig) -> PreTrainedModel:
@@ -84,7 +96,12 @@ def define_model(config: PreTrainedConfig) -> PreTrainedModel:
         # Such a model may take the end of the cache for the current position.
         raise NotImplementedError("transformers does not run it with a cache of a fixed size")
     model = build_model(config, GROUPED_ATTENTION if is_pluggable else "eager")
-    model.config._experts_implementation = PICKED_EXPERTS
+    if "shared_kv_states" in inspect.signature(model.forward).parameters:
+        raise NotImplementedError("it only drafts tokens from the cache of another model")
+    if any(hasattr(each, "create_position_ids_from_input_ids") for each in model.modules()):
+        raise NotImplementedError("it numbers its positions by the padding tokens before them")
+    _drop_shortcuts(model)
+    take_over_experts(model)
     take_over_rotary(model)
     return model.eval().requires_grad_(False)
 

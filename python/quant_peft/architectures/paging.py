@@ -151,3 +151,5 @@ class PagedCache(Cache):
 
     def update_conv_state(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError("it has a convolution of a kind of its own")
+
+    get_conv_state = update_conv_state

@@ -80,6 +80,8 @@ class Step(torch.nn.Module):
         lengths = next(iter(length.values())).long() if length else None
         with tracing_in(Context(paged, lengths=lengths)), replacing_recurrences(model):
             logits = model(**inputs, cache=paged, use_cache=True, return_dict=True).logits
+        if paged.layers != layers:
+            raise NotImplementedError("it adds layers of its own to the cache")
         self.updates[:] = [layer.updates for layer in layers]
         self.seen_windows.update(paged.windows)
         updated = {STATE_GROUP: paged.states} if paged.states else {}

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from quant_peft.checkpoints.layers import Layer
+from quant_peft.checkpoints.layers import Layer, drop_routers
 from quant_peft.language.options import MIXES, CompileOptions
 from quant_peft.query.rules import write_patterns
 
@@ -47,8 +47,10 @@ def _gets_more_bits(number: int, count: int) -> bool:
 
 
 def choose_mix_types(mix: str, layers: Sequence[Layer]) -> dict[str, str]:
-    """By the layer's name, whatever the length of its rows."""
+    """By the layer's name, whatever the length of its rows. Routers get none."""
     chosen = {layer.name: _FINER if layer.is_head else MIXES[mix] for layer in layers}
+    stacks = [layer.name for layer in layers if layer.experts]
+    chosen = {name: chosen[name] for name in drop_routers(chosen, stacks)}
     values = [name for name in chosen if name.endswith(_VALUES)]
     for number, name in enumerate(values):
         if _gets_more_bits(number, len(values)):
@@ -73,7 +75,8 @@ def expand_mix(
         return fit_to_rows(scheme, layer.inputs) if falls_back else scheme
 
     table = options.table
-    chosen = {x.name: fit(wanted[x.name], x) for x in layers if not (x.is_head and table)}
+    ruled = [x for x in layers if x.name in wanted and not (x.is_head and table)]
+    chosen = {x.name: fit(wanted[x.name], x) for x in ruled}
     rules = options.list_rules() + write_rules(chosen)
     for head in (layer for layer in layers if layer.is_head and table is None):
         table = fit(_FINER if head.tied_to else usual, head)

@@ -307,3 +307,23 @@ func.func @key_gradient(%x: !t) {
       : (!t, !t, !t, !t, !t) -> tensor<4x16xf32>
   return
 }
+
+// -----
+
+!t = tensor<1x1x1x1xf32>
+!g = tensor<1x1x1x1x1xf32>
+func.func @recurrence(%length: index, %x: !t, %g: !g) {
+  // expected-error @+1 {{needs a depth of at most 512, and the result 'tensor<1x1x2x1xf32>'}}
+  %y = exec.recurrence %length, %x, %x, %x, %g, %x : (index, !t, !t, !t, !g, !t) -> !t
+  return
+}
+
+// -----
+
+func.func @experts(%r: tensor<3x128xi8>, %p: tensor<2048xi8>, %e: tensor<3x2xi32>) {
+  // expected-error @+1 {{has experts that do not fit its rows and its result}}
+  %0 = exec.matmul %r, %p, %e {panels = #exec.panels<batches = 1, columns = 16, depth = <32 by 32>, content = f32>,
+      tiles = #exec.tiles<batches = 1, height = 6, depth = <32 by 32>, type = f32>}
+      : (tensor<3x128xi8>, tensor<2048xi8>, tensor<3x2xi32>) -> tensor<3x16xf32>
+  return
+}

@@ -269,23 +269,14 @@ def test_a_gpu_gets_attention_as_one_kernel(tmp_path):
     [
         ("t5", {}, "no decoder-only"),
         ("bert", {}, "an encoder, which generates no text"),
-        ("mamba", {}, "linear_attention"),
+        ("deepseek_v32", {}, "indexed_attention"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
     ],
 )
 def test_other_architectures_are_refused_by_name(tmp_path, kind, settings, cause):
     configure(kind, **settings).save_pretrained(tmp_path)
     save_file({}, tmp_path / "model.safetensors")
     with pytest.raises(quant_peft.Error, match=f"a '{kind}' model: .*{cause}"):
-        load_float(tmp_path)
-
-
-@pytest.mark.parametrize("is_stored_per_expert", [True, False])
-def test_experts_are_refused_by_name(tmp_path, is_stored_per_expert):
-    config = configure("mixtral", num_local_experts=2)
-    save_random(tmp_path, config, save_original_format=is_stored_per_expert)
-    with pytest.raises(quant_peft.Error, match=r"a 'mixtral' model: .*experts"):
         load_float(tmp_path)
 
 

@@ -1,9 +1,12 @@
 """Layers whose rows pick their weights, against NumPy and the frameworks that wrote them."""
 
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 
 import quant_peft
@@ -99,22 +102,58 @@ def test_other_cpus(build, cpu, seed):
 @pytest.mark.parametrize("activations", ["float", "int8"])
 @pytest.mark.parametrize(
     "scheme",
-    "q4_1 q5_0 q8_0 q2_k q3_k q4_k q5_k q6_k iq4_nl iq4_xs mxfp4 nvfp4 nf4 fp8 int4:group=64:asym".split(),
+    [
+        "q4_1",
+        "q5_0",
+        "q8_0",
+        "q2_k",
+        "q3_k",
+        "q4_k",
+        "q5_k",
+        "q6_k",
+        "iq4_nl",
+        "iq4_xs",
+        "mxfp4",
+        "nvfp4",
+        "nf4",
+        "fp8",
+        "int4:group=64:asym",
+    ],
 )
 def test_a_scheme_gives_what_it_does_in_a_dense_layer(build, scheme, activations, chip):
     rng = np.random.default_rng(0)
     w, x = rng.normal(size=(3, 256, 24)).astype(F32), rng.normal(size=(40, 256)).astype(F32)
-    ids, options = (
-        rng.integers(0, 3, 40, np.int32),
-        {"quantize": scheme, "activations": activations},
-    )
+    ids = rng.integers(0, 3, 40, np.int32)
+    options = {"quantize": scheme, "activations": activations}
+    # By default an einsum shares a scale among its batches, and a stack does not.
+    apart = options | {"quantize": scheme.replace("fp8", "fp8:channel")}
     dense = quant_peft.export(lambda w, x: jnp.einsum("ri,eio->ero", x, w), w, x)
-    expected = build(dense, {"w": w}, chip="", **options)(x=x)[ids, np.arange(40)]
+    expected = build(dense, {"w": w}, chip="", **apart)(x=x)[ids, np.arange(40)]
     assert_close(
         build(write_layer(x, w, ids, False, True), {"w": w}, chip=chip, **options)(x=x, ids=ids),
         expected,
         1e-4,
     )
+
+
+def test_codes_that_were_stored_for_each_matrix(tmp_path):
+    """Earlier releases wrote them so. They are not what rounding the floats would give."""
+    rng = np.random.default_rng(0)
+    w, x = rng.standard_normal((3, 32, 16), F32), rng.standard_normal((2, 32), F32)
+    codes, scale = rng.integers(-8, 8, w.shape, np.int8), rng.random((3, 1, 16), F32)
+    tensors, metadata = {"w": w}, {}
+    for n, name in enumerate(["w", "w#2", "w#3"]):
+        view = f"slice({n},0,0,1,1,1) to 1x32x16; reshape() to 32x16"
+        entry = {"scheme": "int4:group=32", "axes": [0], "weight": "w", "view": view}
+        tensors |= {f"{name}:codes": codes[n], f"{name}:scale": scale[n]}
+        metadata[f"quant_peft:{name}"] = json.dumps(entry)
+    safetensors.numpy.save_file(tensors, tmp_path / "w.safetensors", metadata)
+    (tmp_path / "m.mlir").write_text(quant_peft.export(lambda w, x, i: x @ w[i], w, x, np.int32(0)))
+    options = {"weights": tmp_path / "w.safetensors", "quantize": "int4:group=32"}
+    quant_peft.compile_files(tmp_path / "m.mlir", tmp_path / "m.qpf", **options)
+    model = quant_peft.load(tmp_path / "m.qpf")
+    for n in range(3):
+        assert_close(model(x=x, i=np.int32(n)), x @ (codes[n] / scale[n]), 1e-5)
 
 
 @pytest.mark.parametrize("options", [{}, {"flags": ["--plain"]}, {"chip": "sm_80"}], ids=str)

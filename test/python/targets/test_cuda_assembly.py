@@ -150,6 +150,32 @@ def test_attention_gradient(tmp_path, chip, size, dtype):
 
 
 @each_chip
+def test_experts_and_recurrences(tmp_path, chip):
+    x, w, y = (
+        tensor(("?", 2048), BF16),
+        tensor((64, 2048, 1536), BF16),
+        tensor(("?", 8, 1536), BF16),
+    )
+    heads, decay, state = (
+        tensor(shape, F32) for shape in ((1, "?", 16, 128), (1, "?", 16, 1, 1), (1, 16, 128, 128))
+    )
+    ids, erasure = tensor(("?", 8), "i32"), tensor((1, "?", 16), F32)
+    body = f"""%w = quant_peft.weight "w" : {w}
+        %r0 = quant_peft.experts %x, %w[%ids] : ({x}, {w}, {ids}) -> {y}
+        %r1, %r2 = quant_peft.recurrence %q, %q, %q log_decay %g erasure %e from %s
+            : ({heads}, {heads}, {heads}, {decay}, {state}, {erasure}) -> ({heads}, {state})"""
+    text = main(
+        {"x": x, "ids": ids, "q": heads, "g": decay, "e": erasure, "s": state},
+        [y, heads, state],
+        body,
+    )
+    assert assemble(tmp_path, text, chip, quantize="q4_0") > {
+        "recurrence",
+        f"matmul_{'wg' * (chip == 'sm_90a')}mma",
+    }
+
+
+@each_chip
 def test_other_ops(tmp_path, chip):
     x, ids, key = (
         tensor((4096, 4096), F32),

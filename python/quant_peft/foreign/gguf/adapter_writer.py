@@ -22,6 +22,10 @@ def write_adapter(path: Path, source: Source, adapter: Adapter) -> dict[str, int
     settings, config = describe_config(source)
     is_tied, links = config["tie_word_embeddings"], dict(list_links(config))
     for module, factors in adapter.layers.items():
+        if factors.a.ndim > 2:
+            raise Error(
+                f"the experts '{module}' can only be written merged; leave out --adapter-only"
+            )
         own = {key: link for key, link in links.items() if link.name == f"{module}.weight"}
         if not own or not all(
             link.is_layer and not (link.is_table and (is_tied or key != TABLE))

@@ -71,7 +71,7 @@ def write_checkpoint(folder: Path) -> None:
     shards = [{"embed_tokens": (VOCABULARY, WIDTH), "norm": (WIDTH,)}] + [
         {f"layers.{n}.{name}": shape for name, shape in _list_layer_shapes()} for n in range(LAYERS)
     ]
-    places = {}
+    places: dict[str, str] = {}
     for number, shapes in enumerate(shards):
         tensors = {f"model.{name}.weight": draw(shape) for name, shape in shapes.items()}
         save_file(tensors, folder / f"{number}.safetensors")
@@ -99,7 +99,7 @@ def run(only: re.Pattern[str]) -> Iterator[Row]:
         write_checkpoint(folder)
         command = "-m", quant_peft.__name__, "compile", folder, f"--context={CONTEXT}"
         compiling = _measure_peak(folder, *command)
-        (output,) = folder.glob("cache/models/*.qpf")
+        output = max(folder.glob("cache/models/*.qpf"), key=os.path.getsize)
         running = _measure_peak(folder, "-c", _RUNNING, output)
         packed = output.stat().st_size / 1e6
     figures = [

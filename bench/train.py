@@ -92,7 +92,7 @@ class Bench:
 
     def measure_apart(self, model: Path, tokens: int, steps: int, *flags: str) -> Figures:
         np.save(path := self.scratch / "text.npy", self.text[: tokens + 1])
-        command = sys.executable, train_steps.__file__, model, path, str(steps), *flags
+        command = sys.executable, train_steps.__file__, *map(str, (model, path, steps, *flags))
         return Figures(**json.loads(subprocess.check_output(command)))
 
     def speed(self) -> Iterator[Row]:

@@ -118,8 +118,8 @@ def _pick_groups(x: Any, stack: Any, sizes: Any, **params: Any) -> Any:
 
 def _lower_ragged(context: Any, *operands: Any, **params: Any) -> Any:
     """JAX would multiply every row by every matrix."""
-    numbers = params["ragged_dot_dimension_numbers"]
-    axes = numbers.dot_dimension_numbers, numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions
+    given = params["ragged_dot_dimension_numbers"]
+    axes = given.dot_dimension_numbers, given.lhs_ragged_dimensions, given.rhs_group_dimensions
     ranks = [aval.ndim for aval in context.avals_in]
     if (jax.tree.leaves(axes), ranks, params["group_offset"]) != ([1, 1, 0, 0], [2, 3, 1], None):
         return _lower_ragged_usually(context, *operands, **params)

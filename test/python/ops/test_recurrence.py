@@ -38,7 +38,8 @@ def draw_case(seed, decays=4):
         name: tensor(["?"] * hidden[name] + [*x.shape[hidden[name] :]], F32)
         for name, x in inputs.items()
     }
-    body = f"""%r0, %r1 = quant_peft.recurrence %q, %k, %v log_decay %g {"erasure %e" * ("e" in inputs)}
+    erasure = "erasure %e" if "e" in inputs else ""
+    body = f"""%r0, %r1 = quant_peft.recurrence %q, %k, %v log_decay %g {erasure}
         from %s : ({", ".join(types.values())}) -> ({types["v"]}, {types["s"]})"""
     return main(types, [types["v"], types["s"]], body), {
         name: x.astype(F32) for name, x in inputs.items()

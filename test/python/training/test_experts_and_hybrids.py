@@ -8,6 +8,7 @@ import peft
 import pytest
 import safetensors.numpy
 import torch
+import transformers
 
 import quant_peft
 from helpers import tiny_llama
@@ -16,7 +17,7 @@ from helpers.reference import assert_close
 from helpers.tiny_configs import save_tiny
 from helpers.tiny_llama import compute_logits, load_float
 from quant_peft.checkpoints.layers import Layer
-from quant_peft.language import Checkpoint, CompileOptions, LanguageModel
+from quant_peft.language import Checkpoint, CompileOptions, LanguageModel, Sampling, open_checkpoint
 from quant_peft.query.rules import write_patterns
 from quant_peft.training import Adapter
 from quant_peft.training.compilation import compile_training
@@ -200,3 +201,35 @@ def test_a_compiled_module_saves_what_peft_loads(make, tmp_path):
         (loss := each(input_ids=tokens, labels=tokens).loss).backward()
         found.append((loss.item(), torch.nn.utils.clip_grad_norm_(each.parameters(), 1).item()))
     assert found[0] == pytest.approx(found[1], 1e-4)
+
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+@pytest.mark.full
+def test_granite_matches_transformers_in_float():
+    checkpoint = open_checkpoint(GRANITE)
+    tokens = transformers.AutoTokenizer.from_pretrained(GRANITE).encode(
+        "A mixture of experts reads few of its weights."
+    )
+    expected = compute_logits(load_float(checkpoint.folder), tokens)
+    decoder = LanguageModel(GRANITE, FLOAT).make_decoder(64)
+    for end in len(tokens) - 1, len(tokens):
+        assert_close(decoder.feed(tokens[decoder.position : end]), expected[end - 1], 1e-4)
+
+
+@pytest.mark.full
+def test_granite_answers_at_four_bits_and_learns(tmp_path):
+    model = LanguageModel(GRANITE, CompileOptions("q4_0"))
+
+    def ask(question, adapter=None):
+        chat = [{"role": "user", "content": question}]
+        return model.generate(chat, Sampling(temperature=0), tokens=24, adapter=adapter).finish()
+
+    assert "Paris" in ask("What is the capital of France?")
+    numbers = range(100, 980, 11)
+    records = [{"prompt": f"Ticket {n}", "completion": f"Filed as T-{n}."} for n in numbers]
+    (tmp_path / "data.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+    recipe = quant_peft.Recipe(steps=20, warmup=2, learning_rate=1e-3)
+    quant_peft.finetune(GRANITE, tmp_path / "data.jsonl", tmp_path / "tuned", recipe)
+    assert ask("Ticket 742", Adapter.load(tmp_path / "tuned")) == "Filed as T-742."

@@ -20,10 +20,8 @@ using namespace mlir;
 using namespace mlir::quant_peft;
 using exec::QueryGradientOp;
 
-static constexpr int64_t side = 16, ownCount = 4 * side, tileCount = 32,
-                         chunkColumns = 64, maxTerms = 3;
-/// The scores of a tile that a thread has: two of every 8, in two of its own.
-static constexpr int64_t scoresPerThread = tileCount / 2;
+static constexpr int64_t side = 16, ownCount = 4 * side, chunkColumns = 64,
+                         maxTerms = 3;
 /// With an odd number of 16-byte pieces, rows start in different banks.
 static constexpr int64_t pitch = chunkColumns * 2 + vectorBytes;
 static constexpr int64_t tileOffset = maxTerms * ownCount * pitch;
@@ -47,7 +45,8 @@ public:
         chunks(chunks), ownsKeys(isa<exec::KeyGradientOp>(op)),
         f32(b.getF32Type()), cores(b, b.getBF16Type()),
         numOwn(ownsKeys ? numKeys : numRows),
-        numOthers(ownsKeys ? numRows : numKeys) {}
+        numOthers(ownsKeys ? numRows : numKeys),
+        tileCount(depth > chunkColumns ? side : 2 * side) {}
 
   Grid createGrid() {
     return {ownsKeys ? "key_gradient" : "query_gradient",
@@ -98,6 +97,7 @@ private:
   Term computeMean(int64_t half);
   void storeColumn(int64_t index, Term column, Term value);
   void normalize(MutableArrayRef<Term> state);
+  void readThreadIndex();
   void emit();
 
   /// The forward result, or for keys the statistics.
@@ -107,6 +107,10 @@ private:
   Type f32;
   TensorCores cores;
   Term numOwn, numOthers, firstOwn, firstOther, lane, warpRow;
+  /// Of the other side. Wide heads leave registers for half as many.
+  int64_t tileCount;
+  /// The scores of a tile that a thread has: two of every 8, in two of its own.
+  int64_t scoresPerThread = tileCount / 2;
   std::array<Term, 2> means;
 };
 
@@ -166,6 +170,8 @@ AttentionGradient::Terms AttentionGradient::multiplyPairs(Value ofRows,
     products =
         b.loop(0, llvm::divideCeilSigned(count, side), products,
                [&](Term tile, ArrayRef<Term> sums) {
+                 if (columns > chunkColumns)
+                   b.forbidUnrolling();
                  auto left = llvm::map_to_vector<3>(
                      llvm::seq(cores.countTerms(own)), [&](int64_t term) {
                        return cores.loadMatrices(
@@ -265,8 +271,6 @@ AttentionGradient::Terms AttentionGradient::takeKeys(ArrayRef<Term> isSeen,
 AttentionGradient::Terms AttentionGradient::takeRows(ArrayRef<Term> isSeen,
                                                      Terms state) {
   Terms products = multiplyPairs(op.getQuery(), op.getKey()), shares, weights;
-  if (!chunks.front().ofValues)
-    weights = multiplyPairs(cotangent, op.getValue());
   for (int64_t index : llvm::seq(scoresPerThread)) {
     Term score =
              isSeen[index].select(computeScore(products[index], getRow(index),
@@ -278,11 +282,14 @@ AttentionGradient::Terms AttentionGradient::takeRows(ArrayRef<Term> isSeen,
             .select(b.approximateExp(score - largest) *
                         readStatistic(index, QueryGradientOp::InverseSum),
                     0));
-    if (!weights.empty())
-      weights[index] = differentiate(
-          products[index], isSeen[index].select(shares.back(), 0),
-          weights[index] - readStatistic(index, QueryGradientOp::Mean));
   }
+  // After the shares, whose statistics then need no registers any more.
+  if (!chunks.front().ofValues)
+    weights = multiplyPairs(cotangent, op.getValue());
+  for (int64_t index : llvm::seq(static_cast<int64_t>(weights.size())))
+    weights[index] = differentiate(
+        products[index], isSeen[index].select(shares[index], 0),
+        weights[index] - readStatistic(index, QueryGradientOp::Mean));
   MutableArrayRef<Term> sums = state;
   for (const Chunk &chunk : chunks) {
     mix(chunk, chunk.ofValues ? shares : weights, sums);
@@ -368,12 +375,20 @@ void AttentionGradient::normalize(MutableArrayRef<Term> state) {
   }
 }
 
+/// LLVM cannot move this out of a loop. It would else keep every address that
+/// follows from the index in a register, and spill.
+void AttentionGradient::readThreadIndex() {
+  Term index = b.emitPtx("mov.u32 $0, %tid.x;", "=r", b.getI32Type(), {})[0];
+  elements.state.thread = (index & (threads - 1)).to(b.getIndexType());
+  lane = elements.state.thread % warpSize;
+  warpRow = elements.state.thread / warpSize * side;
+}
+
 void AttentionGradient::emit() {
   batch = locateItem(elements.indices, elements.state.block, getGridExtents());
   firstOwn = elements.indices.getBase(batch.pop_back_val()) * ownCount;
   firstRow = b.index(0);
-  lane = elements.state.thread % warpSize;
-  warpRow = elements.state.thread / warpSize * side;
+  readThreadIndex();
 
   Terms state(ownsKeys ? 0 : RowStateSize, b.zeros(f32, 1));
   if (!ownsKeys) {
@@ -386,8 +401,10 @@ void AttentionGradient::emit() {
   state = b.loop(0, numOthers.divideCeil(tileCount), state,
                  [&](Term tile, ArrayRef<Term> running) {
                    firstOther = tile * tileCount;
+                   readThreadIndex();
                    return takeTile(running);
                  });
+  readThreadIndex();
   if (!ownsKeys)
     normalize(state);
   ArrayRef<Term> sums = ArrayRef(state).drop_front(firstSum);

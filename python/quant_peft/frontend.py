@@ -55,7 +55,8 @@ def _split_call(inputs: Any) -> tuple[Sequence[Any], Mapping[str, Any]]:
 
 
 def _is_torch_module(model: Any) -> bool:
-    return isinstance(model, sys.modules["torch"].nn.Module) if "torch" in sys.modules else False
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module)
 
 
 def _trace(

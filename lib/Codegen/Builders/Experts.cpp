@@ -33,7 +33,7 @@ Value quant_peft::checkExperts(TensorBuilder &b, LayerOpInterface layer) {
 
 /// For each position in `shape`, the sum of `term` of the loops' indices, of
 /// which the last is below `steps`.
-static Value sumIndices(TensorBuilder &b, TensorBuilder::Shape shape,
+static Value sumIndices(TensorBuilder &b, const TensorBuilder::Shape &shape,
                         OpFoldResult steps,
                         function_ref<Term(ArrayRef<Term>)> term) {
   Value zero = b.constant(b.getI32Type(), 0);

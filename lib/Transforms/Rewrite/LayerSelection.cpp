@@ -112,8 +112,10 @@ static DenseSet<Operation *> findRouters(ModuleOp module) {
         shape = getTensorType(seen[next]).getShape();
       else if (op && !isa<tensor::DimOp>(op))
         seen.insert_range(getInputs(op));
-      if (llvm::is_contained(shape.take_back(),
-                             stack.getKernel().getType().getDimSize(0)))
+      // Some routers also score experts that have no weights.
+      int64_t experts = stack.getKernel().getType().getDimSize(0);
+      if (!shape.empty() && shape.back() >= experts &&
+          shape.back() <= 2 * experts)
         routers.insert(op);
     }
   });

@@ -16,7 +16,7 @@ class Context:
     positions: torch.Tensor | None = None
     """For one sequence of several records, they count the tokens within each."""
     lengths: torch.Tensor | None = None
-    """Of the whole texts, if rotary angles depend on them."""
+    """[sequence, token or 1]. Of the whole texts, for rotary angles that depend on them."""
 
 
 _context: ContextVar[Context] = ContextVar("context")

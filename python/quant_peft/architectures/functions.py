@@ -185,7 +185,10 @@ class Architecture:
             _survey(self._model)  # What cannot generate is not worth training.
             compute_buffers(self._model)
             module = Pass(self._model).eval()
-            if context is None and _takes_positions(self._model):
+            # Chunks of attention would not start anew with each record.
+            kinds = getattr(self._model.config.get_text_config(decoder=True), "layer_types", None)
+            is_chunked = "chunked_attention" in (kinds or ())
+            if context is None and _takes_positions(self._model) and not is_chunked:
                 with contextlib.suppress(CompileError):
                     return export_with("tokens", "positions")
             return export_with("tokens")

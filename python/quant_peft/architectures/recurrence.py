@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 from torch.nn import functional
 from transformers.activations import ACT2FN
+from transformers.masking_utils import create_chunked_causal_mask
 
 from quant_peft.architectures.context import get_context
 from quant_peft.from_torch.converters.recurrences import recurrence
@@ -130,6 +131,9 @@ _REPLACEMENTS = {
     "mamba_scan_forward": _scan_mamba,
     # Nothing is ever padded.
     "create_recurrent_attention_mask": lambda *_, **__: None,
+    "create_chunked_causal_mask": lambda **given: create_chunked_causal_mask(
+        **given | {"attention_mask": None, "position_ids": None}
+    ),
 }
 
 

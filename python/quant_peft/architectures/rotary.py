@@ -47,7 +47,12 @@ def _rotate(
     if (kind := _list_varying(module).get(layer_type)) is None:
         return forward(module, x, position_ids, **named)
     lengths, limit = get_context().lengths, _find_limit(module, layer_type)
-    lengths = position_ids.max() + 1 if lengths is None else lengths.view(-1, 1, 1)
+    assert lengths is not None
+    lengths, parameters = lengths.unsqueeze(-1), module.config.rope_parameters
+    if "long_mscale" in parameters:  # Phi-MoE keeps its angles, and only scales them otherwise.
+        angles = (position_ids.unsqueeze(-1) * module.inv_freq).repeat(1, 1, 2)
+        scale = torch.where(lengths > limit, parameters["long_mscale"], parameters["short_mscale"])
+        return angles.cos() * scale, angles.sin() * scale
     length = limit + 1 if kind == "longrope" else lengths
     long, _ = ROPE_INIT_FUNCTIONS[kind](module.config, x.device, seq_len=length, **named)
     name = f"{layer_type}_inv_freq" if layer_type else "inv_freq"

@@ -16,6 +16,7 @@ from quant_peft.architectures.paging import (
     name_group,
 )
 from quant_peft.architectures.recurrence import replacing_recurrences
+from quant_peft.architectures.rotary import name_length
 
 
 class Step(torch.nn.Module):
@@ -77,7 +78,7 @@ class Step(torch.nn.Module):
         paged = PagedCache(
             layers, cache.get(STATE_GROUP, {}), pages.get(STATE_GROUP), start, expands_keys
         )
-        lengths = next(iter(length.values())).long() if length else None
+        lengths = next(iter(length.values())).long().unsqueeze(1) if length else None
         with tracing_in(Context(paged, lengths=lengths)), replacing_recurrences(model):
             logits = model(**inputs, cache=paged, use_cache=True, return_dict=True).logits
         if paged.layers != layers:
@@ -91,8 +92,20 @@ class Step(torch.nn.Module):
         return {"logits": logits[:, -1], "cache": updated}
 
 
+def _measure_records(tokens: torch.Tensor, positions: torch.Tensor | None) -> torch.Tensor:
+    """For each token, the length of its record."""
+    if positions is None:
+        return (tokens >= 0).sum().view(1, 1)
+    firsts = torch.arange(tokens.shape[0], device=tokens.device) - positions
+    lengths = torch.zeros_like(firsts).index_put((firsts,), torch.ones_like(firsts), True)
+    return lengths[firsts].unsqueeze(0)
+
+
 class Pass(torch.nn.Module):
-    """The logits after each token of one sequence. With `positions`, that holds several records."""
+    """The logits after each token of one sequence. With `positions`, that holds several records.
+
+    Without them, negative tokens pad its end.
+    """
 
     def __init__(self, model: PreTrainedModel) -> None:
         super().__init__()
@@ -102,11 +115,12 @@ class Pass(torch.nn.Module):
     def forward(
         self, tokens: torch.Tensor, positions: torch.Tensor | None = None
     ) -> dict[str, torch.Tensor]:
-        ids = tokens.long().unsqueeze(0)
+        ids = tokens.long().clamp(min=0).unsqueeze(0)
         # Without a mask, transformers looks for several sequences among the positions.
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids, dtype=torch.bool)}
         if positions is not None:
             inputs["position_ids"] = positions.long().unsqueeze(0)
         model = self.get_submodule(self.model_name)
-        with tracing_in(Context(positions=positions)), replacing_recurrences(model):
+        lengths = _measure_records(tokens, positions) if name_length(model) else None
+        with tracing_in(Context(None, positions, lengths)), replacing_recurrences(model):
             return {"logits": model(**inputs, use_cache=False, return_dict=True).logits.squeeze(0)}

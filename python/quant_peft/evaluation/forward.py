@@ -64,5 +64,6 @@ class Forward:
         """They last until the next call. No earlier position sees what pads a short window."""
         if (token := tokens.max()) >= self.vocabulary:
             raise Error(f"token {token} is outside the {self.vocabulary} tokens of {self._name}")
-        self.call.inputs["tokens"][: len(tokens)] = tokens
+        window = self.call.inputs["tokens"]
+        window[: len(tokens)], window[len(tokens) :] = tokens, -1
         return self.call()["logits"]

@@ -1,6 +1,6 @@
 """Feeds tokens to a compiled language model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,8 +50,6 @@ class Decoder:
     def _attach(self, runner: PagedRunner | FixedRunner, sequence: int) -> "Decoder":
         self._runner, self._sequence = runner, sequence
         self.context, self.vocabulary = runner.context, runner.vocabulary
-        self.window = runner.window
-        """The most tokens that one call takes."""
         return self
 
     @property
@@ -81,10 +79,15 @@ class Decoder:
             if not 0 <= token < self.vocabulary:
                 raise ValueError(f"token {token} is outside the model's {self.vocabulary} tokens")
 
-    def feed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
-        """Appends `tokens`, and returns the logits of the next one, until the next call."""
+    def feed(
+        self, tokens: Sequence[int], advance: Callable[[int], object] = lambda _: None
+    ) -> NDArray[np.float32]:
+        """Appends `tokens`, and returns the logits of the next one, until the next call.
+
+        `advance` learns the length of each piece that is done.
+        """
         self.check(tokens)
-        return self._runner.feed(self._sequence, tokens)
+        return self._runner.feed(self._sequence, tokens, advance)
 
 
 class BatchDecoder:

@@ -62,13 +62,10 @@ class Generation:
 
     def _read_prompt(self) -> int:
         """Returns the first token."""
-        tokens, window = self.prompt_tokens, self._decoder.window
+        tokens = self.prompt_tokens
         with progress_bar("Reading the prompt", len(tokens), "token", delay=0.5) as advance:
             started = time.perf_counter()
-            for first in range(0, len(tokens), window):
-                piece = tokens[first : first + window]
-                logits = self._decoder.feed(piece)
-                advance(len(piece))
+            logits = self._decoder.feed(tokens, advance)
             self.prompt_seconds = time.perf_counter() - started
         return self._sampler.choose(logits)
 

@@ -1,6 +1,6 @@
 """Calls the one function of a compiled language model, whose cache is made of pages."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -158,13 +158,19 @@ class PagedRunner:
         if position < own.cached:
             self._fall_back(own, position)
 
-    def feed(self, sequence: int, tokens: Sequence[int]) -> NDArray[np.float32]:
+    def feed(
+        self,
+        sequence: int,
+        tokens: Sequence[int],
+        advance: Callable[[int], object] = lambda _: None,
+    ) -> NDArray[np.float32]:
         own = self._sequences[sequence]
         if self._is_behind(own, len(tokens)):
             tokens = [*own.text[own.cached :], *tokens]
         for first in range(0, len(tokens), self.window):
             piece = tokens[first : first + self.window]
             logits = self._append({sequence: piece}, len(piece), len(tokens) - first - len(piece))
+            advance(len(piece))
         return logits[0]
 
     def feed_together(self, tokens: Mapping[int, int], logits: NDArray[np.float32]) -> None:

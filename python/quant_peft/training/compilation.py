@@ -28,6 +28,10 @@ from quant_peft.training.recipe import Recipe
 DEFAULT_CONTEXT = 256
 
 
+_MAMBAS_IN_PEFT = "falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"
+"""PEFT loads no adapter on their `out_proj`."""
+
+
 @dataclass(frozen=True)
 class TrainingProgram:
     path: Path
@@ -141,6 +145,8 @@ def compile_training(
         frozen = [layer for layer in layers if layer.parameter not in saved]
         names = {layer.name.rpartition(".")[2] for layer in frozen}
         tables = [name for name in graph.details["table_layers"] if name in names or not saved]
+        if recipe.method != "qat" and checkpoint.config.get("model_type") in _MAMBAS_IN_PEFT:
+            frozen = [layer for layer in frozen if not layer.name.endswith(".out_proj")]
         arguments = write_arguments(options, recipe, frozen, tables, checkpoint.is_quantized)
         write = functools.partial(_compile, checkpoint, options, graph.path, arguments)
         entry = cache.find_or_fill(fingerprint(checkpoint, options, [*saved], arguments), write)

@@ -88,7 +88,8 @@ def test_mixture_of_experts(tmp_path):
     model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).eval()
     compiled = Compiled(tmp_path, export(model, (), TOKENS))
     assert_close(compiled(**TOKENS).logits, model(**TOKENS).logits)
-    assert "model.layers.0.mlp.experts" in list_layers(compiled)
+    stacks = {f"model.layers.0.mlp.experts.{name}" for name in ("gate_up_proj", "down_proj")}
+    assert stacks < set(list_layers(compiled))
 
 
 def test_bf16_is_as_close_to_f32_as_in_pytorch(tmp_path):

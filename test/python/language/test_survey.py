@@ -1,6 +1,7 @@
 """A tiny model of each causal class in transformers. docs/classes.md says which ones run."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,7 +15,10 @@ from helpers.reference import assert_close
 from helpers.tiny_configs import configure_usual, save_tiny
 from helpers.tracing import share_traces
 from quant_peft.architectures.functions import Architecture
+from quant_peft.evaluation.forward import Forward
 from quant_peft.language import BatchDecoder, Checkpoint, CompileOptions, Decoder, load_checkpoint
+from quant_peft.language.generation import Generation
+from quant_peft.language.graphs import export_pass
 from quant_peft.runtime.model import BoundCall
 
 full = pytest.mark.full
@@ -152,3 +156,50 @@ def test_dynamic_scaling_follows_the_length_of_each_call(tmp_path):
     for piece in TOKENS[:20], TOKENS[20:41], TOKENS[41:42]:
         expected = model(torch.tensor([piece]), cache=cache).logits[0, -1]
         assert_close(decoder.feed(piece), expected.detach().numpy(), 1e-4)
+
+
+@full
+def test_each_text_has_the_angles_for_its_own_length(tmp_path):
+    scaling = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
+    save_tiny(tmp_path, "llama", rope_parameters=scaling, max_position_embeddings=16)
+    short, long = (compute_logits(tmp_path, TOKENS[:end]) for end in (9, 43))
+    decoder, sampler = Decoder(load(tmp_path)), mock.Mock()
+    decoder._runner.window = 8
+    Generation(decoder, sampler, None, TOKENS, 1, ())._read_prompt()
+    assert_close(sampler.choose.call_args.args[0], long[-1], 1e-4)
+
+    forward = Forward(Checkpoint(tmp_path), FLOAT, 48)
+    for expected in long, short:
+        assert_close(forward(np.int32(TOKENS[: len(expected)]))[: len(expected)], expected, 1e-4)
+
+    packed = compile_pass(tmp_path)["main"](
+        tokens=np.int32(TOKENS[:9] + TOKENS), positions=np.int32([*range(9), *range(43)])
+    )
+    assert_close(packed["logits"], np.concatenate([short, long]), 1e-4)
+
+
+def compile_pass(folder, **options):
+    graph = export_pass(Checkpoint(folder), None)
+    weights, output = folder / "model.safetensors", folder / "pass.qpf"
+    report = quant_peft.compile_files(graph.path, output, weights=weights, **options)
+    return report if options else quant_peft.load(output)
+
+
+@full
+def test_phimoe_scales_its_angles_once_the_text_is_long(tmp_path):
+    scaling = {"rope_type": "longrope", "short_mscale": 1.1, "long_mscale": 1.4, "rope_theta": 1e4}
+    scaling |= {"short_factor": [1.0, 1.5] * 4, "long_factor": [4.0, 9.0] * 4}
+    scaling |= {"original_max_position_embeddings": 40}
+    save_tiny(tmp_path, "phimoe", rope_parameters=scaling, max_position_embeddings=128)
+    short, long = (compute_logits(tmp_path, TOKENS[:end]) for end in (40, 43))
+    check_decoding(Decoder(load(tmp_path)), np.concatenate([short, long[40:]]))
+
+
+@full
+def test_llama4_picks_its_experts_at_any_length(tmp_path):
+    save_tiny(tmp_path, "llama4_text")
+    got = compile_pass(tmp_path)["main"](tokens=np.int32(TOKENS))["logits"]
+    assert_close(got, compute_logits(tmp_path, TOKENS), 1e-4)
+    rows = compile_pass(tmp_path, quantize="int8")["layers"]
+    assert {row["kind"] for row in rows if "experts" in row["layer"]} == {"experts"}
+    assert {row["scheme"] for row in rows if "router" in row["layer"]} == {"f32"}

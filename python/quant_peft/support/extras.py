@@ -7,6 +7,11 @@ from quant_peft.errors import MissingExtraError
 _MODULES = {
     "jax": ("jax",),
     "torch": ("torch", "xxhash"),
+    "text": ("jinja2", "tokenizers", "tqdm"),
+    "serve": (
+        *("aiohttp", "jinja2", "llguidance", "prometheus_client"),
+        *("pydantic", "tokenizers", "tqdm"),
+    ),
     "hub": (
         *("datasets", "huggingface_hub", "jinja2", "peft", "pygal"),
         *("tokenizers", "torch", "tqdm", "transformers"),

@@ -114,6 +114,12 @@ def _load(name: str, revision: str | None) -> Any:
         raise Error(f"sentence-transformers cannot load {name}: {error}") from error
 
 
+def _find_position_offset(transformer: Any) -> int | None:
+    """RoBERTa and its kin, such as MPNet, count positions on from their padding token's id."""
+    table = getattr(getattr(transformer, "embeddings", None), "position_embeddings", None)
+    return getattr(table, "padding_idx", None)
+
+
 def _group_by_length(lengths: Sequence[int]) -> Iterator[list[int]]:
     """The indices of each batch. Inputs of similar lengths need little padding."""
     waiting = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
@@ -140,6 +146,7 @@ class Encoder:
         if (transformer := self._model.transformers_model) is None:
             raise Error(f"{model} holds no model of transformers, so there is nothing to compile")
         self._vocabulary: int = transformer.get_input_embeddings().num_embeddings
+        self._position_offset = _find_position_offset(transformer)
         self._limit: int = self._model.max_seq_length
         self._prompt = self._model.prompts.get(self._model.default_prompt_name)
         self._lock = threading.Lock()  # Tokenizing changes the tokenizer's settings.
@@ -189,6 +196,10 @@ class Encoder:
 
         lists = [{key: x for key, x in each.items() if isinstance(x, list)} for each in batch]
         padded = self._model.tokenizer.pad(lists, return_tensors="pt", verbose=False)
+        if (offset := self._position_offset) is not None:
+            # Inside the model, this sum would have it compiled again for each length.
+            is_token = padded["input_ids"] != offset
+            padded["position_ids"] = is_token.cumsum(1) * is_token + offset
         with torch.no_grad():
             embeddings = self._model(batch[0] | dict(padded))["sentence_embedding"]
         return embeddings[:, : self._model.truncate_dim].numpy()

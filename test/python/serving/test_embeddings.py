@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from helpers.environment import ROOT
 from quant_peft.errors import Error, MissingExtraError
@@ -108,6 +109,20 @@ def test_a_folders_prompt_and_further_layers_apply(saved):
     assert encoder.dimensions == 16
     expected = load_reference(saved).encode(texts)
     np.testing.assert_allclose(encoder.encode(texts)[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["mpnet", "xlm-roberta"])
+def test_a_model_that_counts_its_positions_is_compiled_once(kind, reference, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=30522, num_hidden_layers=1, **sizes)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path)
+    reference.tokenizer.save_pretrained(tmp_path)
+    (model := load_reference(tmp_path)).save(str(tmp_path / "model"), create_model_card=False)
+    encoder = Encoder(str(tmp_path / "model"), None, None, 1)
+    monkeypatch.delattr(Engine, "_compile")
+    for texts in TEXTS, ["No"]:
+        np.testing.assert_allclose(encoder.encode(texts)[0], model.encode(texts), atol=1e-5)
+    assert encoder.encode([[7]])[1] == 1
 
 
 def test_neither_pickles_nor_a_models_own_code_are_loaded(saved, tmp_path):

@@ -5,6 +5,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Context.h"
+#include "LastError.h"
 
 #include "quant-peft/Support/Cpus.h"
 
@@ -12,16 +13,6 @@
 
 using namespace qpf;
 using namespace qpf::runtime;
-
-static thread_local std::string lastError;
-
-/// Returns whether `result` failed, and remembers why.
-template <typename T>
-static bool noteFailure(const Result<T> &result) {
-  if (!result)
-    lastError = result.getMessage();
-  return !result;
-}
 
 static const Module *unwrap(const qpf_module *module) {
   return reinterpret_cast<const Module *>(module);

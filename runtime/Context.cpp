@@ -173,6 +173,7 @@ static Status checkNarrowInput(Context &context,
 Status Context::call(const Function &function, const qpf_tensor *inputs,
                      const qpf_tensor *results, Stream stream) {
   std::scoped_lock lock(callLock);
+  interruption = {};
   if (stream && module.getManifest().target != "cuda")
     return fail("a model for the ", module.getManifest().target,
                 " target cannot use tensors on a GPU; move them to the host, "
@@ -200,7 +201,6 @@ Status Context::call(const Function &function, const qpf_tensor *inputs,
   }
   if (Status status = checkMemory(function, ranges); !status)
     return status;
-  interruption = {};
   if (stream && !function.signature->narrowInputs.empty())
     QPF_TRY(await(*stream));
   for (auto [input, bits] : function.signature->narrowInputs)

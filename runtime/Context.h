@@ -22,11 +22,14 @@ public:
                                                  int threads);
   virtual ~Context();
 
+  const Module &getModule() const { return module; }
   Status bindWeights(Bytes replacement);
   /// The caller's CUDA stream, if it has given one.
   using Stream = std::optional<void *>;
   Status call(const Function &function, const qpf_tensor *inputs,
               const qpf_tensor *results, Stream stream);
+  /// Whether the host's check ended the last call.
+  bool wasInterrupted() const { return interruption.hasHappened(); }
   virtual uint64_t getArenaSize() const = 0;
   using Profiler = std::function<void(const qpf_launch &)>;
   Status setProfiler(Profiler replacement);

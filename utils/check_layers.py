@@ -33,6 +33,7 @@ SHARED_HEADERS = {
     "Interfaces/Models.h": "Interfaces",
     "Runtime/Format.h": "Support",
     "Runtime/qpf.h": "Runtime",
+    "Runtime/qpf_engine.h": "Runtime",
     "Target/Tiled/Pallas.h": "Target",
 }
 """Those whose library does not follow from their path."""

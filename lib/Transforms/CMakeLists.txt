@@ -41,6 +41,7 @@ quant_peft_library(QuantPeftTransforms
   Rewrite/Quantize.cpp
   Rewrite/Tables.cpp
   Training/AdapterSites.cpp
+  Training/AdapterSlots.cpp
   Training/CrossEntropy.cpp
   Training/ExposeWeights.cpp
   Training/Grad.cpp

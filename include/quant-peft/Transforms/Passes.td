@@ -213,6 +213,10 @@ def LoraPass : Pass<"quant-peft-lora", "ModuleOp"> {
     With `dora`, each output is also multiplied by its *gain*: a third argument,
     `magnitude`, over the norm of its weights and their update. No gradient flows
     through that norm.
+
+    With `slots`, each row has an adapter of its own. Both factors get a first,
+    dynamic axis, and a new argument `adapters/slots` has each row's place on it.
+    All adapted layers must then be dense, with the same rows.
   }];
   let dependentDialects = trainingDialects;
   let options = [
@@ -228,6 +232,7 @@ def LoraPass : Pass<"quant-peft-lora", "ModuleOp"> {
     Option<"dora", "dora", "bool", "false", "Give each output a magnitude of its own">,
     Option<"storedGains", "stored-gains", "bool", "false",
            "For DoRA, take each gain as an argument, and add a function find_gains">,
+    Option<"slots", "slots", "bool", "false", "Let each row choose among several adapters">,
     Option<"init", "init", "std::string", [{"gemma"}], "Whose initial values: gemma or peft">,
     Option<"batched", "batched", "std::string", [{"DenseGeneral(_[0-9]+)?"}],
            "The layers whose second factor has the kernel's batch axes too">

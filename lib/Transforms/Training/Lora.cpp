@@ -7,6 +7,7 @@
 #include "quant-peft/Transforms/Training/Signature.h"
 
 #include "AdapterSites.h"
+#include "AdapterSlots.h"
 #include "quant-peft/Analysis/WeightPath.h"
 #include "quant-peft/Transforms/GradientMarks.h"
 #include "quant-peft/Transforms/Passes.h"
@@ -206,6 +207,8 @@ LogicalResult Lora::checkOptions() {
       (rslora && alpha == 0))
     return refuse() << "alpha must be finite and, for rslora, positive; and "
                        "dropout in [0, 1)";
+  if (slots && (dora || dropout > 0))
+    return refuse() << "slots go with neither DoRA nor dropout";
   if (init != "gemma" && init != "peft")
     return refuse() << "init must be gemma or peft, but is '" << init.getValue()
                     << "'";
@@ -290,6 +293,11 @@ LogicalResult Lora::chooseShapes(Site &site) {
              << "DoRA on '" << site.name
              << "' needs stored weights in their own order, without batch axes "
                 "or experts";
+    if (slots && !canHaveSlots(layer))
+      return emitError(layer.op->getLoc())
+             << "'" << site.name
+             << "' cannot have an adapter for each row, since it is no dense "
+                "layer";
     std::tie(site.a, site.b) = types;
   }
   return success();
@@ -378,7 +386,7 @@ Value Lora::adaptUse(TensorBuilder &b, const Site &site, WeightUse use,
 LogicalResult Lora::adapt(Signature signature, ArrayRef<Site> sites) {
   TensorBuilder b(signature.function.getLoc(), &getContext());
   b.setInsertionPointToStart(&signature.function.front());
-  Value key, isTraining;
+  Value key, isTraining, rowSlots;
   int32_t draws = 0;
   auto drop = [&](Value x) -> Value {
     if (!key)
@@ -391,6 +399,12 @@ LogicalResult Lora::adapt(Signature signature, ArrayRef<Site> sites) {
         b.getShape(x), {b.whole(isTraining), b.whole(dropped), b.whole(x)},
         [](ArrayRef<Term> each) { return each[0].select(each[1], each[2]); });
   };
+  auto addFactor = [&](const Site &site, StringRef name,
+                       RankedTensorType type) {
+    if (slots)
+      type = RankedTensorType::Builder(type).insertDim(ShapedType::kDynamic, 0);
+    return signature.addArgument(nameFactor(site, name), type);
+  };
   for (const Site &site : sites) {
     Factors factors;
     for (WeightUse use : site.uses) {
@@ -402,9 +416,13 @@ LogicalResult Lora::adapt(Signature signature, ArrayRef<Site> sites) {
           isTraining = signature.addArgument(
               "is_training", RankedTensorType::get({}, b.getI1Type()));
       }
+      if (slots && !rowSlots)
+        rowSlots = signature.addArgument(
+            (adapterPrefix + "slots").str(),
+            RankedTensorType::get(ShapedType::kDynamic, b.getI32Type()));
       if (!factors.a) {
-        factors.a = signature.addArgument(nameFactor(site, "a"), site.a);
-        factors.b = signature.addArgument(nameFactor(site, "b"), site.b);
+        factors.a = addFactor(site, "a", site.a);
+        factors.b = addFactor(site, "b", site.b);
         if (dora)
           factors.third = signature.addArgument(
               nameFactor(site, storedGains ? "gain" : "magnitude"),
@@ -414,7 +432,9 @@ LogicalResult Lora::adapt(Signature signature, ArrayRef<Site> sites) {
       b.setLoc(use.op->getLoc());
       auto readers =
           llvm::to_vector(llvm::make_pointer_range(use.op->getUses()));
-      Value sum = adaptUse(b, site, use, factors, drop);
+      Value sum = slots ? adaptRows(b, use, factors.a, factors.b, rowSlots,
+                                    getScale(site))
+                        : adaptUse(b, site, use, factors, drop);
       for (OpOperand *reader : readers)
         reader->set(sum);
     }

@@ -1,7 +1,6 @@
-"""Exports a checkpoint's model for `Decoder`, or for training. No weight is read."""
+"""Exports a checkpoint's model for the engine, or for training. No weight is read."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,7 +11,6 @@ from torch._subclasses.fake_tensor import (
     DynamicOutputShapeException,
     FakeTensorMode,
 )
-from torch.utils._pytree import tree_map
 from transformers import PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
@@ -45,6 +43,12 @@ def _naming_the_architecture(name: str, config: dict[str, Any]) -> Iterator[None
 
 Groups = dict[str, dict[str, LayerTensors]]
 """A cache, by group and by layer."""
+_CACHE_TYPES = {
+    "f32": torch.float32,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "int8": torch.int8,
+}
 
 
 def _make_inputs(step: Step, cache: Groups, sequences: int, device: str) -> dict[str, Any]:
@@ -53,7 +57,9 @@ def _make_inputs(step: Step, cache: Groups, sequences: int, device: str) -> dict
 
     pages = {group: integers(3) for group in map(name_group, step.windows)}
     pages |= {STATE_GROUP: integers(1)} if STATE_GROUP in cache else {}
-    inputs = {"tokens": integers(5), "start": integers(), "pages": pages, "cache": cache}
+    inputs: dict[str, Any] = {"tokens": integers(5), "start": integers()}
+    inputs["wanted"] = torch.zeros(4, dtype=torch.int32, device=device)
+    inputs |= {"pages": pages, "cache": cache}
     return inputs | ({"length": {name: integers()}} if (name := name_length(step)) else {})
 
 
@@ -107,6 +113,7 @@ def _export_step(step: Step, cache: Groups, stored: Stored) -> str:
     shapes = {
         "tokens": rows | {1: "tokens"},
         "start": rows,
+        "wanted": {0: "wanted"},
         "pages": {
             group: rows if group == STATE_GROUP else rows | {1: f"pages/{group}"}
             for group in inputs["pages"]
@@ -125,8 +132,11 @@ def _export_step(step: Step, cache: Groups, stored: Stored) -> str:
     return exported.text
 
 
-def _make_pages(dtype: torch.dtype, like: torch.Tensor) -> torch.Tensor:
-    return torch.empty(len(like), 7, *like.shape[2:], dtype=dtype)
+def _make_pages(layer: LayerTensors, dtype: torch.dtype) -> LayerTensors:
+    pages = {name: torch.empty(len(x), 7, *x.shape[2:], dtype=dtype) for name, x in layer.items()}
+    if dtype == torch.int8:
+        pages |= {f"{name}_step": torch.empty(*x.shape[:-1], 1) for name, x in pages.items()}
+    return pages
 
 
 class Architecture:
@@ -138,25 +148,25 @@ class Architecture:
         with _naming_the_architecture(name, config):
             self._model = define_model(read_config(name, config))
 
-    def export_step(self, cache_type: str = "f32", metadata: str = "") -> str:
+    def export_step(
+        self, cache_type: str = "f32", metadata: str = "", gives_best: bool = False
+    ) -> str:
         """The MLIR of a function for any number of sequences, tokens and pages."""
         model = self._model
-        dtype = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}[cache_type]
+        dtype = _CACHE_TYPES[cache_type]
         with _naming_the_architecture(*self._identity):
             step, found = _survey(model)
             # A state adds up its roundings, so it stays in f32.
             layers = {
-                group: tree_map(
-                    functools.partial(
-                        _make_pages, torch.float32 if group == STATE_GROUP else dtype
-                    ),
-                    members,
-                )
+                group: {
+                    number: _make_pages(layer, torch.float32 if group == STATE_GROUP else dtype)
+                    for number, layer in members.items()
+                }
                 for group, members in found.items()
             }
             compute_buffers(model)
             # A model with its own attention has one position for all sequences.
-            step.is_batched = _is_pluggable(model)
+            step.is_batched, step.gives_best = _is_pluggable(model), gives_best
             try:
                 text = _export_step(step, layers, self._stored)
             except CompileError:

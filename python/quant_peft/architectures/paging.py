@@ -1,4 +1,4 @@
-"""A key-value cache in pages, as transformers' layers see it. language/pages.py hands them out."""
+"""A key-value cache in pages, as transformers' layers see it. The engine hands them out."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,9 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 PAGE_SIZE = 32
 """In positions. The attention kernels take as many keys at a time."""
 LayerTensors = dict[str, torch.Tensor]
-"""`k` and `v`, each as [head, page, position, feature]. A state has one page for a sequence."""
+"""`k` and `v`, each as [head, page, position, feature]. A state has one page for a sequence.
+
+In int8, `k_step` and `v_step` have one feature: what a code of 1 stands for."""
 STATE_GROUP = "state"
 
 
@@ -64,12 +66,18 @@ class PagedLayer(CacheLayerMixin):
         self.updates += 1
         return self._append("k", key_states), self._append("v", value_states)
 
-    def _append(self, name: str, states: torch.Tensor) -> torch.Tensor:
+    def _store(self, name: str, states: torch.Tensor) -> torch.Tensor:
         pages = self.tensors[name]
         rows = states.transpose(0, 1).to(pages.dtype)
         slots = torch.ops.aten.index_put(pages.flatten(1, 2), [None, self._slots.written], rows)
         self.tensors[name] = slots.view(pages.shape)
         return slots[:, self._slots.read].transpose(0, 1).to(states.dtype)
+
+    def _append(self, name: str, states: torch.Tensor) -> torch.Tensor:
+        if self.tensors[name].dtype != torch.int8:
+            return self._store(name, states)
+        step = states.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        return self._store(name, (states / step).round()) * self._store(f"{name}_step", step)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, Any]:
         return self.get_max_length(), self._slots.first.view(self._start.shape)

@@ -1,5 +1,6 @@
 """A transformers model as a function from tokens to logits, with a cache or without."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,24 @@ from quant_peft.architectures.paging import (
 from quant_peft.architectures.recurrence import replacing_recurrences
 from quant_peft.architectures.rotary import name_length
 
+_BEST_COUNT = 64
+"""Enough for the usual top-k of 40 or 50."""
+
+
+def _call_for_rows(model: Any, wanted: torch.Tensor, **inputs: Any) -> torch.Tensor:
+    """The logits of the `wanted` tokens, which are numbered through all sequences."""
+    picks = []
+
+    def pick(states: torch.Tensor) -> torch.Tensor:
+        picks.append(states.flatten(0, 1)[wanted].unsqueeze(0))
+        return picks[-1]
+
+    with contextlib.ExitStack() as stack:
+        if (head := model.get_output_embeddings()) is not None:
+            stack.enter_context(head.register_forward_pre_hook(lambda _, x: (pick(x[0]), *x[1:])))
+        logits = model(**inputs, use_cache=True, return_dict=True).logits
+    return (logits if picks else pick(logits)).squeeze(0)
+
 
 class Step(torch.nn.Module):
     """Appends equally many tokens to each of some sequences. docs/generate.md has the signature."""
@@ -35,6 +54,8 @@ class Step(torch.nn.Module):
         """
         super().__init__()
         self.windows, self.is_batched, self.needs_mask = windows, is_batched, needs_mask
+        self.gives_best = False
+        """Whether it also returns the largest logits, which spares a GPU from sending all."""
         self.updates: list[int] = []
         """How often each layer wrote keys to its cache in the last call."""
         self.seen_windows: dict[int, int | None] = {}
@@ -47,6 +68,7 @@ class Step(torch.nn.Module):
         self,
         tokens: torch.Tensor,
         start: torch.Tensor,
+        wanted: torch.Tensor,
         pages: dict[str, torch.Tensor],
         cache: dict[str, dict[str, LayerTensors]],
         length: dict[str, torch.Tensor] | None = None,
@@ -56,7 +78,7 @@ class Step(torch.nn.Module):
             window: Slots(pages[name_group(window)], start, count, window)
             for window in dict.fromkeys(self.windows)
         }
-        inputs: dict[str, Any] = {"input_ids": tokens.long(), "logits_to_keep": 1}
+        inputs: dict[str, Any] = {"input_ids": tokens.long()}
         if self.is_batched or self.needs_mask:
             inputs["position_ids"] = start + torch.arange(count, device=start.device)
         if self.needs_mask:
@@ -80,7 +102,7 @@ class Step(torch.nn.Module):
         )
         lengths = next(iter(length.values())).long().unsqueeze(1) if length else None
         with tracing_in(Context(paged, lengths=lengths)), replacing_recurrences(model):
-            logits = model(**inputs, cache=paged, use_cache=True, return_dict=True).logits
+            logits = _call_for_rows(model, wanted.long(), **inputs, cache=paged)
         if paged.layers != layers:
             raise NotImplementedError("it adds layers of its own to the cache")
         self.updates[:] = [layer.updates for layer in layers]
@@ -89,7 +111,11 @@ class Step(torch.nn.Module):
         for (group, number), layer in zip(places, layers, strict=True):
             if layer.tensors:
                 updated.setdefault(group, {})[number] = layer.tensors
-        return {"logits": logits[:, -1], "cache": updated}
+        results = {"logits": logits, "cache": updated}
+        if self.gives_best:
+            best, tokens = logits.topk(min(_BEST_COUNT, logits.shape[1]))
+            results["best"] = {"logits": best, "tokens": tokens.int(), "total": logits.logsumexp(1)}
+        return results
 
 
 def _measure_records(tokens: torch.Tensor, positions: torch.Tensor | None) -> torch.Tensor:

@@ -158,7 +158,9 @@ def resolve(folder: str, name: str, commit: str | None, is_adapter: bool) -> dic
     return answer
 
 
-def encode_chat(folder: str, name: str, messages: list[dict[str, Any]]) -> list[int]:
+def encode_chat(
+    folder: str, name: str, messages: list[dict[str, Any]], variables: dict[str, Any]
+) -> list[int]:
     tokenizer = open_tokenizer(Path(folder), name)
-    encoded: Any = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+    encoded: Any = tokenizer.apply_chat_template(messages, add_generation_prompt=True, **variables)
     return encoded["input_ids"]

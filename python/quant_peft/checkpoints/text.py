@@ -2,15 +2,28 @@
 
 import bisect
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Protocol
 
 from tokenizers import Tokenizer
 
-from quant_peft.checkpoints.checkpoint import Checkpoint
+from quant_peft.checkpoints.resolution import Resolution
 from quant_peft.errors import Error
 
 
-def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+class TextSource(Protocol):
+    """A checkpoint, or a compiled file, which has no folder."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def text(self) -> Resolution: ...
+    @property
+    def text_folder(self) -> Path | None: ...
+
+
+def load_tokenizer(checkpoint: TextSource) -> Tokenizer:
     """The one that transformers builds, which need not be that of tokenizer.json."""
     if checkpoint.text.tokenizer is None:
         raise Error(checkpoint.text.tokenizer_problem)
@@ -36,8 +49,8 @@ class _Decoding:
     The library's DecodeStream raises when a model follows a whole character with a stray byte.
     """
 
-    def __init__(self, tokenizer: Tokenizer, after: Sequence[int], hides_special: bool) -> None:
-        self._decode = functools.partial(tokenizer.decode, skip_special_tokens=hides_special)
+    def __init__(self, decode: Callable[[list[int]], str], after: Sequence[int]) -> None:
+        self._decode = decode
         self._previous = list(after)
         self._pending: list[int] = []
         self.text = ""
@@ -55,17 +68,32 @@ class _Decoding:
             self.text += new
 
 
+def _hide_special(tokenizer: Tokenizer, shown: Collection[int]) -> Callable[[list[int]], str]:
+    if not shown:
+        return tokenizer.decode
+    added = tokenizer.get_added_tokens_decoder()
+    hidden = {token for token, each in added.items() if each.special}.difference(shown)
+    return lambda tokens: tokenizer.decode([x for x in tokens if x not in hidden], False)
+
+
 class TextStream:
     """Turns tokens into text. It holds back half a character, and what may become a stop string.
 
-    Special tokens are not shown, but a stop string may spell them.
+    Special tokens other than the `shown` ones are hidden, but a stop string may spell them.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], after: Sequence[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str],
+        after: Sequence[int],
+        shown: Collection[int] = (),
+    ) -> None:
         """`after` are the tokens that the text continues, on which its first space depends."""
         self._stop = stop
-        self._shown = _Decoding(tokenizer, after, hides_special=True)
-        self._spelt = _Decoding(tokenizer, after, hides_special=False)
+        self._shown = _Decoding(_hide_special(tokenizer, shown), after)
+        spell = functools.partial(tokenizer.decode, skip_special_tokens=False)
+        self._spelt = _Decoding(spell, after)
         self._lengths = [(0, 0)]
         """Of the spelt and the shown text, after each token."""
         self._given = 0

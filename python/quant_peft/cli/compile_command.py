@@ -20,14 +20,24 @@ from quant_peft.cli.output import (
     print_table,
 )
 from quant_peft.language.compilation import compile_checkpoint
+from quant_peft.language.default_scheme import choose_types
+from quant_peft.language.graphs import export_step, list_layers
 from quant_peft.language.hub import open_checkpoint
+from quant_peft.language.room import cover_layers
+from quant_peft.language.standalone import write_standalone
 from quant_peft.support.files import check_apart, check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument(
-        "-o", "--output", type=Path, metavar="OUT.qpf", help="also copy it from the cache to here"
+        "-o", "--output", type=Path, metavar="OUT.qpf", help="write it, with its tokenizer, here"
+    )
+    parser.add_argument(
+        "--adapter-rank",
+        type=int,
+        metavar="N",
+        help="leave room for adapters up to this rank, on all linear layers but the head",
     )
     add_compile_options(parser, "the most positions that a text may have (default: the model's)")
 
@@ -58,9 +68,13 @@ def run(args: argparse.Namespace) -> None:
     if args.output:
         check_apart(args.output, [*checkpoint.list_files(), *options.list_files()])
         checkpoint.require_no_adapter("a compiled file")
-    entry = compile_checkpoint(checkpoint, options, args.context, Adapter.find(checkpoint))
+    adapter, has_slots = Adapter.find(checkpoint), args.adapter_rank is not None
+    if has_slots:
+        layers = list_layers(export_step(checkpoint, choose_types(checkpoint, options)))
+        adapter = cover_layers(layers, args.adapter_rank)
+    entry = compile_checkpoint(checkpoint, options, args.context, adapter, has_slots=has_slots)
     if args.output:
-        entry.save(args.output)
+        write_standalone(checkpoint, entry, args.output)
     path = args.output or entry.path
     if args.json:
         print_json({"path": str(path), "cached": entry.was_cached, **entry.details})

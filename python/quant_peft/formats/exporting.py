@@ -269,7 +269,7 @@ def export_model(
         return _export_adapter(path, checkpoint, adapter)
     given = None if held_out is None else Path(held_out)
     run = source.parent if source and source.is_file() else source
-    judge = functools.partial(Judge, checkpoint, adapter, run, given, threads)
+    judge = functools.partial(Judge, checkpoint, adapter, run, given, threads, chosen.is_float)
     done, losses = export_tuned(
         checkpoint, adapter, chosen, path.resolve().parent, judge, force, export
     )

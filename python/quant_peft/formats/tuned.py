@@ -73,12 +73,17 @@ class Judge:
         folder: Path | None,
         held_out: Path | None,
         threads: int,
+        is_float: bool,
     ) -> None:
-        """`folder` is where the adapter came from, which may be that of a run."""
+        """`folder` is where the adapter came from, which may be that of a run.
+
+        The base is rounded to 8 bits, unless the export `is_float`.
+        """
         run = read_stored_run(folder) if folder else None
         sample = read_sample(base, held_out) if held_out else run and recall_sample(base, run)
         # In a text that it wrote itself, a coarser base's noise would pass for learning.
-        options = CompileOptions(None if base.is_quantized else EIGHT_BITS, activations="float")
+        scheme = None if base.is_quantized else "none" if is_float else EIGHT_BITS
+        options = CompileOptions(scheme, activations="float")
         if run and sample and not base.is_quantized and run.settings.get("quantize"):
             schemes = {name: run.settings[name] for name in ("quantize", "table", "rules")}
             options = dataclasses.replace(options, **schemes)

@@ -8,7 +8,7 @@ from quant_peft.adapters.factors import Factors
 from quant_peft.checkpoints.checkpoint import Checkpoint
 from quant_peft.language.compilation import compile_checkpoint, load_checkpoint
 from quant_peft.language.decoder import BatchDecoder, Decoder
-from quant_peft.language.generation import Generation
+from quant_peft.language.generation import Generation, TokenScore
 from quant_peft.language.hub import open_checkpoint
 from quant_peft.language.model import LanguageModel
 from quant_peft.language.options import CompileOptions
@@ -27,6 +27,7 @@ __all__ = [
     "Generation",
     "LanguageModel",
     "Sampling",
+    "TokenScore",
     "choose_rules",
     "compile_checkpoint",
     "load_checkpoint",

@@ -67,6 +67,7 @@ def describe_adapted(
     adapter: Adapter | None,
     export: Export,
     scratch: Path,
+    has_slots: bool = False,
 ) -> dict[str, Any]:
     """The arguments of `compile_files` for settled options. They may name a file in `scratch`."""
     weights, graph = [*find_weights(checkpoint, options)], export(())
@@ -79,6 +80,10 @@ def describe_adapted(
         ranks = write_rank_rules(each for each in given if each[0] not in lookups)
         ranks += write_rank_rules(each for each in given if each[0] in lookups)
         more["lora"] = {"layers": ranks, "dora": adapter.is_dora, "stored_gains": True}
+        # The rows of any other layer are not those of the tokens.
+        plain = {x.name for x in layers if not (x.is_lookup or x.is_head or x.experts)}
+        if has_slots and not adapter.is_dora and plain.issuperset(adapter.layers):
+            more["lora"]["slots"] = True
     if adapter and (copies := find_copies(checkpoint, adapter, graph.details["parameters"])):
         graph = export([*copies])
         weights.append(scratch / "copies.safetensors")

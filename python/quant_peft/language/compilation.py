@@ -27,17 +27,21 @@ def describe_compilation(checkpoint: Checkpoint, options: CompileOptions) -> dic
     """The arguments of `compile_files` for the layers of a `Decoder`, rounded to the nearest."""
     options = settle_options(checkpoint, options)
     options.check()
-    graph = export_step(checkpoint, options.cache_type)
+    graph = export_step(checkpoint, options)
     arguments = options.to_arguments(graph.details["table_layers"], checkpoint.is_quantized)
     return {"models": graph.path, "weights": checkpoint.weight_files, **arguments}
 
 
 def _compile(
-    checkpoint: Checkpoint, options: CompileOptions, adapter: Adapter | None, output: Path
+    checkpoint: Checkpoint,
+    options: CompileOptions,
+    adapter: Adapter | None,
+    has_slots: bool,
+    output: Path,
 ) -> dict[str, Any]:
     options.check()
-    export = functools.partial(export_step, checkpoint, options.cache_type)
-    arguments = describe_adapted(checkpoint, options, adapter, export, output.parent)
+    export = functools.partial(export_step, checkpoint, options)
+    arguments = describe_adapted(checkpoint, options, adapter, export, output.parent, has_slots)
     with announcing(f"Compiling {checkpoint.name}"):
         report = compile_files(output=output, **arguments)
     return {
@@ -46,6 +50,7 @@ def _compile(
         "context": checkpoint.max_context,
         "options": dataclasses.asdict(options),
         "report": report,
+        "has_gains": bool(adapter and adapter.is_dora),
     }
 
 
@@ -58,14 +63,15 @@ class _Request:
         options: CompileOptions,
         context: int | None,
         adapter: Adapter | None,
+        has_slots: bool = False,
     ) -> None:
         if adapter is None:
             checkpoint.require_no_adapter("a compiled file")
         own = Limits.of_checkpoint(checkpoint)
         self._limits = own.narrow(context, options.sequences)
         options = settle_options(checkpoint, dataclasses.replace(options, sequences=1))
-        structure = adapter.structure if adapter else ()
-        self._compile = functools.partial(_compile, checkpoint, options, adapter)
+        structure = (*adapter.structure, has_slots) if adapter else ()
+        self._compile = functools.partial(_compile, checkpoint, options, adapter, has_slots)
         self.key = self._shared_key = fingerprint(checkpoint, options, *structure)
         if self._limits != own:
             self.key = fingerprint(checkpoint, options, *structure, self._limits)
@@ -91,12 +97,15 @@ def compile_checkpoint(
     options: CompileOptions,
     context: int | None = None,
     adapter: Adapter | None = None,
+    *,
+    has_slots: bool = False,
 ) -> cache.CacheEntry:
     """The model for a `Decoder`, compiled unless cached. `context` is a limit below the model's.
 
     With an `adapter` it takes any that has the same layers, ranks and fully trained weights.
+    If it `has_slots`, and its layers allow that, the rows of one call may have different ones.
     """
-    return _Request(checkpoint, options, context, adapter).find_or_compile()
+    return _Request(checkpoint, options, context, adapter, has_slots).find_or_compile()
 
 
 def load_checkpoint(

@@ -1,6 +1,6 @@
 """Feeds tokens to a compiled language model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,9 @@ Adapters = Mapping[str, ArrayLike] | None
 
 def derive_gains(model: Model, inputs: Mapping[str, Any]) -> dict[str, Any]:
     """An adapter's inputs, with DoRA's gains in place of its magnitudes if `model` takes those."""
-    if "find_gains" not in model.function_names:
+    if "find_gains" not in model.function_names or not any(
+        name.endswith("/magnitude") for name in inputs
+    ):
         return dict(inputs)
     call = model["find_gains"].bind(inputs)
     call()
@@ -27,12 +29,13 @@ def derive_gains(model: Model, inputs: Mapping[str, Any]) -> dict[str, Any]:
 def _make_runner(
     model: Model, adapters: Adapters, context: int | None, sequences: int | None, is_batch: bool
 ) -> PagedRunner | FixedRunner:
+    inputs = derive_gains(model, adapters or {})
+    if limits := Limits.read(model):
+        return PagedRunner(model, inputs, limits.narrow(context, sequences))
     uploaded = {
         name: array if isinstance(array, DeviceArray) else model.upload(array)
-        for name, array in derive_gains(model, adapters or {}).items()
+        for name, array in inputs.items()
     }
-    if limits := Limits.read(model):
-        return PagedRunner(model, uploaded, limits.narrow(context, sequences))
     runner = FixedRunner(model, uploaded, is_batch)
     if context not in (None, runner.context) or sequences not in (None, runner.sequences):
         raise ValueError("the model was compiled for one context and one number of sequences")
@@ -79,15 +82,10 @@ class Decoder:
             if not 0 <= token < self.vocabulary:
                 raise ValueError(f"token {token} is outside the model's {self.vocabulary} tokens")
 
-    def feed(
-        self, tokens: Sequence[int], advance: Callable[[int], object] = lambda _: None
-    ) -> NDArray[np.float32]:
-        """Appends `tokens`, and returns the logits of the next one, until the next call.
-
-        `advance` learns the length of each piece that is done.
-        """
+    def feed(self, tokens: Sequence[int]) -> NDArray[np.float32]:
+        """Appends `tokens`, and returns the logits of the next one, until the next call."""
         self.check(tokens)
-        return self._runner.feed(self._sequence, tokens, advance)
+        return self._runner.feed(self._sequence, tokens)
 
 
 class BatchDecoder:

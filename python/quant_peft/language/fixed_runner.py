@@ -3,7 +3,7 @@
 docs/generate.md has their signature. They share one cache of a fixed size.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,9 +64,7 @@ class FixedRunner:
             size = min((size for size in fitting if size > 1), default=1)
         return calls[size]
 
-    def feed(
-        self, sequence: int, tokens: Sequence[int], advance: Callable[[int], object]
-    ) -> NDArray[np.float32]:
+    def feed(self, sequence: int, tokens: Sequence[int]) -> NDArray[np.float32]:
         while len(tokens):
             # Padding lands after the last token, where it is masked and later overwritten.
             call = self._choose_call(sequence, len(tokens))
@@ -77,7 +75,6 @@ class FixedRunner:
             call.inputs["last"][()] = len(piece) - 1
             call()
             self._positions[sequence] += len(piece)
-            advance(len(piece))
         return call.results["logits"]
 
     def feed_together(self, tokens: Mapping[int, int], logits: NDArray[np.float32]) -> None:

@@ -1,6 +1,6 @@
 """The traced functions of a checkpoint's model, by way of the cache.
 
-They depend on no weight's value, scheme, adapter or target, so changing those needs no PyTorch.
+They depend on no weight's value, scheme, adapter or chip, so changing those needs no PyTorch.
 """
 
 import dataclasses
@@ -12,6 +12,7 @@ from quant_peft.checkpoints.checkpoint import Checkpoint, StoredTensor
 from quant_peft.checkpoints.layers import Layer
 from quant_peft.language.fingerprint import fingerprint_graph
 from quant_peft.language.limits import Limits
+from quant_peft.language.options import CompileOptions
 from quant_peft.support import cache
 from quant_peft.support.apart import call_apart
 from quant_peft.support.progress import announcing
@@ -56,11 +57,12 @@ def _find_or_trace(checkpoint: Checkpoint, *request: Any) -> cache.CacheEntry:
 
 
 def export_step(
-    checkpoint: Checkpoint, cache_type: str | None = None, copied: Sequence[str] = ()
+    checkpoint: Checkpoint, options: CompileOptions | None = None, copied: Sequence[str] = ()
 ) -> cache.CacheEntry:
-    """The MLIR of the function that a `Decoder` calls. `copied` are an adapter's own parameters."""
-    metadata = Limits.of_checkpoint(checkpoint).to_metadata()
-    return _find_or_trace(checkpoint, sorted(copied), "export_step", cache_type or "f32", metadata)
+    """The MLIR of the function that the engine calls. `copied` are an adapter's own parameters."""
+    metadata, options = Limits.of_checkpoint(checkpoint).to_metadata(), options or CompileOptions()
+    settings = options.cache_type or "f32", metadata, options.gpu is not None
+    return _find_or_trace(checkpoint, sorted(copied), "export_step", *settings)
 
 
 def export_pass(

@@ -8,7 +8,7 @@ from quant_peft.checkpoints.checkpoint import Checkpoint
 from quant_peft.errors import Error
 from quant_peft.runtime.model import Model
 
-_KEY = "quant_peft.language"
+KEY = "quant_peft.language"
 UNLIMITED = (1 << 31) - 1
 """The context of a model that states none. Positions have 32 bits."""
 
@@ -25,16 +25,16 @@ class Limits:
     @staticmethod
     def read(model: Model) -> "Limits | None":
         """None unless the model has a cache in pages."""
-        if not model.metadata.startswith(f'{{"{_KEY}"'):
+        if not model.metadata.startswith(f'{{"{KEY}"'):
             return None
         try:
-            fields = json.loads(model.metadata)[_KEY]
+            fields = json.loads(model.metadata)[KEY]
             return Limits(UNLIMITED).narrow(fields["context"], fields["sequences"])
         except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise Error(f"the model's metadata is malformed: {error}") from None
 
     def to_metadata(self) -> str:
-        return json.dumps({_KEY: dataclasses.asdict(self)})
+        return json.dumps({KEY: dataclasses.asdict(self)})
 
     def narrow(self, context: int | None, sequences: int | None = None) -> "Limits":
         """Any number of sequences is possible, but no longer context."""

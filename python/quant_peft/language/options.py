@@ -16,7 +16,7 @@ METHODS = "rtn", "mse", "gptq", "best"
 MIXES = {"q4_k_m": "q4_k", "q5_k_m": "q5_k"}
 """llama.cpp's choices of a type for each layer, with the type that most of them get."""
 TABLE = "int8"
-CACHE_TYPES = "f32", "f16", "bf16"
+CACHE_TYPES = "f32", "f16", "bf16", "int8"
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class CompileOptions:
     """By default the host's."""
     cache_type: str | None = None
     """Of stored keys and values: by default f32 on a CPU, and on a GPU the type of the checkpoint.
-    In 16 bits, a long context is read in half the time."""
+    In 16 bits, a long context is read in half the time. int8 halves the memory again."""
     sequences: int = 1
     """How many are decoded at once, for one reading of the weights."""
     method: str = "rtn"
@@ -162,7 +162,7 @@ class CompileOptions:
         """Lets the compiler refuse a misspelt option now, and not after a slow export."""
         options = self.resolve()
         if options.cache_type not in CACHE_TYPES:
-            raise ValueError(f"the cache holds f32, f16 or bf16, not '{options.cache_type}'")
+            raise ValueError(f"the cache holds f32, f16, bf16 or int8, not '{options.cache_type}'")
         options._check_method()
         flags = tuple(options.to_arguments()["flags"])
         for scheme in options.list_schemes() or ["none"]:

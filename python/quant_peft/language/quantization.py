@@ -128,7 +128,7 @@ def spell_out_mix(
     """With `falls_back`, rows that a GGUF file cannot hold get the types that they would there."""
     if not options.is_mix:
         return options
-    graph = export_step(checkpoint, options.cache_type)
+    graph = export_step(checkpoint, options)
     return expand_mix(options, list_layers(graph), graph.details["table_layers"], falls_back)
 
 

@@ -14,6 +14,7 @@ NEUTRAL = {
     "top_p": 1.0,
     "min_p": 0.0,
     "repeat_penalty": 0.0,
+    "presence_penalty": 0.0,
     "repetition_penalty": 1.0,
     "no_repeat_ngram_size": 0,
     "typical_p": 1.0,
@@ -34,7 +35,7 @@ _NOT_FOLLOWED = {
 
 
 def _list_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    known = {*NEUTRAL, *OUR_DEFAULTS} - {"repeat_penalty"}
+    known = {*NEUTRAL, *OUR_DEFAULTS} - {"repeat_penalty", "presence_penalty"}
     return {key: value for key, value in config.items() if key in known and value is not None}
 
 
@@ -70,6 +71,8 @@ class Sampling:
     typical_p: float | None = None
     epsilon_cutoff: float | None = None
     eta_cutoff: float | None = None
+    presence_penalty: float | None = None
+    """Taken once from the logit of each token that was generated."""
 
     def __post_init__(self) -> None:
         for names, is_valid, requirement in (
@@ -77,7 +80,7 @@ class Sampling:
             ("top_k seed no_repeat_ngram_size", lambda x: x >= 0, "0 or more"),
             ("top_p typical_p", lambda x: 0 < x <= 1, "above 0 and at most 1"),
             ("min_p epsilon_cutoff eta_cutoff", lambda x: 0 <= x <= 1, "from 0 to 1"),
-            ("repeat_penalty", math.isfinite, "finite"),
+            ("repeat_penalty presence_penalty", math.isfinite, "finite"),
             ("repetition_penalty", lambda x: 0 < x < math.inf, "finite and positive"),
         ):
             for name in names.split():

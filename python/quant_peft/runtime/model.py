@@ -49,7 +49,7 @@ def _get_address(array: Array, model: "Model") -> int:
     return array.address
 
 
-def _as_tensor(array: Array, model: "Model") -> capi.Tensor:
+def as_tensor(array: Array, model: "Model") -> capi.Tensor:
     shape = (ctypes.c_int64 * len(array.shape))(*array.shape)
     return capi.Tensor(name_dtype(array.dtype), len(array.shape), shape, _get_address(array, model))
 
@@ -259,7 +259,7 @@ class BoundCall:
             if not inputs[name].flags.writeable:
                 inputs[name] = inputs[name].copy()
         self.inputs = inputs
-        tensors = (_as_tensor(array, self._model) for array in inputs.values())
+        tensors = (as_tensor(array, self._model) for array in inputs.values())
         self._inputs = (capi.Tensor * len(inputs))(*tensors)
 
         self._results = _infer_results(function, self._inputs)

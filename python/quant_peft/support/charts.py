@@ -34,7 +34,7 @@ class Bar:
 
 def _keep_drawing(root: Any) -> Any:
     """Removes pygal's script with the data for it, and its comments, which hold the date."""
-    for parent in root.iter():
+    for parent in [each for each in root.iter() if len(each)]:
         elements = (child for child in parent if isinstance(child.tag, str))
         parent[:] = [child for child in elements if child.tag not in ("script", "desc")]
     return root

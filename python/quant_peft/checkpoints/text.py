@@ -40,7 +40,8 @@ def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = True) -> 
         text.encode()
     except UnicodeEncodeError as error:
         raise ValueError("the prompt is not valid UTF-8") from error
-    return tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+    # Unlike `encode`, this lets other threads run.
+    return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
 
 class _Decoding:

@@ -75,6 +75,8 @@ class Generation:
         self.text = ""
         self.scores: list[TokenScore] = []
         self.prompt_scores: list[TokenScore] = []
+        self.end_score: TokenScore | None = None
+        """That of the end token, which is not among `tokens`."""
         self.stop_reason: StopReason | None = None
         self.error: str | None = None
         self.prompt_seconds = self.decode_seconds = 0.0
@@ -124,7 +126,9 @@ class Generation:
         elif event.kind == Kind.PROMPT_TOKEN:
             self.prompt_scores.append(_read_score(event))
         elif event.kind != Kind.PROGRESS:
-            if event.kind == Kind.ERROR:
+            if event.kind == Kind.END and self._request.scores_tokens:
+                self.end_score = _read_score(event)
+            elif event.kind == Kind.ERROR:
                 self.error = ": ".join([event.message.decode(), *map(str, self._mask_failures)])
             self._end(_REASONS[event.kind])
 

@@ -204,7 +204,7 @@ class Encoder:
             embeddings = self._model(batch[0] | dict(padded))["sentence_embedding"]
         return embeddings[:, : self._model.truncate_dim].numpy()
 
-    def encode(self, inputs: list[str] | list[list[int]]) -> tuple[NDArray[np.float32], int]:
+    def encode(self, inputs: Sequence[str | Sequence[int]]) -> tuple[NDArray[np.float32], int]:
         """An embedding for each input, and the number of their tokens.
 
         Token ids are taken as they are, so they should include the model's special tokens.

@@ -22,6 +22,7 @@ import numpy as np
 import quant_peft
 from llm_engines import Engine, Turn, load_ours, load_peer
 from llm_models import CONFIGS, draw_tokens, find_model
+from processes import in_own_process
 from quant_peft.language import CompileOptions, compile_checkpoint, open_checkpoint
 from quant_peft.support.paths import find_built
 from timing import SETTLE_SECONDS, THREADS, Row
@@ -69,7 +70,7 @@ def take_turns(compiled: Path, model: Path, tokens: list[int], rounds: int) -> l
     sides: list[tuple[Any, ...]] = [(load_ours, compiled)]
     sides += [(load_peer, model, len(tokens), flash) for flash in (False, True)]
     with contextlib.ExitStack() as stack:
-        engines = [stack.enter_context(contextlib.closing(Engine(*side))) for side in sides]
+        engines = [stack.enter_context(in_own_process(Engine, *side)) for side in sides]
         ours, *peers = (engine.take_turn(tokens[:80], tokens[80:84]).logits for engine in engines)
         turns: list[list[Turn]] = [[] for _ in engines]
         for _ in range(rounds):

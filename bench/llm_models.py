@@ -1,6 +1,8 @@
 """Language models as GGUF files that llama.cpp has quantized. All but one have random weights."""
 
+import itertools
 import pydoc_data.topics
+import string
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,9 +11,12 @@ from typing import Any
 import gguf
 import llama_cpp as llama
 import numpy as np
+import tokenizers
 from numpy.typing import NDArray
 
 import quant_peft
+from quant_peft.adapters.adapter import Adapter
+from quant_peft.adapters.factors import Factors
 from quant_peft.support import cache
 from timing import THREADS
 
@@ -94,21 +99,25 @@ def _start_gguf(config: Config, path: Path) -> gguf.GGUFWriter:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
     return writer
+
+
+def _finish_gguf(writer: gguf.GGUFWriter) -> None:
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def _write_floats(config: Config, path: Path) -> None:
     random, writer = np.random.default_rng(0), _start_gguf(config, path)
+    writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     for name, shape in _list_shapes(config):
         # Larger scores make attention uneven, so that the check of the logits depends on it.
         gain = 3 if name.endswith(("q_proj", "k_proj")) else 1
         writer.add_tensor(f"{names.get_name(name)}.weight", _draw(random, shape, gain))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    _finish_gguf(writer)
 
 
 def _export_hybrid(path: Path) -> None:
@@ -158,3 +167,45 @@ def find_model(size: str, kind: str) -> Path:
         return {}
 
     return cache.find_or_fill(f"bench-llm-{size}-{kind}-{llama.__version__}", write, ".gguf").path
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, vocabulary: int) -> None:
+    """Of bytes and made-up words. Its last token ends a text."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    spellings = (itertools.product(string.ascii_lowercase, repeat=length) for length in (2, 3, 4))
+    count = vocabulary - len(letters) - 1
+    words = list(map("".join, itertools.islice(itertools.chain(*spellings), count)))
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
+    writer.add_token_list([*letters, *words, "<|endoftext|>"])
+    writer.add_token_types([gguf.TokenType.NORMAL] * (vocabulary - 1) + [gguf.TokenType.CONTROL])
+    writer.add_token_merges([f"{word[:-1]} {word[-1]}" for word in words])
+    writer.add_bos_token_id(vocabulary - 1)
+    writer.add_eos_token_id(vocabulary - 1)
+
+
+def find_model_with_tokenizer(size: str, kind: str) -> Path:
+    """A copy, since a tokenizer would count towards llama.cpp's memory where only logits matter."""
+    original = find_model(size, kind)
+
+    def write(output: Path) -> dict[str, Any]:
+        writer = _start_gguf(CONFIGS[size], output)
+        _add_tokenizer(writer, CONFIGS[size]["vocab_size"])
+        for tensor in gguf.GGUFReader(original).tensors:
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+        _finish_gguf(writer)
+        return {}
+
+    return cache.find_or_fill(f"{original.stem}-tokenizer", write, ".gguf").path
+
+
+def draw_adapter(size: str, rank: int, seed: int) -> Adapter:
+    """For all linear layers but the head. It changes their results by about a third."""
+    random = np.random.default_rng(seed)
+
+    def draw_factors(outputs: int, inputs: int) -> Factors:
+        a = random.standard_normal((inputs, rank), np.float32) * inputs**-0.5
+        return Factors(a, random.standard_normal((rank, outputs), np.float32) * 0.1 * rank**-0.5)
+
+    shapes = _list_shapes(CONFIGS[size])
+    return Adapter({name: draw_factors(*shape) for name, shape in shapes if name.endswith("_proj")})

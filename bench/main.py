@@ -11,7 +11,7 @@ from timing import Row, print_heading, print_row, write_json
 # Each is a module with a function `run`, imported on demand since their peers differ.
 SUITES = [
     *("accuracy", "calls", "encoders", "footprint", "large", "library", "llm"),
-    *("matmul", "ops", "scaling", "sorting", "startup", "train"),
+    *("matmul", "ops", "scaling", "serve", "sorting", "startup", "train"),
 ]
 
 

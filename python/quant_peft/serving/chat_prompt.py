@@ -119,12 +119,14 @@ class ChatPrompter:
     def encode(self, body: ChatBody) -> list[int]:
         if not self._model.has_chat_template:
             raise ApiError(f"{self._model.name} has no chat template; use /v1/completions")
-        self._vocabulary.check_characters(sum(len(message.content) for message in body.messages))
+        self._vocabulary.check_tokens(len(body.messages), "messages")
         turns, variables = self._convert_all(body.messages), self._collect_variables(body)
         tools = [
             {"type": "function", "function": function.model_dump(exclude={"strict"})}
             for function in body.list_functions()
         ]
+        texts = [message.content for message in body.messages] + list(map(str, tools))
+        self._vocabulary.check_characters(sum(map(len, texts)))
         if tools and self._knows_tools:
             variables["tools"] = tools
         elif tools:

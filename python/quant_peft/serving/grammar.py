@@ -1,6 +1,7 @@
 """Holds an answer to JSON schemas, through llguidance."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,6 +22,12 @@ _BEST_EFFORT = {"lenient": True, "coerce_one_of": True}
 _TERMINALS = [r"TEXT: /(?s:.*)/", r"GAP: /[ \n]{1,2}/", r"PROSE: /\s*[^{\s](?s:.*)/"]
 
 
+def _explain(matcher: llguidance.LLMatcher) -> str:
+    """Without the place in our grammar, which the client has never seen."""
+    cause = re.sub(r"^at \d+\(\d+\): ", "", matcher.get_error().partition("\n")[0])
+    return "no token can come next" if cause.startswith("NoExtension") else cause
+
+
 class TokenMask:
     """Tells one generation which tokens its grammar allows next."""
 
@@ -36,7 +43,7 @@ class TokenMask:
         # A tokenizer may have more tokens than the model has logits.
         bits[:] = np.frombuffer(self._matcher.compute_bitmask(), np.uint32, len(bits))
         if self._matcher.is_error():
-            raise ValueError(f"the schema cannot be followed: {self._matcher.get_error()}")
+            raise ValueError(f"the schema cannot be followed: {_explain(self._matcher)}")
 
 
 def _write_json(schema: Mapping[str, Any], is_strict: bool = True) -> str:
@@ -71,7 +78,11 @@ class _Grammar:
 
     def _match_call(self, function: Function, format: CallFormat) -> str:
         head = f'{{"name": "{function.name}", "{format.arguments_key}": '
-        arguments = _write_json(function.parameters | {"type": "object"}, function.strict)
+        schema = function.parameters | {"type": "object"}
+        if schema.get("properties"):
+            # JSON Schema allows other properties by default, and small models invent them.
+            schema.setdefault("additionalProperties", False)
+        arguments = _write_json(schema, function.strict)
         return f'{json.dumps(head, ensure_ascii=False)} {self.define(arguments)} "}}"'
 
     def match_calls(self, functions: Sequence[Function], format: CallFormat, many: bool) -> str:
@@ -123,7 +134,8 @@ def compile_mask(
     grammar = _Grammar(vocabulary)
     answers = " | ".join(_list_answers(grammar, body, format))
     matcher = grammar.compile(f"{grammar.match_reasoning(thinking)} ({answers})")
+    matcher.compute_bitmask()  # This finds a schema that no text can begin.
     if matcher.is_error():
         param = "response_format" if has_schema else "tools"
-        raise ApiError(f"the schema is not usable: {matcher.get_error()}", param=param)
+        raise ApiError(f"the schema is not usable: {_explain(matcher)}", param=param)
     return TokenMask(matcher)

@@ -47,9 +47,10 @@ class Vocabulary:
         if count > self._context * self._longest_token:
             self._refuse_length(f"{count} characters")
 
-    def check_tokens(self, count: int) -> None:
+    def check_tokens(self, count: int, unit: str = "tokens") -> None:
+        """Another `unit` must take at least a token each."""
         if count > self._context:
-            self._refuse_length(f"{count} tokens")
+            self._refuse_length(f"{count} {unit}")
 
     def _refuse_length(self, length: str) -> None:
         message = (

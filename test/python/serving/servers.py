@@ -26,7 +26,6 @@ PAINT = {
             "type": "object",
             "properties": {"hue": {"enum": ["red", "blue"]}},
             "required": ["hue"],
-            "additionalProperties": False,
         },
     },
 }
@@ -83,7 +82,8 @@ def read_response(connection):
 def serving(*arguments, log=None, command=COMMAND):
     """Runs `quant-peft serve` in a process, which must then end well on SIGTERM."""
     line = [*command, "serve", *map(str, arguments), "--port=0", "--json"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "python"), "QUANT_PEFT_API_KEY": ""}
+    paths = os.pathsep.join(filter(None, [str(ROOT / "python"), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": paths, "QUANT_PEFT_API_KEY": ""}
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=log, env=environment) as process:
         try:
             yield Remote(json.loads(process.stdout.readline())["url"])

@@ -196,6 +196,7 @@ def test_required_calls_are_in_the_models_own_format(allows):
     assert not allows(f"{ONE}\n{ONE}", **required, parallel_tool_calls=False)
     for wrong in "", "Hi", ONE.replace("red", "green"), ONE.replace("paint", "wait"):
         assert not allows(wrong, **required)
+    assert not allows(ONE.replace('"red"', '"red", "wet": true'), **required)
     assert allows(f"[TOOL_CALLS][{RED}, {RED}]", MISTRAL, **required)
     assert allows(RED.replace("arguments", "parameters"), LLAMA, **required)
 

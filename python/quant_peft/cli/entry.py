@@ -11,6 +11,7 @@ from typing import Any
 
 from quant_peft.cli import (
     cache_command,
+    chat_command,
     compile_command,
     eval_command,
     export_command,
@@ -19,6 +20,7 @@ from quant_peft.cli import (
     import_command,
     inspect_command,
     merge_command,
+    serve_command,
     tune_command,
 )
 from quant_peft.cli.arguments import Parser
@@ -28,6 +30,7 @@ from quant_peft.support.progress import LOG
 
 _COMMANDS = {
     "cache": cache_command,
+    "chat": chat_command,
     "compile": compile_command,
     "eval": eval_command,
     "export": export_command,
@@ -36,6 +39,7 @@ _COMMANDS = {
     "import": import_command,
     "inspect": inspect_command,
     "merge": merge_command,
+    "serve": serve_command,
     "tune": tune_command,
 }
 

@@ -6,8 +6,10 @@ project(host LANGUAGES C CXX)
 option(WITH_COMPILER "Also build the programs that need MLIR" ON)
 
 find_package(QuantPeft 0.1 REQUIRED COMPONENTS Runtime)
-add_executable(run-model run-model.c)
-target_link_libraries(run-model PRIVATE QuantPeft::Runtime)
+foreach(program generate run-model)
+  add_executable(${program} ${program}.c)
+  target_link_libraries(${program} PRIVATE QuantPeft::Runtime)
+endforeach()
 
 if(WITH_COMPILER)
   find_package(QuantPeft 0.1 REQUIRED COMPONENTS Compiler)

@@ -75,6 +75,7 @@ private:
   int64_t findSnapshotPosition(const Request &request) const;
   double priceDrafts(const Request &request, int64_t batch) const;
   void addDrafts(Request &request, int64_t batch, int64_t room);
+  int64_t cutPassage(const Request &request, int64_t budget) const;
   std::vector<Piece> schedule();
 
   // Engine.cpp

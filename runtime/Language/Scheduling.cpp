@@ -58,7 +58,12 @@ void Engine::findPrefix(Request &request) {
   for (const auto &[number, other] : requests)
     if (other.sequence.cached)
       others.push_back(&other.sequence);
-  cache.findPrefix(request.sequence, request.reported - 1, others);
+  // What is left is a passage, so that the bits are those of the whole prompt.
+  cache.findPrefix(
+      request.sequence,
+      std::clamp<int64_t>(request.sequence.size() - shortestPassage, 0,
+                          request.reported - 1),
+      others);
   if (request.found)
     return;
   request.found = request.sequence.cached;
@@ -73,9 +78,8 @@ void Engine::findPrefix(Request &request) {
 /// A chat's next turn may spell the opening of this answer in another way, so
 /// the state is kept a little before the end of the prompt.
 int64_t Engine::findSnapshotPosition(const Request &request) const {
-  constexpr int64_t margin = 8;
-  return signature.hasState && request.promptLength > 2 * margin
-             ? request.promptLength - margin
+  return signature.hasState && request.promptLength >= 2 * shortestPassage
+             ? request.promptLength - shortestPassage
              : 0;
 }
 
@@ -117,6 +121,18 @@ void Engine::addDrafts(Request &request, int64_t batch, int64_t room) {
   counts.drafted_tokens += request.drafts;
 }
 
+/// The tokens to read now. Where it can, it leaves no piece that is too short.
+int64_t Engine::cutPassage(const Request &request, int64_t budget) const {
+  const Sequence &sequence = request.sequence;
+  int64_t rest = sequence.countPending();
+  if (int64_t gap = findSnapshotPosition(request) - sequence.cached; gap > 0)
+    rest = gap;
+  if (request.reported < request.promptLength)
+    budget = std::min(budget, scoredWindow);
+  budget = std::max(budget, shortestPassage);
+  return rest < budget + shortestPassage ? rest : budget;
+}
+
 /// Every request that decodes gets its token. Prompts are read in their order,
 /// in pieces that keep those others waiting only a little.
 std::vector<Piece> Engine::schedule() {
@@ -132,27 +148,22 @@ std::vector<Piece> Engine::schedule() {
     Request &request = entry->second;
     Sequence &sequence = request.sequence;
     cache.expectLength(sequence, sequence.size());
-    if (!sequence.cached && budget)
-      findPrefix(request);
-    int64_t count = sequence.countPending();
-    if (count == 1 && request.isDecoding()) {
+    int64_t count = 1;
+    if (sequence.countPending() == 1 && request.isDecoding()) {
       addDrafts(request, batch, room);
       room -= countPages(sequence.size()) - countPages(request.getLength());
       count += request.drafts;
-    } else {
-      count = std::min(count, budget);
-      if (request.reported < request.promptLength)
-        count = std::min(count, scoredWindow);
-      if (int64_t gap = findSnapshotPosition(request) - sequence.cached;
-          gap > 0)
-        count = std::min(count, gap);
+    } else if (budget > 0) {
+      if (!sequence.cached)
+        findPrefix(request);
+      count = cutPassage(request, budget);
       // A later prompt may share a start with this one, so waits for its end.
       budget = count < sequence.countPending() || count > pageSize
                    ? 0
                    : budget - count;
-    }
-    if (count == 0)
+    } else {
       continue;
+    }
     if (Status status = cache.reserve(sequence, count); !status) {
       cache.fallBack(sequence, 0);
       report(*entry, QPF_ERROR, {}, status.getMessage());
@@ -162,7 +173,7 @@ std::vector<Piece> Engine::schedule() {
         {&sequence, count,
          std::clamp<int64_t>(sequence.cached + count + 1 - request.reported, 0,
                              count),
-         entry->first});
+         entry->first, request.drafts > 0});
   }
   return pieces;
 }

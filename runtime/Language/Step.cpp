@@ -11,8 +11,6 @@
 using namespace qpf;
 using namespace qpf::runtime;
 
-/// A longer piece reads its keys faster in a call of its own.
-static constexpr int64_t longestShared = 16;
 /// Tables are padded to a multiple of this, so that shapes seldom change.
 static constexpr int64_t tableStep = 8;
 
@@ -27,7 +25,9 @@ Step::Step(Context &context, const Signature &signature, Cache &cache,
 bool Step::canShareCall(const Piece &piece) const {
   // A recurrent state goes from one token to the next only within a row.
   return signature.isBatched &&
-         piece.count <= (signature.hasState ? 1 : longestShared);
+         (signature.hasState
+              ? piece.count == 1
+              : piece.count < shortestPassage || piece.hasDrafts);
 }
 
 std::vector<std::vector<Piece>>

@@ -12,6 +12,10 @@
 
 namespace qpf::runtime {
 
+/// From so many tokens on, attention reads each key once for all of them, and
+/// rounds in another way than it does for one token.
+inline constexpr int64_t shortestPassage = 9;
+
 /// The next `count` tokens of a sequence that the cache lacks.
 struct Piece {
   Sequence *sequence;
@@ -20,6 +24,8 @@ struct Piece {
   int64_t wanted;
   /// What the piece is for, to the caller.
   int64_t owner = 0;
+  /// Whether each token must get the bits that it would get alone.
+  bool hasDrafts = false;
 };
 
 /// What follows one token. It lasts until the next call.

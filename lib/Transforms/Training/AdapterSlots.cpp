@@ -22,8 +22,28 @@ bool quant_peft::canHaveSlots(WeightUse use) {
          ArrayRef(input).drop_back() == ArrayRef(output).drop_back();
 }
 
-Value quant_peft::adaptRows(TensorBuilder &b, WeightUse use, Value down,
-                            Value up, Value slots, double scale) {
+void AdapterSlots::check(TensorBuilder &b, Operation *layer, Value factor) {
+  auto countSlots = [&](Value tensor) {
+    return b.term(b.getShape(tensor).front());
+  };
+  if (firstFactor)
+    return b.require(layer, countSlots(factor).equals(countSlots(firstFactor)),
+                     "equally many slots in all factors");
+  firstFactor = factor;
+  OpBuilder::InsertionGuard guard(b);
+  b.setInsertionPointToStart(slots.getParentBlock());
+  Term count = countSlots(factor);
+  slots = b.map(slots, [&](ArrayRef<Term> x) {
+    b.require(layer, (x[0] >= 0) & (x[0].to(b.getIndexType()) < count),
+              "slots that the factors have");
+    return x[0];
+  });
+}
+
+Value AdapterSlots::adapt(TensorBuilder &b, WeightUse use, Value down, Value up,
+                          double scale) {
+  check(b, use.op, down);
+  check(b, use.op, up);
   Value base = use.op->getResult(0),
         input =
             skipReordering(cast<LayerOpInterface>(use.op).getInput(), "input");
@@ -34,17 +54,12 @@ Value quant_peft::adaptRows(TensorBuilder &b, WeightUse use, Value down,
   b.require(use.op,
             b.countElements(rows).equals(b.countElements(b.getShape(slots))),
             "an adapter's slot for each row");
-  Term count = b.term(b.getShape(down).front());
-  b.require(use.op, count.equals(b.term(b.getShape(up).front())) & (count > 0),
-            "equally many slots, and at least one, in both factors");
   Value own = b.generate(rows, {}, [&](ArrayRef<Term>) {
-    Term slot = b.extract(
+    return b.extract(
         slots,
         b.linearize(b.loopIndices(rows.size()), rows).to(b.getIndexType()));
-    b.require(use.op, (slot >= 0) & (slot < count.to(slot.getType())),
-              "slots that the factors have");
-    return slot;
   });
+  own.getDefiningOp()->setDiscardableAttr(unstoredAttrName, b.getUnitAttr());
 
   // The picked factors are read where they lie.
   auto multiply = [&](Value x, Value factor) {

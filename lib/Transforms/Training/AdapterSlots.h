@@ -16,10 +16,21 @@ namespace mlir::quant_peft {
 /// Whether it multiplies the last axis of its input by one matrix.
 bool canHaveSlots(WeightUse use);
 
-/// The result of `use` with each row's update, from the factors at the row's
-/// place in `slots`.
-Value adaptRows(TensorBuilder &b, WeightUse use, Value down, Value up,
-                Value slots, double scale);
+/// Each row's place on the first axis of every factor in a function.
+class AdapterSlots {
+public:
+  /// `slots` is the argument that has them.
+  explicit AdapterSlots(Value slots) : slots(slots) {}
+
+  /// The result of `use` with each row's update.
+  Value adapt(TensorBuilder &b, WeightUse use, Value down, Value up,
+              double scale);
+
+private:
+  void check(TensorBuilder &b, Operation *layer, Value factor);
+
+  Value slots, firstFactor;
+};
 
 } // namespace mlir::quant_peft
 

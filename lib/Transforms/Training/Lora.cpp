@@ -386,7 +386,8 @@ Value Lora::adaptUse(TensorBuilder &b, const Site &site, WeightUse use,
 LogicalResult Lora::adapt(Signature signature, ArrayRef<Site> sites) {
   TensorBuilder b(signature.function.getLoc(), &getContext());
   b.setInsertionPointToStart(&signature.function.front());
-  Value key, isTraining, rowSlots;
+  Value key, isTraining;
+  std::optional<AdapterSlots> rowSlots;
   int32_t draws = 0;
   auto drop = [&](Value x) -> Value {
     if (!key)
@@ -417,9 +418,9 @@ LogicalResult Lora::adapt(Signature signature, ArrayRef<Site> sites) {
               "is_training", RankedTensorType::get({}, b.getI1Type()));
       }
       if (slots && !rowSlots)
-        rowSlots = signature.addArgument(
+        rowSlots.emplace(signature.addArgument(
             (adapterPrefix + "slots").str(),
-            RankedTensorType::get(ShapedType::kDynamic, b.getI32Type()));
+            RankedTensorType::get(ShapedType::kDynamic, b.getI32Type())));
       if (!factors.a) {
         factors.a = addFactor(site, "a", site.a);
         factors.b = addFactor(site, "b", site.b);
@@ -432,9 +433,9 @@ LogicalResult Lora::adapt(Signature signature, ArrayRef<Site> sites) {
       b.setLoc(use.op->getLoc());
       auto readers =
           llvm::to_vector(llvm::make_pointer_range(use.op->getUses()));
-      Value sum = slots ? adaptRows(b, use, factors.a, factors.b, rowSlots,
-                                    getScale(site))
-                        : adaptUse(b, site, use, factors, drop);
+      Value sum =
+          slots ? rowSlots->adapt(b, use, factors.a, factors.b, getScale(site))
+                : adaptUse(b, site, use, factors, drop);
       for (OpOperand *reader : readers)
         reader->set(sum);
     }

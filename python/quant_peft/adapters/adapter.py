@@ -108,7 +108,7 @@ class Adapter:
     def list_ranks(self) -> list[tuple[str, int]]:
         return sorted((name, factors.rank) for name, factors in self.layers.items())
 
-    def _check_shapes(self, name: str, a: list[int], b: list[int]) -> None:
+    def check_shapes(self, name: str, a: list[int], b: list[int]) -> None:
         found = [list(factor.shape) for factor in (self.layers[name].a, self.layers[name].b)]
         if found != [a, b]:
             raise Error(
@@ -126,7 +126,7 @@ class Adapter:
                 kinds = "linear layer or embedding"
                 raise Error(f"the adapter is for '{name}', which is no {kinds} of {model_name}")
             stack = [layer.experts] if (layer := known[name]).experts else []
-            self._check_shapes(name, [*stack, layer.inputs, rank], [*stack, rank, layer.outputs])
+            self.check_shapes(name, [*stack, layer.inputs, rank], [*stack, rank, layer.outputs])
 
     def to_inputs(self, report: Mapping[str, Any]) -> dict[str, NDArray[np.float32]]:
         """For the model that the compiler's `report` describes, whatever scales that has."""
@@ -134,7 +134,7 @@ class Adapter:
         for name in sorted(compiled.keys() ^ self.layers.keys()):
             raise Error(f"only the {'model' if name in compiled else 'adapter'} adapts '{name}'")
         for name, site in compiled.items():
-            self._check_shapes(name, site["a_shape"], site["b_shape"])
+            self.check_shapes(name, site["a_shape"], site["b_shape"])
             given = self.layers[name]
             folded = dataclasses.replace(given, scale=given.scale / site["scale"]).fold_scale()
             for part in "a", "b", "magnitude":

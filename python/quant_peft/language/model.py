@@ -123,17 +123,16 @@ class LanguageModel:
     def _prepare(self, adapter: Adapter | None) -> Session:
         """The session that runs `adapter`."""
         key, loaded = adapter and adapter.structure, self._loaded
-        if loaded and loaded[0] == key:
-            return loaded[1]
         if isinstance(self._source, FileSource):
             whole = self._source.load(adapter)
             return loaded[1] if loaded else self._start(_ANY_ADAPTER, whole)
-        if loaded and loaded[0] == _ANY_ADAPTER:
-            if adapter and not loaded[1].is_attached(adapter):
+        if not loaded or loaded[0] not in (key, _ANY_ADAPTER):
+            return self._start(key, self._source.load(adapter))
+        if adapter and not loaded[1].is_attached(adapter):
+            if loaded[0] == _ANY_ADAPTER:
                 self._check_shares_base(adapter)
-                check_room(adapter, loaded[1].report)
-            return loaded[1]
-        return self._start(key, self._source.load(adapter))
+            check_room(adapter, loaded[1].report)
+        return loaded[1]
 
     def _get_session(self) -> Session:
         return self._loaded[1] if self._loaded else self._prepare(self._adapter)
@@ -152,12 +151,10 @@ class LanguageModel:
 
     def attach(self, adapter: Adapter) -> None:
         """Keeps a copy of one more adapter in the engine. The model must have room for it."""
-        if isinstance(self._source, CheckpointSource) and self._get_key() != _ANY_ADAPTER:
+        has_room = self._loaded and self._loaded[0] == _ANY_ADAPTER
+        if isinstance(self._source, CheckpointSource) and not has_room:
             raise Error("the model has no room for adapters; give some to `load` first")
         self._prepare(adapter).attach(adapter)
-
-    def _get_key(self) -> object:
-        return self._loaded and self._loaded[0]
 
     def detach(self, adapter: Adapter) -> None:
         """Generations that have begun with it go on with it."""

@@ -53,6 +53,8 @@ def check_room(adapter: Adapter, report: Mapping[str, Any]) -> None:
         if rank > (room := sites[name]["rank"] if name in sites else 0):
             found = f"room for rank {room}" if room else "no room"
             raise Error(f"the adapter has rank {rank} in '{name}', where the model has {found}")
+        a, b = sites[name]["a_shape"], sites[name]["b_shape"]
+        adapter.check_shapes(name, [*a[:-1], rank], [*b[:-2], rank, b[-1]])
     if adapter.is_dora and not report.get("has_gains"):
         raise Error("the adapter uses DoRA, for which the model has no room")
 

@@ -2,6 +2,8 @@
 // CHECK: the rank must be from 1 to 65536, but is 0
 // RUN: not quant-peft-opt %s --quant-peft-lora=dropout=1 2>>%t
 // CHECK: alpha must be finite and, for rslora, positive; and dropout in [0, 1)
+// RUN: not quant-peft-opt %s --quant-peft-lora="slots dora" 2>>%t
+// CHECK: slots go with neither DoRA nor dropout
 // RUN: not quant-peft-opt %s --quant-peft-lora=init=zero 2>>%t
 // CHECK: init must be gemma or peft, but is 'zero'
 // RUN: not quant-peft-opt %s --quant-peft-lora=layers=L=x 2>>%t

@@ -12,7 +12,6 @@ import sys
 import termios
 import time
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -21,7 +20,6 @@ import quant_peft
 from helpers import command_line
 from helpers.command_line import MESSAGES, edit_json, make_tokenizer
 from helpers.environment import ROOT
-from helpers.reference import assert_close
 from quant_peft.cli import main
 from quant_peft.language import (
     Checkpoint,
@@ -111,21 +109,6 @@ def test_the_scheme_follows_the_size_of_the_model(tiny, capfd, monkeypatch):
     assert re.match(rf"Scheme: q6_k, because .* has {count:,} weights, and 4 bits .*\n", err)
     monkeypatch.setattr(default_scheme, "LARGE", count)
     assert default_scheme.choose_scheme(Checkpoint(tiny), CompileOptions()).quantize == "q4_0"
-
-
-def test_a_decoder_forgets_an_infinity(tiny):
-    decoder = LanguageModel(tiny, CompileOptions("none"), threads=1).make_decoder(128)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
-    expected = model(torch.tensor([[0, 7, 9]])).logits[0, -1].detach().numpy()
-    for position in 0, 1:
-        decoder.feed([0, 7, 9, 4] * 4)
-        for layer in decoder._runner._pools["pages/all"].arrays.values():
-            values = layer.read()
-            values[:, :, 12] = np.inf
-            layer.write(values)
-        decoder.position = position
-        assert_close(decoder.feed([0, 7, 9][position:]), expected, 1e-4)
-        decoder.position = 0
 
 
 @pytest.mark.parametrize("sequences", [1, pytest.param(2, marks=pytest.mark.full)])

@@ -16,7 +16,6 @@ from helpers.tiny_llama import compute_logits, load_dequantized
 from helpers.tracing import share_traces
 from quant_peft import tuning
 from quant_peft.language import Checkpoint, CompileOptions, Decoder, compile_checkpoint
-from quant_peft.language.pages import PagePool, PageTable
 from quant_peft.runtime import capi
 
 TOKENS = list(range(3, 16))
@@ -81,20 +80,6 @@ def test_a_gpu_has_at_most_eight_launches(llama, monkeypatch, capfd, chip, types
     assert_close(np.array([first, logits]), expected, tolerance)
     assert len(find_middle_layer(re.findall(r"runs (\w+)", trace), re.compile("att").match)) <= 8
     assert trace.count("cuStreamSynchronize") == 1
-
-
-def test_a_growing_cache_keeps_its_pages_and_clears_new_ones(llama, monkeypatch):
-    """The emulator fills new memory with NaN."""
-    emulate(monkeypatch, "sm_90a")
-    entry = compile_checkpoint(Checkpoint(llama), CompileOptions("q4_0", gpu="sm_90a"))
-    model, table = quant_peft.load(entry.path), PageTable()
-    pool = PagePool(model, "all", model["main"].inputs)
-    pool.cover(table, 0, 1, lambda: None)
-    name, array = next(iter(pool.arrays.items()))
-    array.write(values := np.random.default_rng(0).normal(size=array.shape).astype(array.dtype))
-    pool.cover(table, 0, pool.capacity * array.shape[2] + 1, lambda: None)
-    kept, fresh = np.split(pool.arrays[name].read(), [array.shape[1]], axis=1)
-    assert np.array_equal(kept, values) and fresh.size and not fresh.any()
 
 
 def test_tuned_tiles_are_used_from_then_on(llama, tmp_path, monkeypatch, run, refuse):  # noqa: F811

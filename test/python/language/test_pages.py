@@ -52,11 +52,12 @@ def test_a_window_keeps_only_its_pages_and_can_be_rewound(windowed):
     for first in range(0, 1200, 60):
         logits = decoder.feed(text[first : first + 60])
     assert_close(logits, predict(model, text), 1e-4)
-    pools = decoder._runner._pools
-    assert pools["pages/last_40"].capacity <= 8 and pools["pages/all"].capacity >= 1200 / 32
-    for position in 1190, 700, 33:
-        decoder.position = position
+    computed = decoder._runner.engine.read_status
+    # Only the first of these is still within the pages that the window has kept.
+    for position, count in (1190, 1), (700, 701), (33, 34):
+        decoder.position, before = position, computed()["computed_tokens"]
         assert_close(decoder.feed([5]), predict(model, [*text[:position], 5]), 1e-4)
+        assert computed()["computed_tokens"] - before == count
     with pytest.raises(ValueError, match="from 0 to 34"):
         decoder.position = 35
 

@@ -1,7 +1,6 @@
 """A tiny model of each causal class in transformers. docs/classes.md says which ones run."""
 
 import re
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,9 +16,8 @@ from helpers.tracing import share_traces
 from quant_peft.architectures.functions import Architecture
 from quant_peft.evaluation.forward import Forward
 from quant_peft.language import BatchDecoder, Checkpoint, CompileOptions, Decoder, load_checkpoint
-from quant_peft.language.generation import Generation
 from quant_peft.language.graphs import export_pass
-from quant_peft.runtime.model import BoundCall
+from quant_peft.runtime.engine import Engine
 
 full = pytest.mark.full
 TOKENS = np.random.default_rng(0).integers(1, 99, 43).tolist()
@@ -83,7 +81,7 @@ def test_it_is_refused_with_the_cause(kind):
     "kind",
     ["qwen3_5_moe_text", *(pytest.param(x, marks=full) for x in ("granitemoehybrid", "mamba"))],
 )
-def test_states_are_kept_apart_saved_and_mended(tmp_path, kind, monkeypatch):
+def test_states_are_kept_apart_and_saved(tmp_path, kind):
     save_tiny(tmp_path, kind)
     model, expected = load(tmp_path), compute_logits(tmp_path, TOKENS)
     batch = BatchDecoder(model, sequences=3)
@@ -96,21 +94,11 @@ def test_states_are_kept_apart_saved_and_mended(tmp_path, kind, monkeypatch):
     first.position, third.position = 7, 11
     assert_close(batch.feed([TOKENS[7], TOKENS[20], TOKENS[11]]), expected[[7, 20, 11]], 1e-4)
 
-    starts, call = [], BoundCall.__call__
-
-    def watch(self):
-        starts.append(int(self.inputs["start"][0]))
-        call(self)
-        if len(starts) == 1:
-            raise KeyboardInterrupt
-
-    monkeypatch.setattr(BoundCall, "__call__", watch)
-    with pytest.raises(KeyboardInterrupt):
-        first.feed(TOKENS[8:10])
-    assert_close(first.feed(TOKENS[8:12]), expected[11], 1e-4)
-    first.position = 3
-    assert_close(first.feed(TOKENS[3:5]), expected[4], 1e-4)
-    assert starts == [8, 7, 0]
+    read_status = batch._runner.engine.read_status
+    for position, end, computed in (8, 12, 4), (9, 12, 5), (3, 5, 5):
+        first.position, before = position, read_status()["computed_tokens"]
+        assert_close(first.feed(TOKENS[position:end]), expected[end - 1], 1e-4)
+        assert read_status()["computed_tokens"] - before == computed
 
 
 @full
@@ -163,10 +151,9 @@ def test_each_text_has_the_angles_for_its_own_length(tmp_path):
     scaling = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     save_tiny(tmp_path, "llama", rope_parameters=scaling, max_position_embeddings=16)
     short, long = (compute_logits(tmp_path, TOKENS[:end]) for end in (9, 43))
-    decoder, sampler = Decoder(load(tmp_path)), mock.Mock()
-    decoder._runner.window = 8
-    Generation(decoder, sampler, None, TOKENS, 1, ())._read_prompt()
-    assert_close(sampler.choose.call_args.args[0], long[-1], 1e-4)
+    engine, logits = Engine(load(tmp_path), window=8), np.empty_like(long[-1])
+    engine.feed({engine.open_text(0): TOKENS}, logits)
+    assert_close(logits, long[-1], 1e-4)
 
     forward = Forward(Checkpoint(tmp_path), FLOAT, 48)
     for expected in long, short:

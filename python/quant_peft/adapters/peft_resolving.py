@@ -2,15 +2,22 @@
 
 import hashlib
 import importlib.metadata
+import importlib.util
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from quant_peft.adapters.factors import lora_scale
 from quant_peft.errors import Error
 from quant_peft.support import cache
 from quant_peft.support.apart import call_apart
 from quant_peft.support.extras import require
+
+_PATTERNS = [
+    *("rank_pattern", "alpha_pattern", "exclude_modules"),
+    *("layers_to_transform", "target_parameters"),
+]
 
 
 def _name_target(path: str, module: Any) -> str:
@@ -54,11 +61,27 @@ def _ask(
     }
 
 
+def _read_plain(config: Mapping[str, Any], layers: Sequence[str]) -> tuple[int, float] | None:
+    """The rank and scale of all `layers`, if the config simply lists them."""
+    targets, rank, alpha = map(config.get, ("target_modules", "r", "lora_alpha"))
+    if any(config.get(key) not in (None, {}, []) for key in _PATTERNS):
+        return None
+    if not (isinstance(targets, list) and type(rank) is int and type(alpha) in (int, float)):
+        return None
+    if not all(f".{name}".endswith(tuple(f".{each}" for each in targets)) for name in layers):
+        return None
+    is_valid = rank > 0 and alpha
+    return (rank, lora_scale(rank, alpha, bool(config.get("use_rslora")))) if is_valid else None
+
+
 def resolve_adapter(
     config: Mapping[str, Any], layers: Sequence[str], parameters: Sequence[str], path: Path
 ) -> dict[str, tuple[int, float]]:
     """The rank and scale of those `layers` and `parameters` that the config at `path` adapts."""
-    require("hub", "reading an adapter in PEFT's layout")
+    # A server of compiled files has no PEFT.
+    if not importlib.util.find_spec("peft") and (plain := _read_plain(config, layers)):
+        return dict.fromkeys(layers, plain)
+    require("hub", "reading an adapter whose config has patterns")
     question = dict(config), list(layers), list(parameters)
 
     def write(output: Path) -> dict[str, Any]:

@@ -59,8 +59,11 @@ class LanguageModel:
     ) -> None:
         if threads < 0:
             raise ValueError(f"threads must be 0 or more, not {threads}")
-        if cache_tokens not in (None, "auto") and cache_tokens not in range(1, LARGEST_COUNT):
-            raise ValueError(f"cache_tokens must be a positive integer, not {cache_tokens!r}")
+        is_count = isinstance(cache_tokens, int) and 0 < cache_tokens <= LARGEST_COUNT
+        if not is_count and cache_tokens not in (None, "auto"):
+            raise ValueError(
+                f"cache_tokens must be from 1 to {LARGEST_COUNT}, not {cache_tokens!r}"
+            )
         options = options or CompileOptions()
         self._text: Checkpoint | Standalone
         self._source: CheckpointSource | FileSource

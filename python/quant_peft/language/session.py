@@ -126,14 +126,16 @@ class Session:
         changed: dict[int, Listener] = {}
         with self._lock:
             self._cancel_abandoned()
-            started, seconds = time.perf_counter(), 0.0
-            for event in self.engine.step():
-                seconds = seconds or time.perf_counter() - started
-                if (known := self._listeners.get(event.request)) and (listener := known()):
-                    try:
+            started, seconds, listener = time.perf_counter(), 0.0, None
+            try:
+                for event in self.engine.step():
+                    seconds = seconds or time.perf_counter() - started
+                    known = self._listeners.get(event.request)
+                    if listener := known and known():
                         listener._receive(event, 0 if event.request in changed else seconds)
-                    except BaseException:  # Its text could else lack a token, or have it twice.
-                        listener.cancel()
-                        raise
-                    changed[event.request] = listener
+                        changed[event.request] = listener
+            except BaseException:
+                if listener:  # After Ctrl-C, its text could lack a token, or get it twice.
+                    listener.cancel()
+                raise
         return [*changed.values()]

@@ -1,6 +1,7 @@
 """Each row of a batch has its own adapter, against PEFT with one at a time."""
 
 import dataclasses
+import sys
 
 import numpy as np
 import pytest
@@ -92,3 +93,15 @@ def test_a_compiled_file_has_room_if_asked(folder, make, run, refuse, tmp_path):
     model = LanguageModel(file)
     for own, expected in (adapter, reference), (None, load_reference(folder)):
         check_scores(expected, *run_together(model, [ask(model, own)]))
+
+
+def test_a_plain_adapter_is_read_without_peft(folder, tmp_path, monkeypatch):
+    options = KINDS["other"] | {"alpha_pattern": {}, "use_rslora": True}
+    layer = add_adapter(load_reference(folder), tmp_path / "plain", **options).model.model.layers[1]
+    add_adapter(load_reference(folder), tmp_path / "patterns")
+    monkeypatch.setitem(sys.modules, "peft", None)
+    factors = Adapter.load(tmp_path / "plain").layers
+    assert len(factors) == 4
+    assert {each.scale for each in factors.values()} == {layer.mlp.down_proj.scaling["default"]}
+    with pytest.raises(quant_peft.MissingExtraError, match="has patterns needs peft"):
+        Adapter.load(tmp_path / "patterns")

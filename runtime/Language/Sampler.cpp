@@ -192,8 +192,7 @@ Sampler::findCandidates(std::span<float> row, std::span<const int32_t> text) {
 
 std::optional<std::vector<qpf_score>>
 Sampler::findAmongBest(const Logits &logits, std::span<const int32_t> text) {
-  if (raises || keptCount > std::ssize(logits.best) ||
-      !std::isfinite(logits.total))
+  if (!canChooseAmong(std::ssize(logits.best)) || !std::isfinite(logits.total))
     return std::nullopt;
   scratch.assign(vocabulary, -INFINITY);
   for (size_t place = 0; place < logits.best.size(); ++place)

@@ -40,6 +40,10 @@ public:
   Result<Choice> choose(const Logits &logits, std::span<const int32_t> text,
                         std::optional<int64_t> topCount);
   bool isEnd(int32_t token) const;
+  /// Whether so many of the largest logits can decide on a token.
+  bool canChooseAmong(int64_t count) const {
+    return !raises && keptCount <= count;
+  }
 
 private:
   void penalize(std::span<float> row, std::span<const int32_t> text) const;

@@ -173,7 +173,9 @@ std::vector<Piece> Engine::schedule() {
         {&sequence, count,
          std::clamp<int64_t>(sequence.cached + count + 1 - request.reported, 0,
                              count),
-         entry->first, request.drafts > 0});
+         entry->first, request.drafts > 0,
+         !signature.best ||
+             !request.sampler.canChooseAmong(signature.best->count)});
   }
   return pieces;
 }

@@ -92,7 +92,8 @@ static Status readFunction(Signature &signature) {
        bestTokens = find(function.results, "best/tokens", "I32", 2),
        total = find(function.results, "best/total", "F32", 1);
   if (bestLogits && bestTokens && total)
-    signature.best = {*bestLogits, *bestTokens, *total};
+    signature.best = {*bestLogits, *bestTokens, *total,
+                      function.results[*bestLogits].spec.shape[1]};
 
   for (size_t place = 0; place < function.inputs.size(); ++place) {
     std::string_view name = signature.getName(place);

@@ -35,6 +35,7 @@ struct Signature {
   /// The results that sum up the logits, for a GPU.
   struct Best {
     size_t logits, tokens, total;
+    int64_t count;
   };
   std::optional<Best> best;
 

@@ -113,9 +113,13 @@ void Step::bindAdapters(std::span<const Row> rows, int64_t count) {
     slots = std::fill_n(slots, count, getSlot(row));
 }
 
-Status Step::bindResults(int64_t wanted) {
+Status Step::bindResults(int64_t wanted, bool needsAll) {
   const Function &function = *signature.function;
-  if (logits.size() < wanted)
+  // Then they come with the call, which saves a second wait.
+  areFetched = signature.isOnGpu && needsAll;
+  if (areFetched)
+    fetched.resize(wanted * signature.vocabulary);
+  else if (logits.size() < wanted)
     QPF_TRY(logits.resize(wanted));
   for (int64_t result = 0; result < function.result_count; ++result) {
     size_t place = function.input_count + result;
@@ -125,7 +129,8 @@ Status Step::bindResults(int64_t wanted) {
       binding.data = bindings[donor].data;
     } else if (std::cmp_equal(result, signature.logits)) {
       binding.shape[0] = wanted;
-      binding.data = logits.locate(0);
+      binding.data =
+          areFetched ? static_cast<void *>(fetched.data()) : logits.locate(0);
     } else if (signature.best && !binding.shape.empty()) {
       binding.shape[0] = wanted;
       bind(place, binding.shape);
@@ -163,7 +168,10 @@ Status Step::run(std::span<const Piece> pieces) {
   bindTokens(rows, count);
   bindCache(rows, count);
   bindAdapters(rows, count);
-  QPF_TRY(bindResults(std::ssize(wanted)));
+  QPF_TRY(bindResults(std::ssize(wanted),
+                      std::ranges::all_of(pieces, [](const Piece &piece) {
+                        return piece.wanted && piece.needsAllLogits;
+                      })));
   Status status = call();
   for (const Piece &piece : pieces) {
     if (status)
@@ -184,7 +192,7 @@ std::span<T> Step::getResult(size_t result, int64_t row) {
 Logits Step::getLogits(int64_t place) {
   Logits found{[this, place]() -> Result<std::span<float>> {
     std::span<float> row = getResult<float>(signature.logits, place);
-    if (!signature.isOnGpu)
+    if (!signature.isOnGpu || areFetched)
       return row;
     fetched.resize(row.size());
     QPF_TRY(context.copy(fetched.data(), row.data(), row.size_bytes()));

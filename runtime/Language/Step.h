@@ -26,6 +26,8 @@ struct Piece {
   int64_t owner = 0;
   /// Whether each token must get the bits that it would get alone.
   bool hasDrafts = false;
+  /// Whether the best logits are sure not to be enough.
+  bool needsAllLogits = true;
 };
 
 /// What follows one token. It lasts until the next call.
@@ -66,7 +68,7 @@ private:
   void bindTokens(std::span<const Row> rows, int64_t count);
   void bindCache(std::span<const Row> rows, int64_t count);
   void bindAdapters(std::span<const Row> rows, int64_t count);
-  Status bindResults(int64_t wanted);
+  Status bindResults(int64_t wanted, bool needsAll);
   Status call();
   template <typename T>
   std::span<T> getResult(size_t result, int64_t row);
@@ -82,9 +84,11 @@ private:
     std::vector<std::byte> bytes = {};
   };
   std::vector<Binding> bindings;
-  /// Where the kernels run, and one row of them on the host.
+  /// Where the kernels run, and those that have come from a GPU.
   Stack logits;
   std::vector<float> fetched;
+  /// Whether the last call brought all of its logits to the host.
+  bool areFetched = false;
 };
 
 } // namespace qpf::runtime

@@ -14,6 +14,8 @@
 #include "quant-peft/Formats/Rules.h"
 #include "quant-peft/Transforms/OpInputs.h"
 
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
 using namespace mlir;
 using namespace mlir::quant_peft;
 

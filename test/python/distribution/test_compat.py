@@ -6,15 +6,19 @@ import shutil
 import gguf
 import jax
 import numpy as np
+import peft
 import pytest
+import transformers
 from safetensors.numpy import load_file
 
 import quant_peft
+from helpers.command_line import MESSAGES
+from helpers.engine_models import GREEDY, check_scores
 from helpers.environment import MODELS, ROOT
 from helpers.reference import assert_close, fake_quantize
 from helpers.scheme_reference import Scheme
 from helpers.tiny_llama import compute_logits, load_dequantized, load_float
-from quant_peft.language import BatchDecoder, Checkpoint, Decoder
+from quant_peft.language import Adapter, BatchDecoder, Checkpoint, Decoder, LanguageModel
 from quant_peft.language.graphs import export_pass
 from quant_peft.tensors.codes import read_weights
 
@@ -156,6 +160,21 @@ def test_a_language_model(path):
     batch = BatchDecoder(model)
     batch.sequences[1].feed(TOKENS[:-1])
     assert_close(batch.feed([None, TOKENS[-1]])[1], expected, 1e-4)
+
+
+@needs_x86
+@each_file("language/standalone-*.qpf")
+def test_a_language_model_that_stands_alone(path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TRAINING / "base")
+    prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    base, folder = load_dequantized(TRAINING / "base"), TRAINING / "run"
+    model, reference = LanguageModel(path), peft.PeftModel.from_pretrained(base, folder)
+    generation = model.generate(
+        MESSAGES, GREEDY, tokens=4, adapter=Adapter.load(folder), logprobs=2
+    )
+    generation.finish()
+    assert generation.prompt_tokens == prompt
+    check_scores(reference, generation)
 
 
 def test_a_language_models_codes_and_rules(tmp_path, monkeypatch):

@@ -67,6 +67,7 @@ def test_a_mix_gives_some_layers_more_bits(folder, tmp_path):
     assert done.fallbacks[UP] == ("q4_k", "q5_0") and DOWN not in done.fallbacks
 
 
+@pytest.mark.full
 def test_a_budget_counts_what_falls_back(folder, tmp_path):
     options = {"budget": "0.37 MB", "calibration_tokens": 64, "rules": ["up_proj=q2_k"]}
     options |= {"table": "q4_k", "candidates": ["iq4_nl", "q8_0"]}
@@ -74,6 +75,7 @@ def test_a_budget_counts_what_falls_back(folder, tmp_path):
     assert 0.36e6 < done.bytes <= 0.37e6 and done.fallbacks[UP] == ("q2_k", "q4_0")
 
 
+@pytest.mark.full
 def test_a_budget_keeps_a_table_of_positions_exact(tmp_path):
     save_model(tmp_path, "gpt2")
     options = {"budget": 7.5, "calibration_tokens": 64, "candidates": ["mxfp4", "q8_0"]}

@@ -66,7 +66,12 @@ def test_a_cpu_has_at_most_eight_parallel_kernels(llama):
 
 @pytest.mark.parametrize(
     ("chip", "types", "tolerance"),
-    [("sm_90a", {}, 3e-2), ("sm_120", {"activations": "float", "cache_type": "f32"}, 1e-4)],
+    [
+        ("sm_90a", {}, 3e-2),
+        pytest.param(
+            "sm_120", {"activations": "float", "cache_type": "f32"}, 1e-4, marks=pytest.mark.full
+        ),
+    ],
 )
 def test_a_gpu_has_at_most_eight_launches(llama, monkeypatch, capfd, chip, types, tolerance):
     emulate(monkeypatch, chip)

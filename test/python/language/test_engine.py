@@ -219,14 +219,14 @@ def test_a_gpu_sends_only_the_best_logits_where_they_decide(folder, reference, m
     monkeypatch.setenv("QUANT_PEFT_EMULATED_TRACE", "1")
     for settings, more, fetches in (
         ({"top_k": 40, "repetition_penalty": 1.2}, {}, 0),
-        ({"top_k": 0}, {}, 3),
-        ({"top_k": 5}, {"bias": {3: 4.0}}, 3),
+        ({"top_k": 0}, {}, 0),
+        ({"top_k": 5}, {"bias": {3: 4.0}}, 0),
         ({"top_k": 40}, {"bias": dict.fromkeys(range(0, 99, 2), -50.0)}, 3),
     ):
         sampling, prompt = Sampling(temperature=1, seed=1, **settings), draw(12, 9)
         capfd.readouterr()
         generation = finish(ask(model, prompt, 3, sampling, **more))
-        # Each call waits once, and so does each fetch of all logits.
+        # Each call waits once. So does a fetch of all logits, unless that was foreseen.
         assert min(capfd.readouterr().err.count("cuStreamSynchronize") - 3, 3) == fetches
         assert generation.tokens == finish(ask(on_cpu, prompt, 3, sampling, **more)).tokens
         check_scores(reference, generation)

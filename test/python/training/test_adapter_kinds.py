@@ -30,7 +30,10 @@ KINDS = {
 }
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(x, marks=[pytest.mark.full] * x.endswith("table")) for x in KINDS],
+)
 def saved(request, tiny, tmp_path_factory):
     """With PEFT's defaults, by which it saves an adapted table too."""
     torch.manual_seed(0)
@@ -78,6 +81,7 @@ def test_a_merge_for_a_scheme_is_judged(tiny, saved, tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.full
 def test_training_follows_peft(tiny, tmp_path, changes):
     (data := tmp_path / "data.txt").write_text("".join(f"Line {n} says hello.\n" for n in range(9)))
     recipe = quant_peft.Recipe(rank=2, batch=2, context=16, steps=1, schedule="constant", **changes)

@@ -68,6 +68,7 @@ def test_packed_records_cannot_see_each_other(tiny):
     assert check_packing(tiny, [5, 1, 100, 33, 17]) == 1
 
 
+@pytest.mark.full
 def test_the_same_on_a_gpu(tiny, monkeypatch):
     emulate(monkeypatch, "sm_80")
     assert check_packing(tiny, [5, 1, 33], CompileOptions("none", gpu="sm_80")) == 1
@@ -121,6 +122,7 @@ def test_memory_is_linear_in_the_length(tiny):
         assert long <= 10 * short and long < 60e6
 
 
+@pytest.mark.full
 def test_a_run_that_cannot_fit_says_what_would(tiny, tmp_path, refuse, monkeypatch):
     (data := tmp_path / "text.txt").write_text("Some words. " * 50)
     command = "finetune", tiny, "--data", data, "--quantize=none", "--rank=2", "--no-recompute"

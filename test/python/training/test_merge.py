@@ -119,6 +119,7 @@ def test_bad_merges():
 # The verdict
 
 
+@pytest.mark.full
 def test_an_update_that_survives_only_on_average(tiny, trained, tmp_path):
     report = quant_peft.merge(tiny, trained, tmp_path, quantize="q4_0")
     assert [layer.kept for layer in report] == [0] * 7
@@ -181,6 +182,7 @@ def test_a_mix_is_judged_in_the_types_that_it_gives(tiny, trained, tmp_path):
     assert {layer.scheme for layer in report} == {"q5_0", "q8_0"}
 
 
+@pytest.mark.full
 def test_four_bits_drown_a_tiny_update(tiny, tmp_path, run, refuse):
     folder, output = tmp_path / "adapter", tmp_path / "out"
     make_adapter(4e-4).save(folder)

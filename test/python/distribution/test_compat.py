@@ -12,7 +12,6 @@ import transformers
 from safetensors.numpy import load_file
 
 import quant_peft
-from helpers.command_line import MESSAGES
 from helpers.engine_models import GREEDY, check_scores
 from helpers.environment import MODELS, ROOT
 from helpers.reference import assert_close, fake_quantize
@@ -166,12 +165,10 @@ def test_a_language_model(path):
 @each_file("language/standalone-*.qpf")
 def test_a_language_model_that_stands_alone(path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(TRAINING / "base")
-    prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    prompt = tokenizer.encode(text := "Once upon a time")
     base, folder = load_dequantized(TRAINING / "base"), TRAINING / "run"
     model, reference = LanguageModel(path), peft.PeftModel.from_pretrained(base, folder)
-    generation = model.generate(
-        MESSAGES, GREEDY, tokens=4, adapter=Adapter.load(folder), logprobs=2
-    )
+    generation = model.generate(text, GREEDY, tokens=4, adapter=Adapter.load(folder), logprobs=2)
     generation.finish()
     assert generation.prompt_tokens == prompt
     check_scores(reference, generation)

@@ -167,6 +167,12 @@ void Cache::retire(Sequence &sequence) {
   fallBack(sequence, 0);
 }
 
+void Cache::discard(Sequence &sequence) {
+  finished.remove_if(
+      [&](const Sequence &other) { return countCommon(sequence, other) > 0; });
+  fallBack(sequence, 0);
+}
+
 void Cache::forgetFinished(const Lease &adapter) {
   finished.remove_if(
       [&](const Sequence &other) { return other.adapter == adapter; });

@@ -65,6 +65,8 @@ public:
   /// Empties the sequence's part of the cache, and keeps it while there is
   /// room.
   void retire(Sequence &sequence);
+  /// Empties it, and forgets all that may share a value that is not finite.
+  void discard(Sequence &sequence);
   void forgetFinished(const Lease &adapter);
 
 private:

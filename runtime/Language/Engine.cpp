@@ -181,6 +181,8 @@ bool Engine::take(Entry &entry, int64_t position, const Logits &logits) {
                                             ? std::optional(request.topCount)
                                             : std::nullopt);
   if (!choice) {
+    // Attention lets an infinity spoil the earlier tokens of its passage too.
+    cache.discard(request.sequence);
     report(entry, QPF_ERROR, {}, choice.getMessage());
     return false;
   }
@@ -246,7 +248,8 @@ Result<std::span<const qpf_event>> Engine::advance() {
     if (status)
       status = runCall(call);
   for (auto &[number, request] : requests) {
-    if (request.drafts)
+    // After an interruption, this also frees the pages that stayed empty.
+    if (request.drafts || !status)
       dropDrafts(request);
     if (request.hasEnded)
       retire(request.sequence);

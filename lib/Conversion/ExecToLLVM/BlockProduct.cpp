@@ -20,6 +20,9 @@ static constexpr int64_t width = PanelsAttr::width;
 static constexpr int64_t sumBytes = width * 4, indexBytes = 8;
 /// With fewer, a block does not last long enough to fetch the next weights.
 static constexpr int64_t minRowsToFetchAhead = 24;
+/// A float matrix with no more columns, such as a router's, takes so little
+/// time that it can sum in one order however many rows there are.
+static constexpr int64_t maxOrderedColumns = 512;
 /// Weights that are decoded ahead stay in L1.
 static constexpr int64_t decodedBytes = 16 << 10;
 
@@ -134,6 +137,8 @@ void BlockProduct::storeSums(ArrayRef<Term> sums, Address target) {
 
 void BlockProduct::multiplyDirectly() {
   int64_t together = tiles.isQuantized() ? block.panelsPerStrip : 1;
+  bool isOrdered =
+      !panels.getScheme() && panels.getColumns() <= maxOrderedColumns;
   b.forEach(0, block.panelCount.divideCeil(together), [&](Term strip) {
     // Past the end, a strip takes the last panel again.
     Term panel = strip * together;
@@ -146,7 +151,11 @@ void BlockProduct::multiplyDirectly() {
     int64_t stripBytes = together * panels.getPanelBytes();
     auto multiply = [&](Term row, int64_t height, bool prefetches) {
       TileMultiplier kernel(b, tiles, panels, others, prefetches);
-      storeSums(kernel.multiply(getTile(row, height), weights),
+      TileRecords tile = getTile(row, height);
+      storeSums(isOrdered ? kernel.multiplyByStretches(
+                                tile, weights,
+                                ExpandedStrip::countStretchSlots(b, matmul))
+                          : kernel.multiply(tile, weights),
                 getSums(panel, row));
     };
     auto multiplyFew = [&](Term row, int64_t height) {

@@ -16,16 +16,31 @@ using exec::PanelsAttr;
 static constexpr int64_t width = PanelsAttr::width,
                          chunkSlots = DepthAttr::chunk, indexBytes = 8;
 
+static int64_t countAllChunks(CpuBuilder &b, exec::MatmulOp matmul) {
+  return PanelReader(b, cast<PanelsAttr>(matmul.getRightOperand()))
+      .countChunks();
+}
+
+static int64_t countStretches(CpuBuilder &b, exec::MatmulOp matmul) {
+  return llvm::divideCeilSigned(countAllChunks(b, matmul) * chunkSlots,
+                                b.chip.getTuning().expandedSlots);
+}
+
+int64_t ExpandedStrip::countStretchSlots(CpuBuilder &b, exec::MatmulOp matmul) {
+  return llvm::divideCeilSigned(
+             countAllChunks(b, matmul),
+             std::max<int64_t>(countStretches(b, matmul), 1)) *
+         chunkSlots;
+}
+
 ExpandedStrip::ExpandedStrip(CpuBuilder &builder, exec::MatmulOp matmul,
                              int64_t numPanels)
     : b(builder), tiles(matmul.getTilesAttr()),
       stored(cast<PanelsAttr>(matmul.getPanels())), reader(builder, stored),
       isTransposed(matmul.getTransposed()), numPanels(numPanels),
-      numChunks(PanelReader(builder, cast<PanelsAttr>(matmul.getRightOperand()))
-                    .countChunks()),
-      numStretches(llvm::divideCeilSigned(
-          numChunks * chunkSlots, builder.chip.getTuning().expandedSlots)),
-      chunksPerStretch(llvm::divideCeilSigned(numChunks, numStretches)),
+      numChunks(countAllChunks(b, matmul)),
+      numStretches(countStretches(b, matmul)),
+      chunksPerStretch(countStretchSlots(b, matmul) / chunkSlots),
       floats(b.allocateOnStack(chunksPerStretch * chunkSlots * numPanels *
                                width * 4)) {}
 

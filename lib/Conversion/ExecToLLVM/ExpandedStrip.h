@@ -21,6 +21,7 @@ public:
 
   ExpandedStrip(CpuBuilder &builder, exec::MatmulOp matmul, int64_t numPanels);
 
+  static int64_t countStretchSlots(CpuBuilder &b, exec::MatmulOp matmul);
   int64_t getNumStretches() const { return numStretches; }
   /// About how much of a panel a stretch takes.
   int64_t getStretchBytes() const {

@@ -235,13 +235,15 @@ Terms TileMultiplier::accumulateChunk(ArrayRef<Address> records, Address chunk,
 
 /// The sums over one group of `size` values, before its scales.
 Terms TileMultiplier::multiplyGroup(const TileRecords &records,
-                                    const PanelGroup &group, int64_t size) {
+                                    const PanelGroup &group, int64_t size,
+                                    bool isInOrder) {
   int64_t height = records.getHeight();
   Address slots = group.record + panels.getScaleBytes();
   Term steps = scalesEachWeight() ? reader.loadSteps(group) : Term(),
        offsets = tiles.isQuantized() ? Term() : reader.loadOffsets(group);
   // With few rows, separate sums keep the FMAs from waiting for each other.
-  int64_t sets = tiles.isQuantized() ? 1 : std::max<int64_t>(1, 4 / height);
+  int64_t sets =
+      tiles.isQuantized() || isInOrder ? 1 : std::max<int64_t>(1, 4 / height);
   int64_t recordWeightBytes =
       tiles.getSlotsPerRecord() * panels.getBytesPerSlot();
   Terms sums(sets * height, b.zeros(b.getF32Type(), lanes));
@@ -281,6 +283,29 @@ Terms TileMultiplier::scaleGroup(const TileRecords &records,
   for (auto [sum, total] : llvm::zip(sums, next))
     total = b.multiplyAdd(sum, steps, total);
   return next;
+}
+
+Terms TileMultiplier::multiplyByStretches(const TileRecords &tile,
+                                          Address panel, int64_t stretch) {
+  auto add = [&](Term number, int64_t size, ArrayRef<Term> totals) {
+    Term first = number * stretch;
+    Terms sums = multiplyGroup(
+        tile.skip(first / tiles.getSlotsPerRecord()),
+        {panels, panel + first * panels.getBytesPerSlot(), b.index(0)}, size,
+        /*isInOrder=*/true);
+    for (auto [sum, total] : llvm::zip(sums, totals))
+      sum = sum + total;
+    return sums;
+  };
+  int64_t depth = panels.getDepth().getSize();
+  Terms totals = b.loop(0, depth / stretch,
+                        Terms(tile.getHeight(), b.zeros(b.getF32Type(), lanes)),
+                        [&](Term number, ArrayRef<Term> running) {
+                          return add(number, stretch, running);
+                        });
+  return depth % stretch
+             ? add(b.index(depth / stretch), depth % stretch, totals)
+             : totals;
 }
 
 Terms TileMultiplier::multiply(const TileRecords &tile, Address panel) {

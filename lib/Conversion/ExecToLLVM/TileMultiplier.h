@@ -31,6 +31,9 @@ public:
 
   /// The whole product, with the weights unpacked in registers.
   Terms multiply(const TileRecords &tile, Address panel);
+  /// The same for float weights, with the bits that an `ExpandedStrip` gives.
+  Terms multiplyByStretches(const TileRecords &tile, Address panel,
+                            int64_t stretch);
 
   /// Whether it pays to decode the blocks of `panels` once for many tiles of
   /// int8.
@@ -51,7 +54,7 @@ private:
   Terms accumulatePieces(ArrayRef<BlockDot::Piece> pieces, ReadScales read,
                          ArrayRef<Term> totals);
   Terms multiplyGroup(const TileRecords &records, const PanelGroup &group,
-                      int64_t size);
+                      int64_t size, bool isInOrder = false);
   Terms scaleGroup(const TileRecords &records, const PanelGroup &group,
                    int64_t size, Terms sums, ArrayRef<Term> totals);
   Terms sumCorrections(const TileRecords &records, int64_t size);

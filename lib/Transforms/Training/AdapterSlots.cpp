@@ -11,15 +11,35 @@
 using namespace mlir;
 using namespace mlir::quant_peft;
 
+/// The labels of the rows, and then the one that the kernel has too.
+static Contraction::Labels putRowsFirst(const Contraction &layer,
+                                        ArrayRef<unsigned> labels) {
+  auto isInKernel = [&](unsigned label) {
+    return llvm::is_contained(layer.kernel, label);
+  };
+  Contraction::Labels order =
+      llvm::filter_to_vector(layer.input, std::not_fn(isInKernel));
+  order.append(llvm::filter_to_vector(labels, isInKernel));
+  return order;
+}
+
 bool quant_peft::canHaveSlots(WeightUse use) {
   if (use.isLookup() || use.getExperts())
     return false;
-  auto [input, kernel, output] = use.getContraction();
-  return kernel.size() == 2 && !input.empty() && !output.empty() &&
-         input.back() != output.back() &&
-         std::ranges::is_permutation(kernel,
-                                     std::array{input.back(), output.back()}) &&
-         ArrayRef(input).drop_back() == ArrayRef(output).drop_back();
+  Contraction layer = use.getContraction();
+  if (layer.kernel.size() != 2 || layer.getContractedAxes().size() != 1 ||
+      layer.getFeatureAxes().size() != 1 ||
+      layer.input.size() != layer.output.size() ||
+      !std::ranges::is_permutation(putRowsFirst(layer, layer.output),
+                                   layer.output))
+    return false;
+  // A static axis beside dynamic ones would give each token several rows.
+  RankedTensorType input = getTensorType(use.op->getOperand(0));
+  return input.hasStaticShape() ||
+         llvm::all_of(llvm::zip(layer.input, input.getShape()), [&](auto axis) {
+           auto [label, extent] = axis;
+           return extent <= 1 || llvm::is_contained(layer.kernel, label);
+         });
 }
 
 void AdapterSlots::check(TensorBuilder &b, Operation *layer, Value factor) {
@@ -47,6 +67,10 @@ Value AdapterSlots::adapt(TensorBuilder &b, WeightUse use, Value down, Value up,
   Value base = use.op->getResult(0),
         input =
             skipReordering(cast<LayerOpInterface>(use.op).getInput(), "input");
+  Contraction layer = use.getContraction();
+  input =
+      b.transpose(input, Contraction::findAxes(putRowsFirst(layer, layer.input),
+                                               layer.input));
   Type type = getElementTypeOrSelf(base),
        sumType = getSumType({input.getType(), type});
   TensorBuilder::Shape rows = b.getShape(input);
@@ -74,7 +98,9 @@ Value AdapterSlots::adapt(TensorBuilder &b, WeightUse use, Value down, Value up,
     product.output.back() = inner + 1;
     return b.contract(product, x, picked, sumType);
   };
-  Value update = multiply(multiply(input, down), up);
+  Value update = b.transpose(
+      multiply(multiply(input, down), up),
+      Contraction::findAxes(layer.output, putRowsFirst(layer, layer.output)));
   return b.map({base, update}, [&](ArrayRef<Term> each) {
     return (each[0].to(sumType) + each[1] * scale).to(type);
   });

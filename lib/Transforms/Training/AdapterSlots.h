@@ -13,7 +13,8 @@
 
 namespace mlir::quant_peft {
 
-/// Whether it multiplies the last axis of its input by one matrix.
+/// Whether it multiplies one axis of its input by one matrix, and has as many
+/// rows as any other such layer may be expected to.
 bool canHaveSlots(WeightUse use);
 
 /// Each row's place on the first axis of every factor in a function.

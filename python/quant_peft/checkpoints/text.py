@@ -112,7 +112,8 @@ class TextStream:
         """Where a stop string starts, if one does, and the first place where one may yet start."""
         start = max(0, old_length - max(map(len, self._stop), default=0))
         found = [place for stop in self._stop if (place := text.find(stop, start)) >= 0]
-        places = range(start, len(text))
+        firsts = {stop[0] for stop in self._stop}
+        places = (at for at in range(start, len(text)) if text[at] in firsts)
         open_ends = (at for at in places if any(s.startswith(text[at:]) for s in self._stop))
         return min(found, default=None), next(open_ends, len(text))
 

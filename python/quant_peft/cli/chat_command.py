@@ -87,7 +87,7 @@ def run(args: argparse.Namespace) -> None:
     model = generating.open_model(args)
     if not model.has_chat_template:
         raise Error(f"{model.name} has no chat template; `quant-peft generate` continues a text")
-    model.load([adapter] if adapter else [])
+    model.prepare(adapter)
     conversation = Conversation(model, args.system, args.tokens)
     answers: list[dict[str, Any]] = []
     with _reading_lines() as lines:

@@ -9,7 +9,7 @@ from typing import Any
 from quant_peft.adapters.adapter import Adapter
 from quant_peft.checkpoints.checkpoint import Checkpoint
 from quant_peft.compiler import compile_files
-from quant_peft.errors import Error
+from quant_peft.errors import CompileError, Error
 from quant_peft.language.adapting import describe_adapted
 from quant_peft.language.fingerprint import fingerprint
 from quant_peft.language.graphs import export_step
@@ -43,7 +43,13 @@ def _compile(
     export = functools.partial(export_step, checkpoint, options)
     arguments = describe_adapted(checkpoint, options, adapter, export, output.parent, has_slots)
     with announcing(f"Compiling {checkpoint.name}"):
-        report = compile_files(output=output, **arguments)
+        try:
+            report = compile_files(output=output, **arguments)
+        except CompileError as error:
+            if "cannot have an adapter for each row" not in str(error):
+                raise
+            del arguments["lora"]["slots"]  # Each adapter then has calls of its own.
+            report = compile_files(output=output, **arguments)
     return {
         "model": checkpoint.name,
         "checkpoint": str(checkpoint.folder),

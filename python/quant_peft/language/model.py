@@ -2,6 +2,7 @@
 
 import operator
 import os
+import weakref
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Literal
@@ -89,6 +90,8 @@ class LanguageModel:
         warn_of_other_settings(self._text.generation_config, self.name)
         self._loaded: tuple[object, Session] | None = None
         """Only one is kept, since each holds a copy of the weights."""
+        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+        """With earlier ones that generations still use."""
 
     def encode(self, prompt: Prompt, **variables: Any) -> list[int]:
         """`variables`, such as `tools`, go to the chat template."""
@@ -113,6 +116,7 @@ class LanguageModel:
             cache_tokens=tokens,
             never_drafts=not self._drafts,
         )
+        self._sessions.add(session)
         self._loaded, self.context = (key, session), session.context
         return session
 
@@ -140,11 +144,14 @@ class LanguageModel:
     def _get_session(self) -> Session:
         return self._loaded[1] if self._loaded else self._prepare(self._adapter)
 
+    def prepare(self, adapter: Adapter | None = None) -> None:
+        """Compiles and loads now what generating with `adapter` needs."""
+        self._prepare(adapter or self._adapter)
+
     def load(self, adapters: Sequence[Adapter] = ()) -> None:
         """Compiles and loads the model now. With `adapters`, it then runs them side by side."""
         if not adapters:
-            self._prepare(self._adapter)
-            return
+            return self.prepare()
         adapters = [*adapters, *filter(None, [self._adapter])]
         for adapter in adapters:
             self._check_shares_base(adapter)
@@ -170,11 +177,11 @@ class LanguageModel:
     @property
     def is_busy(self) -> bool:
         """Whether a submitted generation has not ended."""
-        return bool(self._loaded and self._loaded[1].is_busy)
+        return any(session.is_busy for session in self._sessions)
 
     def step(self) -> list[Generation]:
         """Advances the submitted generations together, and returns those that have changed."""
-        return self._get_session().step()
+        return [changed for session in [*self._sessions] for changed in session.step()]
 
     def read_statistics(self) -> dict[str, int]:
         """The fields of `qpf_engine_status`."""

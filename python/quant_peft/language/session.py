@@ -48,6 +48,8 @@ class Session:
         self._listeners: dict[int, weakref.ref[Any]] = {}
         self._awaited: dict[int, Listener] = {}
         """Those that run whether or not someone iterates over them."""
+        self._requests: dict[int, Request] = {}
+        """They keep their masks alive for as long as the engine may call those."""
         self._abandoned: list[int] = []
         """A finalizer may run within a step, so it cannot call the engine."""
 
@@ -87,6 +89,7 @@ class Session:
             request.adapter = self._find_adapter(adapter) if adapter else 0
             number, abandoned = self.engine.submit(request), self._abandoned
             self.engine.pause(number, True)
+            self._requests[number] = request
             self._listeners[number] = weakref.ref(listener, lambda _: abandoned.append(number))
         return number
 
@@ -109,8 +112,10 @@ class Session:
 
     def _cancel_abandoned(self) -> None:
         while self._abandoned:
-            self._listeners.pop(self._abandoned[0], None)
-            self.engine.cancel(self._abandoned.pop(0))
+            self.engine.cancel(number := self._abandoned[0])
+            self._listeners.pop(number, None)
+            self._requests.pop(number, None)
+            del self._abandoned[0]
 
     @property
     def is_busy(self) -> bool:

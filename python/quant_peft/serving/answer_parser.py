@@ -83,9 +83,9 @@ class AnswerParser:
             self._state = "calls" if has_no_opener and text.startswith("{") else "content"
 
     def _read_content(self, is_last: bool) -> str:
-        opener = self._format.opener if self._format else ""
-        if opener and opener in self._held:
+        openers = self._format.openers if self._format else ()
+        if any(opener in self._held for opener in openers):
             self._state = "calls"
-        elif is_last or not opener:
+        elif is_last or not openers:
             return self._take(len(self._held))
-        return self._take(_find_certain_end(self._held, opener))
+        return self._take(min(_find_certain_end(self._held, opener) for opener in openers))

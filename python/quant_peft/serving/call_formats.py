@@ -23,6 +23,12 @@ class CallFormat:
     is_list: bool = False
     """Whether one opener precedes a JSON list of all calls."""
     arguments_key: str = "arguments"
+    other_openers: tuple[str, ...] = ()
+    """What models write in place of their template's."""
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return (self.opener, *self.other_openers) if self.opener else ()
 
     def write(self, calls: Sequence[Call]) -> str:
         objects = [{"name": call.name, self.arguments_key: call.arguments} for call in calls]
@@ -35,7 +41,7 @@ class CallFormat:
 TAGGED = CallFormat("<tool_call>", "</tool_call>")
 """Of Hermes and Qwen. Qwen3.5 writes XML between the tags."""
 MISTRAL = CallFormat("[TOOL_CALLS]", is_list=True)
-GRANITE = CallFormat("<|tool_call|>", is_list=True)
+GRANITE = CallFormat("<|tool_call|>", is_list=True, other_openers=("<tool_call>",))
 LLAMA = CallFormat("", arguments_key="parameters")
 MISTRAL_MARKERS = "[CALL_ID]", "[ARGS]"
 
@@ -115,8 +121,8 @@ def parse_calls(text: str, format: CallFormat, schemas: Schemas) -> tuple[list[C
     in the rest."""
     calls: list[Call] = []
     rest = ""
-    while text and (start := text.find(format.opener)) >= 0:
-        body = text[start + len(format.opener) :].lstrip()
+    while text and (opener := re.search("|".join(map(re.escape, format.openers)), text)):
+        body = text[opener.end() :].lstrip()
         try:
             group, end = _read_group(body, schemas)
         except (ValueError, RecursionError):
@@ -124,7 +130,8 @@ def parse_calls(text: str, format: CallFormat, schemas: Schemas) -> tuple[list[C
         if not group or not all(c.name in schemas and isinstance(c.arguments, dict) for c in group):
             break
         calls += group
-        rest += text[:start]
-        # Llama puts a semicolon between calls.
-        text = body[end:].lstrip().removeprefix(format.closer or ";").lstrip()
+        rest += text[: opener.start()]
+        # Llama puts a semicolon between calls. A limit may have cut the closer short.
+        text, closer = body[end:].lstrip(), format.closer or ";"
+        text = "" if closer.startswith(text) else text.removeprefix(closer).lstrip()
     return calls, rest + text

@@ -79,7 +79,12 @@ class _Grammar:
     def _match_call(self, function: Function, format: CallFormat) -> str:
         head = f'{{"name": "{function.name}", "{format.arguments_key}": '
         schema = function.parameters | {"type": "object"}
-        if schema.get("properties"):
+        listed, required = schema.get("properties"), schema.get("required", [])
+        if (
+            isinstance(listed, dict)
+            and isinstance(required, list)
+            and all(isinstance(name, str) and name in listed for name in required)
+        ):
             # JSON Schema allows other properties by default, and small models invent them.
             schema.setdefault("additionalProperties", False)
         arguments = _write_json(schema, function.strict)
@@ -120,7 +125,7 @@ def _list_answers(grammar: _Grammar, body: ChatBody, format: CallFormat) -> list
         return [f"{opener} {calls}"]
     if content or not format.opener:
         return [*(content or ["PROSE"]), f"{opener} {calls}"]
-    return ["TEXT", f"{grammar.match_text_through(format.opener)} {calls}"]
+    return ["TEXT", *(f"{grammar.match_text_through(each)} {calls}" for each in format.openers)]
 
 
 def compile_mask(

@@ -51,6 +51,16 @@ def test_a_request_has_the_same_bits_alone_in_a_batch_cached_and_with_drafts(fol
     assert counts["drafted_tokens"] > counts["accepted_tokens"] > 0
 
 
+@full
+def test_a_router_chooses_alike_alone_and_in_a_batch(folder, tmp_path):
+    save_tiny(tmp_path, "granitemoe", hidden_size=1056, max_position_embeddings=512)
+    engine_models.make_tokenizer().save_pretrained(tmp_path)
+    model = start(tmp_path, 9, {"quantize": "q4_0"})
+    alone = [finish(ask(model, draw(seed, 20))).scores for seed in range(9)]
+    together = run_together(model, [ask(model, draw(seed, 20)) for seed in range(9)])
+    assert alone == [each.scores for each in together]
+
+
 def test_a_batch_shares_its_calls_and_reads_prompts_between_them(folder):
     model = start(folder, 8, drafts=False)
     run_together(model, [ask(model, draw(seed, 5), 20) for seed in range(8)])
@@ -176,6 +186,21 @@ def test_a_failing_request_harms_no_other(folder, reference):
     for options in {"bias": {999: 1.0}}, {"bias": {1: np.nan}}, {"prompt": [-1]}, {"tokens": 0}:
         with pytest.raises(ValueError):
             ask(model, **{"prompt": [1]} | options)
+
+
+@full
+def test_an_overflow_spoils_no_prefix_for_others(folder, tmp_path):
+    """Only token 98 has the feature that makes its values too large for an f16 cache."""
+    reference = engine_models.load_reference(folder)
+    with torch.no_grad():
+        reference.model.embed_tokens.weight[:, 0] = torch.arange(reference.config.vocab_size) == 98
+        reference.model.layers[0].self_attn.v_proj.weight[:, 0] = 1e6
+    reference.save_pretrained(tmp_path)
+    engine_models.make_tokenizer().save_pretrained(tmp_path)
+    model, stem = start(tmp_path, options={"cache_type": "f16"}), [*range(2, 42)]
+    with pytest.raises(quant_peft.Error, match="not finite"):
+        ask(model, [*stem, 98, *range(20)]).finish()
+    check_scores(reference, finish(ask(model, [*stem, *range(20)], 1)), 2e-2)
 
 
 def test_a_text_runs_only_while_it_is_read(folder):

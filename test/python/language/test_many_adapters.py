@@ -11,6 +11,7 @@ from helpers import command_line, engine_models
 from helpers.engine_models import GREEDY, check_scores, draw, load_reference, run_together, start
 from helpers.environment import emulate
 from helpers.peft_adapters import add_adapter
+from helpers.tiny_configs import save_tiny
 from quant_peft.language import Adapter, LanguageModel
 
 folder, run, refuse = engine_models.folder, command_line.run, command_line.refuse
@@ -56,6 +57,29 @@ def test_a_batch_mixes_adapters(folder, make, monkeypatch, kinds, gpu, calls):
         check_scores(reference, generation)
         assert generation.cached_tokens == 0
     assert model.read_statistics()["calls"] <= calls
+
+
+@full
+@pytest.mark.parametrize(("kind", "layers"), [("lfm2", "in_proj"), ("mamba", "in_proj|x_proj")])
+def test_layers_between_transposes_have_slots(folder, tmp_path, kind, layers):
+    save_tiny(tmp_path, kind)
+    engine_models.make_tokenizer().save_pretrained(tmp_path)
+    options = {"target_modules": layers.split("|"), "rank_pattern": {}, "alpha_pattern": {}}
+    reference = add_adapter(load_reference(tmp_path), tmp_path / "adapter", **options)
+    model, adapter = start(tmp_path, 2), Adapter.load(tmp_path / "adapter")
+    model.load([adapter])
+    plain, adapted = run_together(model, [ask(model, None), ask(model, adapter)])
+    check_scores(load_reference(tmp_path), plain)
+    check_scores(reference, adapted)
+    assert "adapters/slots" in [each.name for each in plain._session.model["main"].inputs]
+
+
+@full
+def test_generations_of_differently_compiled_models_all_run(folder, make):
+    model, (adapter, reference, _) = start(folder), make("saved")
+    plain, adapted = run_together(model, [ask(model, None), ask(model, adapter)])
+    check_scores(load_reference(folder), plain)
+    check_scores(reference, adapted)
 
 
 def test_adapters_come_and_go_while_others_run(folder, make):

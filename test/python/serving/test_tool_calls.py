@@ -48,6 +48,8 @@ def parse_in_pieces(text, size, format, is_thinking=False):
         (MISTRAL, f"[TOOL_CALLS] [{F}, {G}]", "", BOTH),
         (MISTRAL, '[TOOL_CALLS]f[ARGS]{"s": "1"}[TOOL_CALLS]g[CALL_ID]x1[ARGS]{}', "", BOTH),
         (GRANITE, f"<|tool_call|>[{F}, {G}]", "", BOTH),
+        (GRANITE, f"<tool_call>[{F}, {G}]", "", BOTH),
+        (TAGGED, f"<tool_call>{F}</tool_call><tool_call>{G}</tool_", "", BOTH),
         (LLAMA, f"{F.replace('arguments', 'parameters')}; {G}", "", BOTH),
         (LLAMA, '{"name": "Ada"}', None, []),
         (LLAMA, f"As in {F}", None, []),
@@ -206,6 +208,7 @@ def test_a_strict_function_binds_only_its_calls(allows):
     for text in "Just <text>.", ONE, f"Sure.\n{ONE}":
         assert allows(text, tools=tools)
     assert not allows(f"Sure.\n{ONE.replace('red', 'green')}", tools=tools)
+    assert not allows('<tool_call>[{"arguments": {}}]', GRANITE, tools=tools)
     assert allows("Just {text}.", LLAMA, tools=tools) and not allows("{}", LLAMA, tools=tools)
 
 

@@ -344,7 +344,7 @@ def test_progress_on_a_terminal_and_an_interruption(copy, tmp_path, interruption
     ) as process:
         os.close(terminal)
         shown = b""
-        while b" 0/" not in shown:
+        while b"Compiling" not in shown:
             shown += os.read(screen, 4096)
         process.send_signal(interruption)
         with contextlib.suppress(OSError):  # The way a terminal ends.

@@ -147,7 +147,9 @@ def assert_matches_transformers(decoder, folder):
     greedy = [int(got[-1].argmax())]
     while len(greedy) < 8:
         greedy.append(int(decoder.feed(greedy[-1:]).argmax()))
-    text = model.generate(torch.tensor([TOKENS]), max_new_tokens=8, do_sample=False)
+    # Without a mask, it would take any padding token in the text for padding.
+    prompt = torch.tensor([TOKENS])
+    text = model.generate(prompt, attention_mask=prompt >= 0, max_new_tokens=8, do_sample=False)
     wanted = text[0, len(TOKENS) :].tolist()
     assert wanted and greedy[: len(wanted)] == wanted
 

@@ -1,6 +1,5 @@
 """Choosing the next token."""
 
-
 import numpy as np
 import pytest
 import scipy.stats

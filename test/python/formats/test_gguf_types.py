@@ -57,6 +57,7 @@ def test_an_export_holds_the_compiled_values(folder, tmp_path, scheme):
     assert imported.list_tensors()[DOWN].scheme == scheme
 
 
+@pytest.mark.full
 def test_a_mix_gives_some_layers_more_bits(folder, tmp_path):
     done = quant_peft.export_model(folder, tmp_path / "m.gguf", "gguf", quantize="q4_k_m")
     types, finer = list_types(done.path), (0, 3, 6, 7)

@@ -77,8 +77,10 @@ def test_it_is_refused_with_the_cause(kind):
         Architecture("it", configure_usual(kind).to_dict()).export_step()
 
 
-@full
-@pytest.mark.parametrize("kind", ["qwen3_5_moe_text", "granitemoehybrid", "mamba"])
+@pytest.mark.parametrize(
+    "kind",
+    ["qwen3_5_moe_text", *(pytest.param(x, marks=full) for x in ("granitemoehybrid", "mamba"))],
+)
 def test_states_are_kept_apart_and_saved(tmp_path, kind):
     save_tiny(tmp_path, kind)
     model, expected = load(tmp_path), compute_logits(tmp_path, TOKENS)

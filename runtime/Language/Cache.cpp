@@ -15,7 +15,7 @@ Cache::Cache(Context &context, const Signature &signature,
              std::optional<int64_t> tokens, int64_t maxFinished)
     : signature(signature), maxFinished(maxFinished) {
   if (tokens)
-    maxPages = (*tokens + pageSize - 1) / pageSize;
+    maxPages = countPages(*tokens);
   for (const Signature::Group &group : signature.groups)
     pools.emplace_back(context, signature, group);
 }

@@ -32,7 +32,7 @@ public:
   uint64_t getPageBytes() const;
 
   int64_t countPages(int64_t positions) const {
-    return isState() ? positions > 0 : (positions + pageSize - 1) / pageSize;
+    return isState() ? positions > 0 : runtime::countPages(positions);
   }
   /// The pages that the token at `position` does not see.
   int64_t countDropped(int64_t position) const;

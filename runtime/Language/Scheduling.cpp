@@ -14,10 +14,6 @@ using namespace qpf::runtime;
 /// The logits of a prompt that is scored are as large as the vocabulary.
 static constexpr int64_t scoredWindow = 64;
 
-static int64_t countPages(int64_t tokens) {
-  return (tokens + pageSize - 1) / pageSize;
-}
-
 /// Each text counts with all its pages, shared or not, so none ever lacks one.
 /// The oldest request always fits, and the youngest give way as others grow.
 std::pair<std::vector<Engine::Entry *>, int64_t> Engine::admit() {

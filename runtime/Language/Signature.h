@@ -14,6 +14,10 @@ namespace qpf::runtime {
 /// The positions in a page of the cache.
 inline constexpr int64_t pageSize = 32;
 
+inline int64_t countPages(int64_t positions) {
+  return (positions + pageSize - 1) / pageSize;
+}
+
 /// The places of the inputs and results of `main`, which docs/generate.md
 /// describes, and the file's limits.
 struct Signature {

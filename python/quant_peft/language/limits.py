@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from quant_peft.checkpoints.checkpoint import Checkpoint
 from quant_peft.errors import Error
+from quant_peft.runtime.compiled import read_metadata
 from quant_peft.runtime.model import Model
 
 KEY = "quant_peft.language"
@@ -25,13 +26,9 @@ class Limits:
     @staticmethod
     def read(model: Model) -> "Limits | None":
         """None unless the model has a cache in pages."""
-        if not model.metadata.startswith(f'{{"{KEY}"'):
-            return None
-        try:
-            fields = json.loads(model.metadata)[KEY]
-            return Limits(UNLIMITED).narrow(fields["context"], fields["sequences"])
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
-            raise Error(f"the model's metadata is malformed: {error}") from None
+        return read_metadata(
+            model, KEY, lambda own: Limits(UNLIMITED).narrow(own["context"], own["sequences"])
+        )
 
     def to_metadata(self) -> str:
         return json.dumps({KEY: dataclasses.asdict(self)})

@@ -129,13 +129,16 @@ class LanguageModel:
 
     def _prepare(self, adapter: Adapter | None) -> Session:
         """The session that runs `adapter`."""
-        key, loaded = adapter and adapter.structure, self._loaded
+        loaded = self._loaded
+        if loaded and adapter and loaded[1].is_attached(adapter):
+            return loaded[1]
         if isinstance(self._source, FileSource):
             whole = self._source.load(adapter)
             return loaded[1] if loaded else self._start(_ANY_ADAPTER, whole)
+        key = adapter and adapter.structure
         if not loaded or loaded[0] not in (key, _ANY_ADAPTER):
             return self._start(key, self._source.load(adapter))
-        if adapter and not loaded[1].is_attached(adapter):
+        if adapter:
             if loaded[0] == _ANY_ADAPTER:
                 self._check_shares_base(adapter)
             check_room(adapter, loaded[1].report)
